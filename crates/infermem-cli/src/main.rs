@@ -1,0 +1,3 @@
+//! The infermem command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Buffers, streams, events and copies for LLM inference engines.

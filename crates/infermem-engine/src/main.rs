@@ -1,0 +1,3 @@
+//! A small reference engine built on infermem.
+
+fn main() {}

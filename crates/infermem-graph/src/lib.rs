@@ -1,0 +1,1 @@
+//! Records kernel launches once and replays them as graphs.

@@ -1,0 +1,1 @@
+//! Paged KV cache manager with exact prefix caching.

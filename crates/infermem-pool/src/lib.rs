@@ -1,0 +1,1 @@
+//! Block pools for LLM inference engines.

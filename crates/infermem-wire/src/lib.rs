@@ -1,0 +1,1 @@
+//! msgpack with zero-copy tensors, byte-compatible with vLLM.

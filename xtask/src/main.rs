@@ -1,0 +1,3 @@
+//! Development tasks for the infermem workspace.
+
+fn main() {}
