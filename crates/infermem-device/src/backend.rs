@@ -1,0 +1,176 @@
+//! The raw operations that a back end implements. Users of a [`Device`](crate::Device) need none
+//! of this.
+
+#![allow(unsafe_code)]
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+pub use crate::copy::MergedRanges;
+use crate::{Allocation, Buffer, DeviceKind, HostTask, MemoryInfo, MemoryType, Result, StreamMode};
+
+/// A back end's handle to a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RawStream(pub usize);
+
+/// A back end's handle to an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RawEvent(pub usize);
+
+/// Which allocator of the device serves a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AllocKind {
+    /// The device's own memory.
+    Ordinary,
+    /// Host memory that the device copies to and from directly.
+    Pinned,
+    /// Memory that migrates between the device and the host.
+    Managed,
+    /// The device's own memory, in rows that the back end pads to a pitch of its choice.
+    Pitched {
+        /// The useful bytes of a row.
+        width_bytes: usize,
+        /// The number of rows.
+        height: usize,
+    },
+}
+
+/// An allocation to make.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct AllocRequest<'a> {
+    /// Which allocator serves it.
+    pub kind: AllocKind,
+    /// Its size, never zero: width × height if it is pitched.
+    pub size_bytes: usize,
+    /// What it is for.
+    pub label: &'a str,
+}
+
+/// Work for a stream. A back end answers a variant that it does not know with
+/// [`Error::Unsupported`](crate::Error::Unsupported).
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Op<'a> {
+    /// Copies `src` to the start of `dst`. `src` is only borrowed for the call.
+    Upload {
+        /// The bytes, no more than `dst` holds.
+        src: &'a [u8],
+        /// Where they go.
+        dst: &'a Buffer,
+    },
+    /// Synchronises the stream, then fills `dst` from the start of `src` before the call returns.
+    Download {
+        /// Where the bytes are.
+        src: &'a Buffer,
+        /// Where they go, no longer than `src`.
+        dst: &'a mut [u8],
+    },
+    /// Copies ranges as if one after another: a later one may read what an earlier one wrote.
+    Copy {
+        /// The buffer that source offsets refer to.
+        src: &'a Buffer,
+        /// The buffer that destination offsets refer to.
+        dst: &'a Buffer,
+        /// The ranges: in bounds, not empty, and none overlapping its own source.
+        ranges: MergedRanges<'a>,
+    },
+    /// Sets every byte of `dst`.
+    Memset {
+        /// The buffer.
+        dst: &'a Buffer,
+        /// The byte.
+        value: u8,
+    },
+    /// Runs a function on the host. Its error or panic is a failure of the stream.
+    Call(Arc<dyn HostTask>),
+    /// Holds up later work until the event completes.
+    Wait(RawEvent),
+}
+
+/// The raw operations of a device.
+///
+/// [`Device`](crate::Device) checks bounds and ownership before it calls these, and emits the
+/// allocation events. Further abilities arrive as defaulted methods and as variants of [`Op`].
+///
+/// # Safety
+///
+/// An implementation promises that:
+///
+/// - `allocate` returns zeroed memory, aligned to [`ALIGNMENT_BYTES`](crate::ALIGNMENT_BYTES),
+///   which nothing else uses until it is freed. It covers `size_bytes`, or pitch × height.
+/// - An [`Op`] touches only the bytes that it names. The back end keeps a clone of each of its
+///   buffers until it is done, and drops them before the stream or a later event reports that.
+/// - Operations that race on different streams may leave either's bytes, but nothing worse.
+/// - Memory for which [`is_mappable`](Self::is_mappable) is true is valid on the host, and
+///   operations touch it only through [`with_views`](crate::with_views), or by handing the
+///   operation to a back end that makes the same promise.
+pub unsafe trait Backend: Debug + Send + Sync + 'static {
+    /// What kind of hardware this is.
+    fn kind(&self) -> DeviceKind;
+
+    /// How much memory there is.
+    fn memory_info(&self) -> Result<MemoryInfo>;
+
+    /// Whether the host may borrow memory of this type as a slice.
+    fn is_mappable(&self, _memory_type: MemoryType) -> bool {
+        false
+    }
+
+    /// Allocates zeroed memory.
+    fn allocate(&self, request: &AllocRequest<'_>) -> Result<Allocation>;
+
+    /// Frees memory.
+    ///
+    /// # Safety
+    ///
+    /// `allocation` is as this back end's `allocate` returned it, and is never used again.
+    unsafe fn free(&self, allocation: &Allocation);
+
+    /// Creates a stream.
+    fn create_stream(&self, mode: StreamMode) -> Result<RawStream>;
+
+    /// Releases a stream without waiting. Work that is queued on it still runs.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of this back end, and is never used again.
+    unsafe fn destroy_stream(&self, stream: RawStream);
+
+    /// Puts work on a stream.
+    ///
+    /// # Safety
+    ///
+    /// `stream` and every buffer and event in `op` are live and belong to this back end, and the
+    /// lengths are as [`Op`] describes them.
+    unsafe fn submit(&self, stream: RawStream, op: Op<'_>) -> Result<()>;
+
+    /// Waits for the work submitted so far, and returns its first failure not yet returned.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of this back end.
+    unsafe fn synchronize(&self, stream: RawStream) -> Result<()>;
+
+    /// Creates an event that completes with the work submitted so far.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of this back end.
+    unsafe fn record_event(&self, stream: RawStream) -> Result<RawEvent>;
+
+    /// Whether an event has completed. With `block`, waits until it has.
+    ///
+    /// # Safety
+    ///
+    /// `event` is a live event of this back end.
+    unsafe fn poll_event(&self, event: RawEvent, block: bool) -> Result<bool>;
+
+    /// Releases an event. Streams that wait for it go on waiting.
+    ///
+    /// # Safety
+    ///
+    /// `event` is a live event of this back end, and is never used again.
+    unsafe fn destroy_event(&self, event: RawEvent);
+}

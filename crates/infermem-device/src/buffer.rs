@@ -1,0 +1,239 @@
+//! Shared handles to untyped memory.
+
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::{fmt, ptr};
+
+use infermem_dtype::Element;
+
+use crate::claim::Users;
+use crate::{Access, Allocation, Device, Error, MemoryType, Result, TypedBuffer, with_views};
+
+/// Who releases a region when its last buffer is dropped.
+pub(crate) enum Owner {
+    Backend,
+    Other { _keep_alive: Box<dyn Send + Sync> },
+}
+
+pub(crate) struct Region {
+    pub(crate) device: Device,
+    pub(crate) allocation: Allocation,
+    pub(crate) owner: Owner,
+    is_mappable: bool,
+    users: Users,
+}
+
+// The owner is only ever dropped, and a panic cannot leave plain bytes invalid.
+impl std::panic::RefUnwindSafe for Region {}
+
+/// A range of a device's memory.
+///
+/// Clones and slices share the allocation, which is freed when the last of them is dropped and the
+/// work queued on them is done. New memory is zeroed.
+///
+/// ```
+/// let buffer = infermem_device::Device::host().alloc(1024, "scratch")?;
+/// let tail = buffer.slice(256..)?;
+/// assert_eq!((tail.address(), tail.len_bytes()), (buffer.address() + 256, 768));
+/// # Ok::<_, infermem_device::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Buffer {
+    region: Arc<Region>,
+    address: usize,
+    len_bytes: usize,
+}
+
+impl Buffer {
+    pub(crate) fn new(
+        device: &Device,
+        allocation: Allocation,
+        len_bytes: usize,
+        owner: Owner,
+    ) -> Self {
+        let (address, users) = (allocation.address, Users::default());
+        let is_mappable = device.backend().is_mappable(allocation.memory_type);
+        let region = Region { device: device.clone(), allocation, owner, is_mappable, users };
+        Self { region: Arc::new(region), address, len_bytes }
+    }
+
+    /// The device that it belongs to.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.region.device
+    }
+
+    /// Its length.
+    #[inline]
+    pub fn len_bytes(&self) -> usize {
+        self.len_bytes
+    }
+
+    /// The address of its first byte, for kernels.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// Its [`address`](Self::address) as a pointer. Nothing orders or guards access through it.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    /// The label of its allocation.
+    pub fn label(&self) -> &str {
+        &self.region.allocation.label
+    }
+
+    /// Where it lives.
+    pub fn memory_type(&self) -> MemoryType {
+        self.region.allocation.memory_type
+    }
+
+    /// The record of the whole allocation that it is part of.
+    pub fn allocation(&self) -> &Allocation {
+        &self.region.allocation
+    }
+
+    /// Whether the host can borrow it as a slice. All memory of the host device can be.
+    #[inline]
+    pub fn is_mappable(&self) -> bool {
+        self.region.is_mappable
+    }
+
+    /// Whether no clone, slice, graph or queued work shares its allocation.
+    #[inline]
+    pub fn is_unique(&self) -> bool {
+        let is_unique = Arc::strong_count(&self.region) == 1;
+        // Pairs with the release in `Arc::drop`, so that the last user's writes come first.
+        fence(Ordering::Acquire);
+        is_unique
+    }
+
+    /// Whether the two have a byte in common.
+    #[inline]
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.address.max(other.address)
+            < (self.address + self.len_bytes).min(other.address + other.len_bytes)
+    }
+
+    /// A part of it. This allocates nothing.
+    pub fn slice(&self, range_bytes: impl RangeBounds<usize>) -> Result<Self> {
+        let range = resolve(range_bytes, self.len_bytes)?;
+        let region = Arc::clone(&self.region);
+        Ok(Self { region, address: self.address + range.start, len_bytes: range.len() })
+    }
+
+    /// The same memory as elements of `T`, if it is aligned and holds a whole number of them.
+    pub fn typed<T: Element>(&self) -> Result<TypedBuffer<T>> {
+        TypedBuffer::new(self.clone())
+    }
+
+    /// Lends it to `work` as a slice, now and without a copy. See [`with_views`].
+    pub fn map<T: Element, R>(&self, work: impl FnOnce(&[T]) -> R) -> Result<R> {
+        with_views(&[(self, Access::Read)], |views| views.read(0).map(work))?
+    }
+
+    /// Lends it to `work` as a mutable slice, now and without a copy. See [`with_views`].
+    pub fn map_mut<T: Element, R>(&self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        with_views(&[(self, Access::Write)], |views| views.write(0).map(work))?
+    }
+
+    #[inline]
+    pub(crate) fn len_as<T: Element>(&self) -> Result<usize> {
+        const { assert!(size_of::<T>() == T::DTYPE.size_in_bytes()) };
+        let Self { address, len_bytes, .. } = *self;
+        if address.is_multiple_of(align_of::<T>()) && len_bytes.is_multiple_of(size_of::<T>()) {
+            Ok(len_bytes / size_of::<T>())
+        } else {
+            Err(Error::BadCast { address, len_bytes, dtype: T::DTYPE })
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_span(&self, start: usize, len_bytes: usize) -> Result<()> {
+        // No buffer is `usize::MAX` long, so saturating cannot let a bad span through.
+        let end = start.saturating_add(len_bytes);
+        if end > self.len_bytes {
+            return Err(Error::OutOfBounds { start, end, len: self.len_bytes });
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn users(&self) -> &Users {
+        &self.region.users
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("label", &self.label())
+            .field("address", &format_args!("{:#x}", self.address))
+            .field("len_bytes", &self.len_bytes)
+            .field("memory_type", &self.memory_type())
+            .finish()
+    }
+}
+
+pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    if start > end || end > len {
+        return Err(Error::OutOfBounds { start, end, len });
+    }
+    Ok(start..end)
+}
+
+/// Rows of equal width, each of which starts at an aligned address.
+///
+/// ```
+/// let image = infermem_device::Device::host().alloc_pitched(100, 8, "image")?;
+/// assert_eq!(image.row(1)?.address(), image.buffer().address() + image.pitch_bytes());
+/// # Ok::<_, infermem_device::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct PitchedBuffer {
+    pub(crate) buffer: Buffer,
+    pub(crate) width_bytes: usize,
+    pub(crate) height: usize,
+}
+
+impl PitchedBuffer {
+    /// All the rows with their padding: pitch × height bytes.
+    pub fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// The useful bytes of a row.
+    pub fn width_bytes(&self) -> usize {
+        self.width_bytes
+    }
+
+    /// The number of rows.
+    pub fn height(&self) -> usize {
+        self.height
+    }
+
+    /// The distance from the start of one row to the start of the next.
+    pub fn pitch_bytes(&self) -> usize {
+        self.buffer.allocation().pitch_bytes.unwrap_or(self.width_bytes)
+    }
+
+    /// One row, without its padding.
+    pub fn row(&self, index: usize) -> Result<Buffer> {
+        let start = resolve(index..=index, self.height)?.start * self.pitch_bytes();
+        self.buffer.slice(start..start + self.width_bytes)
+    }
+}

@@ -1,0 +1,130 @@
+//! Keeps the host from touching one allocation on two threads at once.
+//!
+//! An operation claims its allocations while it runs, like `RefCell` borrows: one atomic exchange
+//! each, all or nothing. Only a real conflict reaches the mutex below.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Condvar, Mutex, PoisonError};
+
+use crate::{Access, Buffer, Error, Result, lock};
+
+/// The most buffers in one claim: the width of its masks.
+pub(crate) const MAX_BUFFERS: usize = u64::BITS as usize;
+
+const WRITER: usize = usize::MAX;
+
+// A waiter counts itself and then retries; a releaser releases and then reads the count. With
+// `SeqCst` on both sides, one of them sees the other, so no wake-up is lost.
+static NUM_WAITERS: AtomicUsize = AtomicUsize::new(0);
+static WAITING_ROOM: Mutex<()> = Mutex::new(());
+static RELEASED: Condvar = Condvar::new();
+
+thread_local! {
+    static NUM_HELD: Cell<usize> = const { Cell::new(0) };
+}
+
+/// The number of readers of an allocation, or `WRITER`.
+#[derive(Debug, Default)]
+pub(crate) struct Users(AtomicUsize);
+
+impl Users {
+    fn try_enter(&self, writes: bool) -> bool {
+        if writes {
+            self.0.compare_exchange(0, WRITER, SeqCst, SeqCst).is_ok()
+        } else {
+            self.0.fetch_update(SeqCst, SeqCst, |n| (n < WRITER - 1).then(|| n + 1)).is_ok()
+        }
+    }
+
+    fn leave(&self, writes: bool) {
+        self.0.fetch_sub(if writes { WRITER } else { 1 }, SeqCst);
+    }
+}
+
+/// The distinct allocations behind some buffers, each named by the first buffer that is in it.
+struct Wanted<'a> {
+    buffers: &'a [(&'a Buffer, Access)],
+    distinct: u64,
+    written: u64,
+}
+
+impl<'a> Wanted<'a> {
+    fn new(buffers: &'a [(&'a Buffer, Access)]) -> Self {
+        let (mut distinct, mut written) = (0, 0);
+        for (index, (buffer, access)) in buffers.iter().enumerate() {
+            let same = |(other, _): &(&Buffer, _)| std::ptr::eq(other.users(), buffer.users());
+            let first = buffers[..index].iter().position(same).unwrap_or(index);
+            distinct |= 1 << first;
+            written |= u64::from(*access == Access::Write) << first;
+        }
+        Self { buffers, distinct, written }
+    }
+
+    fn first(&self, count: usize) -> impl Iterator<Item = (usize, &Users, bool)> {
+        (0..count)
+            .filter(|index| self.distinct >> index & 1 == 1)
+            .map(|index| (index, self.buffers[index].0.users(), self.written >> index & 1 == 1))
+    }
+
+    fn try_enter(&self) -> bool {
+        for (index, users, writes) in self.first(self.buffers.len()) {
+            if !users.try_enter(writes) {
+                self.leave(index);
+                return false;
+            }
+        }
+        true
+    }
+
+    fn leave(&self, count: usize) {
+        self.first(count).for_each(|(_, users, writes)| users.leave(writes));
+    }
+
+    #[cold]
+    fn wait_and_enter(&self) -> Result<()> {
+        // The failed attempt may have turned a waiter away before it was undone.
+        wake_waiters();
+        if NUM_HELD.get() > 0 {
+            return Err(Error::WouldDeadlock);
+        }
+        let mut room = lock(&WAITING_ROOM);
+        NUM_WAITERS.fetch_add(1, SeqCst);
+        while !self.try_enter() {
+            room = RELEASED.wait(room).unwrap_or_else(PoisonError::into_inner);
+        }
+        NUM_WAITERS.fetch_sub(1, SeqCst);
+        Ok(())
+    }
+}
+
+fn wake_waiters() {
+    if NUM_WAITERS.load(SeqCst) > 0 {
+        let _room = lock(&WAITING_ROOM);
+        RELEASED.notify_all();
+    }
+}
+
+/// Runs `work` while nothing else writes the buffers' allocations or reads the written ones.
+pub(crate) fn with_claim<R>(buffers: &[(&Buffer, Access)], work: impl FnOnce() -> R) -> Result<R> {
+    struct Held<'a>(Wanted<'a>);
+
+    impl Drop for Held<'_> {
+        fn drop(&mut self) {
+            self.0.leave(self.0.buffers.len());
+            NUM_HELD.set(NUM_HELD.get() - 1);
+            wake_waiters();
+        }
+    }
+
+    if buffers.len() > MAX_BUFFERS {
+        return Err(Error::TooManyViews { count: buffers.len(), max: MAX_BUFFERS });
+    }
+    let wanted = Wanted::new(buffers);
+    if !wanted.try_enter() {
+        wanted.wait_and_enter()?;
+    }
+    NUM_HELD.set(NUM_HELD.get() + 1);
+    let _held = Held(wanted);
+    Ok(work())
+}

@@ -1,0 +1,157 @@
+use std::sync::Arc;
+
+use infermem_dtype::DType;
+
+use crate::{Access, MemoryType};
+
+/// The result of a device operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Any error, as host functions return it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why a device operation failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The memory is not there now, but may be once something is freed.
+    #[error("out of memory: {requested_bytes} bytes requested, {free_bytes} free")]
+    OutOfMemory {
+        /// What the allocation needs.
+        requested_bytes: usize,
+        /// What was left.
+        free_bytes: usize,
+    },
+    /// The allocation can never succeed on this device.
+    #[error("{requested_bytes} bytes can never fit in a device of {capacity_bytes} bytes")]
+    TooLarge {
+        /// What the allocation needs.
+        requested_bytes: usize,
+        /// What the device has in all.
+        capacity_bytes: usize,
+    },
+    /// A size in bytes does not fit in `usize`.
+    #[error("the size of {count} items of {item_bytes} bytes overflows")]
+    SizeOverflow {
+        /// The number of elements or rows.
+        count: usize,
+        /// The size of each.
+        item_bytes: usize,
+    },
+    /// A range is reversed or reaches past the end of a buffer. The unit is that of the call.
+    #[error("range {start}..{end} is out of bounds for a length of {len}")]
+    OutOfBounds {
+        /// The start of the range.
+        start: usize,
+        /// The end of the range, capped at `usize::MAX`.
+        end: usize,
+        /// The length of the buffer.
+        len: usize,
+    },
+    /// A buffer is misaligned for an element type, or does not hold a whole number of elements.
+    #[error("{len_bytes} bytes at {address:#x} are not whole, aligned {dtype} elements")]
+    BadCast {
+        /// The address of the buffer.
+        address: usize,
+        /// The length of the buffer.
+        len_bytes: usize,
+        /// The type asked for.
+        dtype: DType,
+    },
+    /// The source and destination of a copy overlap.
+    #[error("copy {index} of {len_bytes} bytes overlaps its own source")]
+    OverlappingCopy {
+        /// The copy's place in its batch.
+        index: usize,
+        /// The length of the copy.
+        len_bytes: usize,
+    },
+    /// Two buffers of one operation overlap, and one of them is written.
+    #[error("buffers {first} and {second} overlap, and one of them is written")]
+    Aliased {
+        /// The place of the earlier buffer.
+        first: usize,
+        /// The place of the later buffer.
+        second: usize,
+    },
+    /// More buffers were given to [`with_views`](crate::with_views) than it takes.
+    #[error("{count} buffers were given, and the most is {max}")]
+    TooManyViews {
+        /// How many were given.
+        count: usize,
+        /// The limit.
+        max: usize,
+    },
+    /// A view does not exist, was declared with the other access, or is mutable and already taken.
+    #[error("no {access} view of buffer {index} is available")]
+    NoSuchView {
+        /// The place of the buffer.
+        index: usize,
+        /// The access asked for.
+        access: Access,
+    },
+    /// The back end does not lend this memory to the host as a slice.
+    #[error("this device's {memory_type} memory cannot be viewed from the host")]
+    NotMappable {
+        /// The type of the memory.
+        memory_type: MemoryType,
+    },
+    /// A region to adopt starts at null or runs past the end of the address space.
+    #[error("{len_bytes} bytes at {address:#x} are not a valid region")]
+    BadRegion {
+        /// The address given.
+        address: usize,
+        /// The length given.
+        len_bytes: usize,
+    },
+    /// A buffer belongs to another device than the stream.
+    #[error("buffer `{label}` belongs to another device")]
+    ForeignBuffer {
+        /// The buffer's label.
+        label: Arc<str>,
+    },
+    /// An event belongs to another device than the stream.
+    #[error("the event belongs to another device")]
+    ForeignEvent,
+    /// A host function or view asked to wait for something that it may itself be holding up.
+    #[error("a host function or view cannot wait for its own stream, or for a buffer in use")]
+    WouldDeadlock,
+    /// A host function returned this error.
+    #[error("host function failed: {0}")]
+    HostFunction(Arc<dyn std::error::Error + Send + Sync>),
+    /// A host function panicked.
+    #[error("host function panicked: {message}")]
+    Panicked {
+        /// The panic's message.
+        message: String,
+    },
+    /// The back end or the stream cannot do this.
+    #[error("{operation} is not supported")]
+    Unsupported {
+        /// What was asked.
+        operation: &'static str,
+    },
+    /// [`Faulty`](crate::Faulty) failed this operation, as it was told to.
+    #[error("injected failure in {operation}")]
+    Injected {
+        /// The operation that was failed.
+        operation: &'static str,
+    },
+    /// The driver or the operating system refused.
+    #[error("{operation} failed: {cause}")]
+    Backend {
+        /// What was asked.
+        operation: &'static str,
+        /// Its error.
+        cause: Arc<dyn std::error::Error + Send + Sync>,
+    },
+}
+
+impl Error {
+    /// Describes a payload caught by [`std::panic::catch_unwind`].
+    pub fn from_panic(payload: &(dyn std::any::Any + Send)) -> Self {
+        let text = payload.downcast_ref::<&str>().copied();
+        let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
+        Self::Panicked { message: text.unwrap_or("no message").to_owned() }
+    }
+}

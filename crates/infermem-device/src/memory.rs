@@ -1,0 +1,106 @@
+//! Plain descriptions of memory.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::backend::AllocKind;
+
+/// What kind of hardware a device is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The CPU and its memory.
+    Host,
+    /// An NVIDIA GPU.
+    Cuda,
+}
+
+impl DeviceKind {
+    pub(crate) fn memory_type(self, kind: AllocKind) -> MemoryType {
+        match (self, kind) {
+            (_, AllocKind::Pinned) => MemoryType::HostPinned,
+            (Self::Host, AllocKind::Managed) => MemoryType::HostManaged,
+            (Self::Host, _) => MemoryType::Host,
+            (Self::Cuda, AllocKind::Managed) => MemoryType::CudaManaged,
+            (Self::Cuda, _) => MemoryType::Cuda,
+        }
+    }
+}
+
+/// Where an allocation lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryType {
+    /// Ordinary memory of the host device.
+    Host,
+    /// Host memory that a device copies to and from directly.
+    HostPinned,
+    /// Managed memory of the host device.
+    HostManaged,
+    /// Ordinary memory of a GPU.
+    Cuda,
+    /// Memory that migrates between a GPU and the host.
+    CudaManaged,
+}
+
+impl MemoryType {
+    /// The type's name, such as `cuda_managed`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Host => "host",
+            Self::HostPinned => "host_pinned",
+            Self::HostManaged => "host_managed",
+            Self::Cuda => "cuda",
+            Self::CudaManaged => "cuda_managed",
+        }
+    }
+}
+
+impl fmt::Display for MemoryType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// How much memory a device has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// What could be allocated now.
+    pub free_bytes: usize,
+    /// What the device has in all.
+    pub total_bytes: usize,
+}
+
+impl MemoryInfo {
+    /// Describes a device with `free_bytes` left of `total_bytes`.
+    pub const fn new(free_bytes: usize, total_bytes: usize) -> Self {
+        Self { free_bytes, total_bytes }
+    }
+}
+
+/// The record of one allocation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Allocation {
+    /// The address of the first byte.
+    pub address: usize,
+    /// The bytes asked for: width × height if the allocation is pitched.
+    pub size_bytes: usize,
+    /// The bytes really taken, padding included: at least pitch × height if it is pitched.
+    pub reserved_bytes: usize,
+    /// The distance between rows, if it is pitched.
+    pub pitch_bytes: Option<usize>,
+    /// Where it lives.
+    pub memory_type: MemoryType,
+    /// What it is for.
+    pub label: Arc<str>,
+}
+
+impl Allocation {
+    /// A record with no padding and no pitch. Set those fields afterwards where they apply.
+    pub fn new(address: usize, size_bytes: usize, memory_type: MemoryType, label: &str) -> Self {
+        let (reserved_bytes, label) = (size_bytes, label.into());
+        Self { address, size_bytes, reserved_bytes, pitch_bytes: None, memory_type, label }
+    }
+}

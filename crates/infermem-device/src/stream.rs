@@ -1,0 +1,241 @@
+//! Ordered work, and events that order it across streams.
+
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::{Arc, Mutex, mpsc};
+
+use infermem_dtype::Element;
+
+use crate::backend::{MergedRanges, Op, RawEvent, RawStream};
+use crate::{BoxError, Buffer, CopyRange, Device, Error, Result, lock};
+
+/// When a stream's work runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StreamMode {
+    /// Each operation is done, and has reported its error, when its call returns. The host runs it
+    /// on the calling thread.
+    Inline,
+    /// Operations are queued and run in order. The host gives the stream a thread of its own.
+    Queued,
+}
+
+/// A host function that can be [enqueued](Stream::enqueue_task) many times without allocating.
+pub trait HostTask: Send + Sync + 'static {
+    /// Does the work.
+    fn run(&self) -> Result<(), BoxError>;
+}
+
+impl fmt::Debug for dyn HostTask {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("HostTask")
+    }
+}
+
+struct OnceTask<F>(Mutex<Option<F>>);
+
+impl<F: FnOnce() -> Result<(), BoxError> + Send + 'static> HostTask for OnceTask<F> {
+    fn run(&self) -> Result<(), BoxError> {
+        let function = lock(&self.0).take();
+        function.map_or(Ok(()), |function| function())
+    }
+}
+
+#[derive(Debug)]
+struct OwnedStream {
+    device: Device,
+    raw: RawStream,
+    mode: StreamMode,
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        // SAFETY: this back end created the stream, and this is its only owner.
+        unsafe { self.device.backend().destroy_stream(self.raw) };
+    }
+}
+
+/// A sequence of work on one device. Clones are the same stream.
+///
+/// Bad arguments are refused by the call, which then does nothing. If queued work fails, later
+/// work still runs, and the first failure is returned by the next [`synchronize`](Self::synchronize)
+/// or [`download`](Self::download). Dropping a stream does not wait for its work or cancel it.
+///
+/// ```
+/// use infermem_device::{Device, StreamMode};
+///
+/// let device = Device::host();
+/// let (side, main) = (device.stream(StreamMode::Queued)?, device.stream(StreamMode::Inline)?);
+/// let weights = device.alloc_typed::<f32>(2, "weights")?;
+/// side.upload(&[1.0f32, 2.0], &weights)?;
+/// main.wait(&side.record()?)?;
+/// assert_eq!(weights.to_vec(&main)?, [1.0, 2.0]);
+/// # Ok::<_, infermem_device::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Stream(Arc<OwnedStream>);
+
+impl Stream {
+    pub(crate) fn new(device: &Device, mode: StreamMode) -> Result<Self> {
+        let raw = device.backend().create_stream(mode)?;
+        Ok(Self(Arc::new(OwnedStream { device: device.clone(), raw, mode })))
+    }
+
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// When its work runs.
+    pub fn mode(&self) -> StreamMode {
+        self.0.mode
+    }
+
+    /// Copies `src` to the start of `dst`, which may be longer. `src` can be reused at once.
+    pub fn upload<T: Element>(&self, src: &[T], dst: &Buffer) -> Result<()> {
+        let src = bytemuck::cast_slice(src);
+        self.check_buffer(dst)?;
+        dst.check_span(0, src.len())?;
+        self.submit(Op::Upload { src, dst })
+    }
+
+    /// Waits for the stream, then fills `dst` from the start of `src`, which may be longer.
+    pub fn download<T: Element>(&self, src: &Buffer, dst: &mut [T]) -> Result<()> {
+        let dst = bytemuck::cast_slice_mut(dst);
+        self.check_buffer(src)?;
+        src.check_span(0, dst.len())?;
+        self.submit(Op::Download { src, dst })
+    }
+
+    /// Copies `src` to the start of `dst`, which may be longer. The bytes must not overlap.
+    pub fn copy(&self, src: &Buffer, dst: &Buffer) -> Result<()> {
+        self.copy_ranges(src, dst, &[CopyRange::new(0, 0, src.len_bytes())])
+    }
+
+    /// Copies many ranges as one operation, as if one after another. Adjacent ranges are merged.
+    ///
+    /// `src` and `dst` may be the same buffer, but no range may overlap its own source. If one
+    /// range is bad, none is copied.
+    pub fn copy_ranges(&self, src: &Buffer, dst: &Buffer, ranges: &[CopyRange]) -> Result<()> {
+        self.check_buffer(src)?;
+        self.check_buffer(dst)?;
+        self.submit(Op::Copy { src, dst, ranges: MergedRanges::checked(src, dst, ranges)? })
+    }
+
+    /// Sets every byte of `dst` to `value`.
+    pub fn memset(&self, dst: &Buffer, value: u8) -> Result<()> {
+        self.check_buffer(dst)?;
+        self.submit(Op::Memset { dst, value })
+    }
+
+    /// Runs `function` on the host in its turn. Its error or panic is a failure of the stream.
+    ///
+    /// It reaches buffers through [`Buffer::map`] or [`with_views`](crate::with_views).
+    pub fn enqueue(
+        &self,
+        function: impl FnOnce() -> Result<(), BoxError> + Send + 'static,
+    ) -> Result<()> {
+        self.enqueue_task(Arc::new(OnceTask(Mutex::new(Some(function)))))
+    }
+
+    /// Like [`enqueue`](Self::enqueue), but allocates nothing.
+    pub fn enqueue_task(&self, task: Arc<dyn HostTask>) -> Result<()> {
+        self.submit(Op::Call(task))
+    }
+
+    /// Stops a queued stream at this point until the guard is dropped, so that a test can see
+    /// work in flight without sleeping.
+    pub fn hold(&self) -> Result<Hold> {
+        if self.mode() == StreamMode::Inline {
+            return Err(Error::Unsupported { operation: "holding an inline stream" });
+        }
+        let (sender, receiver) = mpsc::channel();
+        self.enqueue(move || {
+            // Nothing is ever sent: this returns when the sender is dropped.
+            let _ = receiver.recv();
+            Ok(())
+        })?;
+        Ok(Hold { _sender: sender })
+    }
+
+    /// An event that completes with the work submitted so far.
+    pub fn record(&self) -> Result<Event> {
+        let device = self.device().clone();
+        // SAFETY: the stream is live and is this back end's.
+        let raw = unsafe { device.backend().record_event(self.0.raw) }?;
+        Ok(Event(Arc::new(OwnedEvent { device, raw })))
+    }
+
+    /// Holds up later work until `event` completes. A failure before the event becomes a failure
+    /// of this stream too.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        if event.0.device != *self.device() {
+            return Err(Error::ForeignEvent);
+        }
+        self.submit(Op::Wait(event.0.raw))
+    }
+
+    /// Waits for the work submitted so far, and returns its first failure not yet returned.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live and is this back end's.
+        unsafe { self.device().backend().synchronize(self.0.raw) }
+    }
+
+    /// Fails unless `buffer` belongs to this stream's device.
+    pub fn check_buffer(&self, buffer: &Buffer) -> Result<()> {
+        if buffer.device() != self.device() {
+            return Err(Error::ForeignBuffer { label: buffer.allocation().label.clone() });
+        }
+        Ok(())
+    }
+
+    fn submit(&self, op: Op<'_>) -> Result<()> {
+        // SAFETY: the stream is live and is this back end's. Every caller has checked the device
+        // and the bounds of what `op` names, and borrows it for the call.
+        unsafe { self.device().backend().submit(self.0.raw, op) }
+    }
+}
+
+/// Keeps a stream [held](Stream::hold) until it is dropped.
+#[derive(Debug)]
+#[must_use = "the stream goes on as soon as this is dropped"]
+pub struct Hold {
+    _sender: mpsc::Sender<()>,
+}
+
+#[derive(Debug)]
+struct OwnedEvent {
+    device: Device,
+    raw: RawEvent,
+}
+
+impl Drop for OwnedEvent {
+    fn drop(&mut self) {
+        // SAFETY: this back end created the event, and this is its only owner.
+        unsafe { self.device.backend().destroy_event(self.raw) };
+    }
+}
+
+/// A point in a stream's work, from [`Stream::record`].
+///
+/// If work before it failed, and the stream had not yet returned that failure, so does the event.
+#[derive(Clone, Debug)]
+pub struct Event(Arc<OwnedEvent>);
+
+impl Event {
+    /// Whether the work before it is done. This never waits.
+    pub fn is_complete(&self) -> Result<bool> {
+        self.poll(false)
+    }
+
+    /// Waits until the work before it is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.poll(true).map(drop)
+    }
+
+    fn poll(&self, block: bool) -> Result<bool> {
+        // SAFETY: the event is live and is this back end's.
+        unsafe { self.0.device.backend().poll_event(self.0.raw, block) }
+    }
+}

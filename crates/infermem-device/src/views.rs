@@ -1,0 +1,110 @@
+//! Borrowing buffers as slices.
+
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::{fmt, slice};
+
+use infermem_dtype::Element;
+
+use crate::claim::with_claim;
+use crate::{Buffer, Error, Result};
+
+/// How an operation uses a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// It only reads.
+    Read,
+    /// It writes, and may read too.
+    Write,
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Read => "read",
+            Self::Write => "write",
+        })
+    }
+}
+
+/// Lends several buffers to `work` as slices. This is how a host kernel reaches its memory.
+///
+/// It runs now, on this thread: call it from a [host function](crate::Stream::enqueue) to order it
+/// with a stream's work. It allocates nothing, and waits only while another thread is using one of
+/// the same allocations in a way that conflicts. `work` must not wait for a stream that needs them.
+///
+/// It fails if a written buffer overlaps another, if a buffer is not
+/// [mappable](Buffer::is_mappable), or if there are more than 64.
+///
+/// ```
+/// use infermem_device::{Access, Device, with_views};
+///
+/// let device = Device::host();
+/// let (x, y) = (device.alloc(8, "x")?, device.alloc(8, "y")?);
+/// with_views(&[(&x, Access::Read), (&y, Access::Write)], |views| {
+///     let (x, y) = (views.read::<f32>(0)?, views.write::<f32>(1)?);
+///     y[1] = x[0] + 1.0;
+///     Ok::<_, infermem_device::Error>(())
+/// })??;
+/// assert_eq!(y.map(|y: &[f32]| y[1])?, 1.0);
+/// # Ok::<_, infermem_device::Error>(())
+/// ```
+pub fn with_views<R>(
+    buffers: &[(&Buffer, Access)],
+    work: impl FnOnce(&Views<'_>) -> R,
+) -> Result<R> {
+    with_claim(buffers, || {
+        for (second, &(buffer, access)) in buffers.iter().enumerate() {
+            if !buffer.is_mappable() {
+                return Err(Error::NotMappable { memory_type: buffer.memory_type() });
+            }
+            let conflicts = |&(other, other_access): &(&Buffer, Access)| {
+                (access == Access::Write || other_access == Access::Write) && buffer.overlaps(other)
+            };
+            if let Some(first) = buffers[..second].iter().position(conflicts) {
+                return Err(Error::Aliased { first, second });
+            }
+        }
+        Ok(work(&Views { buffers, taken: Cell::new(0) }))
+    })?
+}
+
+/// The buffers that [`with_views`] has borrowed, by their place in its list.
+#[derive(Debug)]
+pub struct Views<'a> {
+    buffers: &'a [(&'a Buffer, Access)],
+    taken: Cell<u64>,
+}
+
+impl Views<'_> {
+    /// A buffer that was listed with [`Access::Read`].
+    pub fn read<T: Element>(&self, index: usize) -> Result<&[T]> {
+        let (start, len) = self.parts::<T>(index, Access::Read)?;
+        // SAFETY: `parts` checked alignment and length. The memory is mappable, initialised and
+        // kept alive by the buffer, and any bytes are a valid `T`. The claim keeps other writers
+        // out while `self` exists, and no written buffer of this list overlaps this one.
+        Ok(unsafe { slice::from_raw_parts(start, len) })
+    }
+
+    /// A buffer that was listed with [`Access::Write`]. Each can be taken once.
+    #[expect(clippy::mut_from_ref, reason = "`taken` hands each buffer out once")]
+    pub fn write<T: Element>(&self, index: usize) -> Result<&mut [T]> {
+        let (start, len) = self.parts::<T>(index, Access::Write)?;
+        if self.taken.replace(self.taken.get() | 1 << index) >> index & 1 == 1 {
+            return Err(Error::NoSuchView { index, access: Access::Write });
+        }
+        // SAFETY: as in `read`. Besides, the claim on this allocation is exclusive, no other buffer
+        // of the list overlaps this one, and it has not been handed out before.
+        Ok(unsafe { slice::from_raw_parts_mut(start, len) })
+    }
+
+    fn parts<T: Element>(&self, index: usize, access: Access) -> Result<(*mut T, usize)> {
+        match self.buffers.get(index) {
+            Some(&(buffer, listed)) if listed == access => {
+                Ok((buffer.as_ptr().cast(), buffer.len_as::<T>()?))
+            }
+            _ => Err(Error::NoSuchView { index, access }),
+        }
+    }
+}
