@@ -33,9 +33,10 @@
 //! |---|---|
 //! | `msgspec.Struct`, dataclass | a struct |
 //! | `array_like=True`, `NamedTuple` | a struct with `#[serde(rename = "array_like")]` |
+//! | `omit_defaults=True` | `#[serde(default, skip_serializing_if = "…")]` on each such field |
 //! | `torch.Tensor` | [`Tensor`] |
 //! | `np.ndarray` | [`Tensor`], after [`to_numpy`](Tensor::to_numpy) |
-//! | `bytes` | [`Bytes`] or `&[u8]` with `serde_bytes`; a `Vec<u8>` is a list |
+//! | `bytes` | [`Bytes`]; a `Vec<u8>` is a list |
 //! | a pickled object, any other ext value | [`Ext`], or your type through an [`ExtCodec`] |
 //! | `Any` | [`Value`] |
 //!
@@ -54,6 +55,7 @@ mod encode;
 mod error;
 mod ext;
 mod limits;
+mod map;
 mod marker;
 mod message;
 mod recognise;
@@ -69,6 +71,7 @@ pub use crate::encode::{Dialect, Encoder};
 pub use crate::error::{Error, ErrorKind, Limit};
 pub use crate::ext::{AsExt, Ext, ExtCodec};
 pub use crate::limits::Limits;
+pub use crate::map::Map;
 pub use crate::message::Message;
 pub use crate::tensor::Tensor;
 pub use crate::value::Value;

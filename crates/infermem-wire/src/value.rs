@@ -7,7 +7,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::ser::{Serialize, Serializer};
 
 use crate::ext::{ExtVisitor, TENSOR_CODE};
-use crate::{Ext, Tensor, WireDType};
+use crate::{Ext, Map, Tensor, WireDType};
 
 /// Any message, or any part of one.
 ///
@@ -43,8 +43,8 @@ pub enum Value {
     Bin(Bytes),
     /// An array.
     Array(Vec<Value>),
-    /// A map's entries, in wire order.
-    Map(Vec<(Value, Value)>),
+    /// A map.
+    Map(Map),
     /// An ext value.
     Ext(Ext),
     /// A tensor.
@@ -109,7 +109,7 @@ impl Serialize for Value {
             Self::Str(value) => serializer.serialize_str(value),
             Self::Bin(value) => serializer.serialize_bytes(value),
             Self::Array(items) => serializer.collect_seq(items),
-            Self::Map(entries) => serializer.collect_map(entries.iter().map(|(k, v)| (k, v))),
+            Self::Map(map) => map.serialize(serializer),
             Self::Ext(ext) => ext.serialize(serializer),
             Self::Tensor(tensor) => tensor.serialize(serializer),
         }
@@ -178,7 +178,7 @@ impl<'de> Visitor<'de> for ValueVisitor {
         while let Some(entry) = map.next_entry()? {
             entries.push(entry);
         }
-        Ok(Value::Map(entries))
+        Ok(Value::Map(entries.into()))
     }
 }
 

@@ -6,7 +6,7 @@ use crate::error::{Error, ErrorKind, Limit, Result, mismatch};
 use crate::ext::TENSOR_CODE;
 use crate::tensor::triple::EXPECTING;
 use crate::tensor::{Shape, checked_len_bytes, expect_len};
-use crate::{Ext, Tensor, Value, WireDType};
+use crate::{Ext, Map, Tensor, Value, WireDType};
 
 /// Where a tensor's bytes are.
 #[derive(Clone, Copy)]
@@ -120,10 +120,10 @@ impl<'de> Deserializer<'de> {
             return Ok(self.build(triple).into());
         }
         let start = self.reader.position();
-        self.plain_value().map_err(|error| error.at(start))
+        self.plain_value(start).map_err(|error| error.at(start))
     }
 
-    fn plain_value(&mut self) -> Result<Value> {
+    fn plain_value(&mut self, start: usize) -> Result<Value> {
         Ok(match self.reader.token()? {
             Token::Nil => Value::Nil,
             Token::Bool(value) => Value::Bool(value),
@@ -134,7 +134,11 @@ impl<'de> Deserializer<'de> {
             Token::Bin(data) => Value::Bin(self.header.slice_ref(data)),
             Token::Ext(code, data) => Value::Ext(Ext { code, data: self.header.slice_ref(data) }),
             Token::Array(len) => Value::Array(self.collect(len, 1, Self::value)?),
-            Token::Map(len) => Value::Map(self.collect(len, 2, |d| Ok((d.value()?, d.value()?)))?),
+            Token::Map(len) => {
+                let wide_header = len < 16 && self.reader.position() > start + 1;
+                let entries = self.collect(len, 2, |d| Ok((d.value()?, d.value()?)))?;
+                Value::Map(Map { entries, wide_header })
+            }
         })
     }
 

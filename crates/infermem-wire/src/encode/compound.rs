@@ -36,8 +36,8 @@ impl<'s, 'e> Compound<'s, 'e> {
     }
 
     #[inline(always)]
-    fn close(self) -> Result<()> {
-        let Self { serializer, container, start, declared, written } = self;
+    fn close(&mut self) -> Result<()> {
+        let Self { ref mut serializer, container, start, declared, written } = *self;
         serializer.depth.leave();
         if written == declared {
             return Ok(());
@@ -47,7 +47,7 @@ impl<'s, 'e> Compound<'s, 'e> {
 
     /// Also closes the map of one entry that names the variant.
     #[inline(always)]
-    fn close_variant(self) -> Result<()> {
+    fn close_variant(&mut self) -> Result<()> {
         self.serializer.depth.leave();
         self.close()
     }
@@ -65,7 +65,7 @@ macro_rules! arrays {
             }
 
             #[inline(always)]
-            fn end(self) -> Result<()> {
+            fn end(mut self) -> Result<()> {
                 self.$close()
             }
         }
@@ -94,7 +94,7 @@ impl ser::SerializeMap for Compound<'_, '_> {
     }
 
     #[inline]
-    fn end(self) -> Result<()> {
+    fn end(mut self) -> Result<()> {
         self.close()
     }
 }
@@ -103,6 +103,7 @@ impl ser::SerializeMap for Compound<'_, '_> {
 pub(super) struct Fields<'s, 'e> {
     compound: Compound<'s, 'e>,
     first_skipped: Option<&'static str>,
+    num_skipped: usize,
 }
 
 impl<'s, 'e> Fields<'s, 'e> {
@@ -113,7 +114,11 @@ impl<'s, 'e> Fields<'s, 'e> {
         len: usize,
     ) -> Result<Self> {
         let container = if as_array { Container::Array } else { Container::Map };
-        Ok(Self { compound: Compound::open(serializer, container, len)?, first_skipped: None })
+        Ok(Self {
+            compound: Compound::open(serializer, container, len)?,
+            first_skipped: None,
+            num_skipped: 0,
+        })
     }
 }
 
@@ -142,12 +147,18 @@ macro_rules! structs {
             #[inline(always)]
             fn skip_field(&mut self, name: &'static str) -> Result<()> {
                 self.first_skipped.get_or_insert(name);
+                self.num_skipped += 1;
                 Ok(())
             }
 
             #[inline(always)]
-            fn end(self) -> Result<()> {
-                self.compound.$close()
+            fn end(mut self) -> Result<()> {
+                self.compound.$close()?;
+                // vLLM picks the header's form before it leaves fields out.
+                if self.num_skipped > 0 && self.compound.written + self.num_skipped >= 16 {
+                    self.compound.serializer.out.widen_map(self.compound.start);
+                }
+                Ok(())
             }
         }
     )*};

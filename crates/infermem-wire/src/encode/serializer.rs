@@ -11,6 +11,7 @@ use super::{Dialect, Options};
 use crate::error::{Error, ErrorKind, Result, mismatch};
 use crate::ext::{EXT_NAME, ExtRef, TENSOR_CODE};
 use crate::limits::Depth;
+use crate::map::WIDE_NAME;
 use crate::message::Frames;
 use crate::{Decoder, Tensor, marker, recognise};
 
@@ -238,7 +239,12 @@ impl<'s, 'e> ser::Serializer for &'s mut Serializer<'e> {
         }
         let start = self.out.bytes.len();
         value.serialize(&mut *self)?;
-        if name == EXT_NAME { self.pair_to_ext(start) } else { Ok(()) }
+        match name {
+            EXT_NAME => self.pair_to_ext(start)?,
+            WIDE_NAME => self.out.widen_map(start),
+            _ => {}
+        }
+        Ok(())
     }
 
     #[inline]

@@ -1,4 +1,4 @@
-//! Writes msgpack's primitives, each in its shortest form.
+//! Writes msgpack's primitives, in the forms that vLLM chooses.
 
 use crate::error::{Limit, Result};
 use crate::marker;
@@ -133,6 +133,13 @@ impl Writer {
         self.bytes.truncate(end);
         self.bytes.splice(start..start + old_len, header.into_iter().take(new_len));
         Ok(())
+    }
+
+    /// Gives the map at `start` a 16-bit header, if it has the short one.
+    pub(super) fn widen_map(&mut self, start: usize) {
+        if let Some(&first @ marker::FIXMAP..marker::FIXARRAY) = self.bytes.get(start) {
+            self.bytes.splice(start..=start, [marker::MAP16, 0, first & 0x0f]);
+        }
     }
 
     /// The markers for 8, 16 and 32 bits of length are consecutive.

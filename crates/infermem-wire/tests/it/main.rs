@@ -1,0 +1,43 @@
+//! Tests through the public API.
+
+mod allocation;
+mod baseline;
+mod random;
+mod refusals;
+mod serde_forms;
+mod tensors;
+
+use std::fmt::Debug;
+
+use infermem_wire::{Bytes, Decoder, Encoder, Error, Message, Tensor};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+fn encode<T: Serialize + ?Sized>(value: &T) -> Message {
+    Encoder::new().encode(value).unwrap()
+}
+
+/// Encodes one type and decodes another, as two peers of different versions would.
+fn convert<T: DeserializeOwned>(value: &impl Serialize) -> Result<T, Error> {
+    Decoder::new().decode(&encode(value))
+}
+
+fn decode<T: DeserializeOwned>(header: &[u8]) -> Result<T, Error> {
+    Decoder::new().decode(&[Bytes::copy_from_slice(header)])
+}
+
+#[track_caller]
+fn round_trip<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: &T) -> Message {
+    let message = encode(value);
+    assert_eq!(Decoder::new().decode::<T>(&message).unwrap(), *value);
+    message
+}
+
+/// An f32 tensor that holds 0, 1, 2 and so on.
+fn counting(shape: &[usize]) -> Tensor {
+    Tensor::from_vec((0..shape.iter().product()).map(|i: usize| i as f32).collect(), shape).unwrap()
+}
+
+fn address(tensor: &Tensor) -> *const u8 {
+    tensor.as_bytes().unwrap().as_ptr()
+}
