@@ -1,0 +1,89 @@
+//! Kernels that are Rust functions.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use infermem_device::{BoxError, Error, with_views};
+use smallvec::SmallVec;
+
+use crate::{Arg, Args, Launch, MAX_ARGS};
+
+type Function = dyn Fn(&Args<'_>) -> Result<(), BoxError> + Send + Sync;
+
+/// A Rust function that can be launched. Clones are cheap.
+///
+/// It gets its buffers as slices, so it needs no `unsafe`, and may hand them to other threads, as
+/// rayon does. Its error or panic becomes a [`KernelError`].
+///
+/// ```
+/// use infermem_graph::HostKernel;
+///
+/// let gather = HostKernel::new("gather", |args| {
+///     let (table, ids, out): (&[f32], &[u32], &mut [f32]) = args.unpack()?;
+///     for (out, &id) in out.iter_mut().zip(ids) {
+///         *out = *table.get(id as usize).ok_or("the id is out of range")?;
+///     }
+///     Ok(())
+/// });
+/// assert_eq!(gather.name(), "gather");
+/// ```
+#[derive(Clone)]
+pub struct HostKernel {
+    name: Arc<str>,
+    function: Arc<Function>,
+}
+
+impl HostKernel {
+    /// Makes a kernel of `function`. The name appears in errors.
+    pub fn new(
+        name: &str,
+        function: impl Fn(&Args<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name: name.into(), function: Arc::new(function) }
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl fmt::Debug for HostKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("HostKernel").field(&self.name).finish()
+    }
+}
+
+/// A host kernel returned an error or panicked.
+#[derive(Debug, thiserror::Error)]
+#[error("kernel `{kernel}` of launch {launch}: {cause}")]
+#[non_exhaustive]
+pub struct KernelError {
+    /// The index of the launch in the recorded list.
+    pub launch: usize,
+    /// The kernel's name.
+    pub kernel: Arc<str>,
+    /// What went wrong.
+    pub cause: BoxError,
+}
+
+impl KernelError {
+    /// The kernel's failure behind a stream's error, if that is what it is.
+    pub fn find(error: &Error) -> Option<&Self> {
+        match error {
+            Error::HostFunction(cause) => cause.downcast_ref(),
+            _ => None,
+        }
+    }
+}
+
+pub(super) fn run(index: usize, launch: &Launch) -> Result<(), KernelError> {
+    let HostKernel { name, function } = launch.kernel();
+    let mut buffers = SmallVec::<[_; MAX_ARGS]>::new();
+    buffers.extend(launch.args.iter().filter_map(Arg::as_buffer));
+    let call = || with_views(&buffers, |views| function(&Args::new(launch, views)))?;
+    catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
+        .map_err(|cause| KernelError { launch: index, kernel: Arc::clone(name), cause })
+}

@@ -1,0 +1,47 @@
+//! Arguments that are passed by value.
+
+use crate::{Arg, ArgError, ArgKind, Args, FromArg};
+
+macro_rules! scalars {
+    ($($variant:ident($type:ident)),*) => {
+        /// An argument that is passed by value. Its type is fixed when it is recorded.
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        #[non_exhaustive]
+        pub enum Scalar {
+            $(#[doc = concat!("A [`", stringify!($type), "`].")] $variant($type),)*
+        }
+
+        impl Scalar {
+            /// The name of its Rust type.
+            pub fn type_name(self) -> &'static str {
+                match self {
+                    $(Self::$variant(_) => stringify!($type),)*
+                }
+            }
+        }
+
+        $(
+            impl From<$type> for Scalar {
+                fn from(value: $type) -> Self {
+                    Self::$variant(value)
+                }
+            }
+
+            impl FromArg<'_> for $type {
+                #[inline]
+                fn from_arg(args: &Args<'_>, position: usize) -> Result<Self, ArgError> {
+                    match args.raw(position)? {
+                        Arg::Scalar(Scalar::$variant(value)) => Ok(*value),
+                        other => Err(ArgError::WrongKind {
+                            position,
+                            recorded: other.kind(),
+                            wanted: ArgKind::Scalar(stringify!($type)),
+                        }),
+                    }
+                }
+            }
+        )*
+    };
+}
+
+scalars!(Bool(bool), I32(i32), U32(u32), I64(i64), U64(u64), Usize(usize), F32(f32), F64(f64));
