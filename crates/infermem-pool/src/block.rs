@@ -1,0 +1,154 @@
+//! Blocks: device memory with an element count and type.
+
+use std::fmt;
+use std::ops::Deref;
+
+use infermem_device::{Buffer, DType, Device};
+
+use crate::{Error, Result};
+
+/// The size and element type of a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BlockSpec {
+    /// The number of elements.
+    pub num_elements: usize,
+    /// Their type.
+    pub dtype: DType,
+}
+
+impl BlockSpec {
+    /// A block of `num_elements` of `dtype`.
+    pub const fn new(num_elements: usize, dtype: DType) -> Self {
+        Self { num_elements, dtype }
+    }
+
+    pub(crate) fn size_in_bytes(self) -> Result<usize> {
+        self.times(self.num_elements, self.dtype.size_in_bytes())
+    }
+
+    pub(crate) fn times(self, count: usize, item_bytes: usize) -> Result<usize> {
+        let cause = infermem_device::Error::SizeOverflow { count, item_bytes };
+        count.checked_mul(item_bytes).ok_or(Error::Device { spec: self, cause })
+    }
+}
+
+impl fmt::Display for BlockSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.num_elements, self.dtype)
+    }
+}
+
+/// What [`PublicBlock`] and [`PrivateBlock`] have in common. Both dereference to it.
+#[derive(Debug)]
+pub struct TensorBlock {
+    payload: Buffer,
+    spec: BlockSpec,
+}
+
+impl TensorBlock {
+    fn new(device: &Device, spec: BlockSpec, role: &str) -> Result<Self> {
+        let payload = device.alloc(spec.size_in_bytes()?, &format!("{role} block of {spec}"));
+        Ok(Self { payload: payload.map_err(|cause| Error::Device { spec, cause })?, spec })
+    }
+
+    /// Its memory. [`Buffer::typed`] gives it as elements.
+    #[inline]
+    pub fn payload(&self) -> &Buffer {
+        &self.payload
+    }
+
+    /// Its size and element type.
+    pub fn spec(&self) -> BlockSpec {
+        self.spec
+    }
+
+    /// The number of its elements.
+    pub fn num_elements(&self) -> usize {
+        self.spec.num_elements
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.spec.dtype
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        self.payload.device()
+    }
+
+    /// The number of elements × the size of one.
+    pub fn size_in_bytes(&self) -> usize {
+        self.payload.len_bytes()
+    }
+}
+
+/// The pool number of a block that was made on its own.
+pub(crate) const NO_POOL: u64 = 0;
+
+#[derive(Debug)]
+struct Public {
+    block: TensorBlock,
+    pool: u64,
+    id: usize,
+}
+
+/// One of a pool's uniform blocks, which users borrow in turn. It keeps its last user's bytes.
+///
+/// Dropping it frees its memory, and its pool goes on counting it as used.
+#[derive(Debug)]
+#[must_use = "a dropped block does not go back to its pool"]
+// Boxed so that popping and freeing move one word.
+pub struct PublicBlock(Box<Public>);
+
+impl PublicBlock {
+    /// Allocates a block that belongs to no pool.
+    pub fn new(device: &Device, spec: BlockSpec) -> Result<Self> {
+        Self::in_pool(device, spec, NO_POOL, 0)
+    }
+
+    pub(crate) fn in_pool(device: &Device, spec: BlockSpec, pool: u64, id: usize) -> Result<Self> {
+        Ok(Self(Box::new(Public { block: TensorBlock::new(device, spec, "public")?, pool, id })))
+    }
+
+    /// Its number among its pool's public blocks, from 0.
+    #[inline]
+    pub fn id(&self) -> usize {
+        self.0.id
+    }
+
+    #[inline]
+    pub(crate) fn pool(&self) -> u64 {
+        self.0.pool
+    }
+}
+
+impl Deref for PublicBlock {
+    type Target = TensorBlock;
+
+    #[inline]
+    fn deref(&self) -> &TensorBlock {
+        &self.0.block
+    }
+}
+
+/// A block that one user keeps for good. It starts zeroed.
+///
+/// Its memory is freed once the block and every clone of its payload are dropped.
+#[derive(Debug)]
+pub struct PrivateBlock(TensorBlock);
+
+impl PrivateBlock {
+    /// Allocates a block that belongs to no pool.
+    pub fn new(device: &Device, spec: BlockSpec) -> Result<Self> {
+        TensorBlock::new(device, spec, "private").map(Self)
+    }
+}
+
+impl Deref for PrivateBlock {
+    type Target = TensorBlock;
+
+    fn deref(&self) -> &TensorBlock {
+        &self.0
+    }
+}
