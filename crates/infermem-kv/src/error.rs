@@ -1,0 +1,183 @@
+//! What can go wrong. A call that fails changes nothing.
+
+use std::fmt;
+
+use thiserror::Error;
+
+/// A pool or a manager cannot be built as described.
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ConfigError {
+    /// A setting is too small or too large.
+    #[error("{name} is {value}, but must be from {min} to {max}")]
+    #[non_exhaustive]
+    OutOfRange {
+        /// The setting.
+        name: &'static str,
+        /// What it was.
+        value: usize,
+        /// The least that it may be.
+        min: usize,
+        /// The most that it may be.
+        max: usize,
+    },
+    /// Checkpoints can be taken only where a block ends.
+    #[error("checkpoint interval {interval_tokens} is not a multiple of block size {block_size}")]
+    #[non_exhaustive]
+    UnalignedCheckpoints {
+        /// The interval asked for.
+        interval_tokens: usize,
+        /// Tokens in a block.
+        block_size: usize,
+    },
+}
+
+impl ConfigError {
+    /// Gives `value` if it is from `min` to `max`.
+    pub(crate) fn check(name: &'static str, value: usize, min: u32, max: u32) -> Result<u32, Self> {
+        u32::try_from(value)
+            .ok()
+            .filter(|value| (min..=max).contains(value))
+            .ok_or(Self::OutOfRange { name, value, min: min as usize, max: max as usize })
+    }
+}
+
+/// A call on a [`KvManager`](crate::KvManager) was refused, and nothing has changed.
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KvError {
+    /// Not now: other sequences hold the blocks. Wait for one to finish, or preempt one.
+    #[error("{needed_blocks} more blocks are needed, but only {available_blocks} are available")]
+    #[non_exhaustive]
+    OutOfBlocks {
+        /// Blocks that the call would take.
+        needed_blocks: usize,
+        /// Blocks that are free or can be evicted.
+        available_blocks: usize,
+    },
+    /// Never: the sequence would not fit even with the pool to itself.
+    #[error("the sequence needs {needed_blocks} blocks, but the whole pool has {num_blocks}")]
+    #[non_exhaustive]
+    NeverFits {
+        /// Blocks that the sequence would hold at once.
+        needed_blocks: usize,
+        /// Blocks in the pool.
+        num_blocks: usize,
+    },
+    /// The sequence would pass [`MAX_SEQUENCE_TOKENS`](crate::MAX_SEQUENCE_TOKENS).
+    #[error("{num_tokens} tokens is past the limit of {}", crate::MAX_SEQUENCE_TOKENS)]
+    #[non_exhaustive]
+    TooLong {
+        /// The length that it would have.
+        num_tokens: usize,
+    },
+    /// A prompt has no tokens.
+    #[error("the prompt is empty")]
+    EmptyPrompt,
+    /// A media span is empty or runs past its prompt.
+    #[error("media span {start}..{end} is empty or outside the prompt's {num_tokens} tokens")]
+    #[non_exhaustive]
+    BadMediaSpan {
+        /// The span's first token.
+        start: usize,
+        /// The token after its last.
+        end: usize,
+        /// The prompt's length.
+        num_tokens: usize,
+    },
+    /// The handle came from another manager.
+    #[error("the handle belongs to another manager")]
+    ForeignHandle,
+    /// More tokens were committed than slots were reserved.
+    #[error("cannot commit {num_tokens} tokens into {reserved_slots} reserved slots")]
+    #[non_exhaustive]
+    NotReserved {
+        /// Tokens given.
+        num_tokens: usize,
+        /// Slots reserved and not yet committed.
+        reserved_slots: usize,
+    },
+    /// Tokens were committed although the copies that must come before their step were never taken.
+    #[error(
+        "the step cannot have run: its block copies were not taken by `prepare` or `take_copies`"
+    )]
+    CopiesNotTaken,
+    /// The call needs a sequence with no step under way.
+    #[error(
+        "{reserved_slots} slots are reserved but not committed; commit them or roll back first"
+    )]
+    #[non_exhaustive]
+    Uncommitted {
+        /// Slots reserved and not yet committed.
+        reserved_slots: usize,
+    },
+    /// Only a sequence that has not started can repeat its lookup.
+    #[error("the sequence has started, so its lookup cannot be repeated")]
+    AlreadyStarted,
+    /// The sequence cannot continue from this length: it never got there, or the window's blocks
+    /// or the recurrent state at that point are gone.
+    #[error(
+        "cannot truncate to {num_tokens} tokens; the nearest possible length is {possible_tokens}"
+    )]
+    #[non_exhaustive]
+    CannotTruncate {
+        /// The length asked for.
+        num_tokens: usize,
+        /// The greatest shorter length that would succeed.
+        possible_tokens: usize,
+    },
+    /// A batch lists one sequence twice.
+    #[error("row {row} of the batch repeats an earlier sequence")]
+    #[non_exhaustive]
+    RepeatedSequence {
+        /// The second row that has it.
+        row: usize,
+    },
+    /// One of the slices in a [`Metadata`](crate::Metadata) cannot hold the batch.
+    #[error("`{name}` has room for {len}, but the batch needs {needed}")]
+    #[non_exhaustive]
+    MetadataTooSmall {
+        /// Which slice or dimension.
+        name: &'static str,
+        /// Its length.
+        len: usize,
+        /// The length needed.
+        needed: usize,
+    },
+    /// The layer group does not exist.
+    #[error("there is no layer group {group}; the manager has {num_groups}")]
+    #[non_exhaustive]
+    NoSuchGroup {
+        /// The group asked for.
+        group: usize,
+        /// How many there are.
+        num_groups: usize,
+    },
+    /// The cache cannot be reset while it is in use.
+    #[error("the cache is in use by {num_sequences} sequences and {num_pins} pins")]
+    #[non_exhaustive]
+    InUse {
+        /// Sequences not yet released.
+        num_sequences: usize,
+        /// Prefixes still pinned.
+        num_pins: usize,
+    },
+}
+
+impl KvError {
+    /// Whether the same call can succeed once other sequences have been released.
+    pub fn is_retryable(&self) -> bool {
+        matches!(self, Self::OutOfBlocks { .. } | Self::InUse { .. })
+    }
+}
+
+/// A handle was given to a manager that did not make it. Here it is back.
+#[derive(Debug, Error)]
+#[error("{}", KvError::ForeignHandle)]
+pub struct Foreign<T: fmt::Debug>(pub T);
+
+impl<T: fmt::Debug> From<Foreign<T>> for KvError {
+    fn from(_: Foreign<T>) -> Self {
+        Self::ForeignHandle
+    }
+}

@@ -1,0 +1,156 @@
+//! Changes to the index, as plain values, for whoever mirrors it.
+
+use std::sync::Arc;
+
+use crate::{
+    BlockKeys,
+    index::{NodeId, Tree},
+};
+
+/// Names one block's worth of one prefix, from when it is stored until it is removed. No id is
+/// used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EntryId(u64);
+
+/// A change to the index. Applying the events in order always gives its current contents.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// Consecutive blocks were indexed. Every full-attention group has them.
+    #[non_exhaustive]
+    Stored {
+        /// The entry before the first, unless that starts a sequence.
+        parent: Option<EntryId>,
+        /// One entry a block.
+        entries: Vec<EntryId>,
+        /// Their tokens.
+        token_ids: Vec<u32>,
+        /// The keys that take effect in the first of them.
+        keys: Option<Arc<BlockKeys>>,
+    },
+    /// Entries left the index, in every group. Each comes after all that followed it.
+    #[non_exhaustive]
+    Removed {
+        /// The entries, last block first.
+        entries: Vec<EntryId>,
+    },
+    /// A window or recurrent group gained its block or checkpoint for an entry.
+    #[non_exhaustive]
+    Filled {
+        /// The entry.
+        entry: EntryId,
+        /// The layer group.
+        group: usize,
+    },
+    /// A window or recurrent group lost its block or checkpoint for an entry.
+    #[non_exhaustive]
+    Emptied {
+        /// The entry.
+        entry: EntryId,
+        /// The layer group.
+        group: usize,
+    },
+    /// The index was emptied.
+    Cleared,
+}
+
+/// Collects events. When off, it is one untaken branch a run.
+#[derive(Debug)]
+pub(crate) struct EventLog {
+    enabled: bool,
+    pub(crate) pending: Vec<Event>,
+    /// By cell of the tree.
+    entries: Vec<EntryId>,
+    num_stored: u64,
+}
+
+impl EventLog {
+    pub(crate) fn new(enabled: bool) -> Self {
+        Self { enabled, pending: Vec::new(), entries: Vec::new(), num_stored: 0 }
+    }
+
+    /// `node` has grown from `position` on.
+    #[inline]
+    pub(crate) fn stored(
+        &mut self,
+        tree: &Tree,
+        node: NodeId,
+        position: u32,
+        tokens: &[u32],
+        keys: Option<&Arc<BlockKeys>>,
+    ) {
+        if !self.enabled {
+            return;
+        }
+        let first = self.num_stored;
+        self.num_stored += u64::from(tree[node].end - position);
+        let entries: Vec<_> = (first..self.num_stored).map(EntryId).collect();
+        self.row_mut(tree, node)[(position - tree[node].start) as usize..]
+            .copy_from_slice(&entries);
+        let before = tree.ancestor_reaching(node, position);
+        let parent = position.checked_sub(1).map(|position| self.entry(tree, before, position));
+        self.pending.push(Event::Stored {
+            parent,
+            entries,
+            token_ids: tokens.to_vec(),
+            keys: keys.cloned(),
+        });
+    }
+
+    /// `head` has been split off the front of `tail`.
+    #[inline]
+    pub(crate) fn split(&mut self, tree: &Tree, head: NodeId, tail: NodeId) {
+        if self.enabled {
+            let (len, from_end) = (self.row_mut(tree, head).len(), tree.cells(tail).start);
+            self.entries.copy_within(from_end - len..from_end, tree.cells(head).start);
+        }
+    }
+
+    /// `node` is about to be shortened to `new_end`.
+    #[inline]
+    pub(crate) fn removed(&mut self, tree: &Tree, node: NodeId, new_end: u32) {
+        if !self.enabled {
+            return;
+        }
+        let gone =
+            self.entries[tree.cells(node)][(new_end - tree[node].start) as usize..].iter().rev();
+        match self.pending.last_mut() {
+            Some(Event::Removed { entries }) => entries.extend(gone),
+            _ => self.pending.push(Event::Removed { entries: gone.copied().collect() }),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn filled(&mut self, tree: &Tree, node: NodeId, group: usize, position: u32) {
+        if self.enabled {
+            self.pending.push(Event::Filled { entry: self.entry(tree, node, position), group });
+        }
+    }
+
+    #[inline]
+    pub(crate) fn emptied(&mut self, tree: &Tree, node: NodeId, group: usize, position: u32) {
+        if self.enabled {
+            self.pending.push(Event::Emptied { entry: self.entry(tree, node, position), group });
+        }
+    }
+
+    /// Stops logging while the index is emptied, and tells whether it was on.
+    pub(crate) fn pause(&mut self) -> bool {
+        std::mem::take(&mut self.enabled)
+    }
+
+    pub(crate) fn resume_cleared(&mut self, enabled: bool) {
+        self.enabled = enabled;
+        self.pending.extend(enabled.then_some(Event::Cleared));
+    }
+
+    pub(crate) fn entry(&self, tree: &Tree, node: NodeId, position: u32) -> EntryId {
+        self.entries[tree.cells(node)][(position - tree[node].start) as usize]
+    }
+
+    fn row_mut(&mut self, tree: &Tree, node: NodeId) -> &mut [EntryId] {
+        let cells = tree.cells(node);
+        self.entries.resize(self.entries.len().max(cells.end), EntryId(0));
+        &mut self.entries[cells]
+    }
+}

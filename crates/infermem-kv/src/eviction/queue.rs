@@ -1,0 +1,135 @@
+//! The idle leaves, in the orders that eviction and expiry need.
+
+use std::time::Duration;
+
+use super::{EvictionPolicy, heap::Heap};
+use crate::index::{NodeId, Standing, Tree};
+
+/// A heap key is a level above a tick.
+const TICK_BITS: u32 = 55;
+const TICK_MASK: u64 = (1 << TICK_BITS) - 1;
+
+#[derive(Clone, Copy, Debug)]
+struct Queued {
+    class: u8,
+    expires: bool,
+}
+
+/// A class is queued from both ends, since its value may rise with age before it falls: a person
+/// takes a while to reply.
+#[derive(Clone, Debug, Default)]
+struct Class {
+    oldest: Heap,
+    youngest: Heap,
+}
+
+#[derive(Debug)]
+pub(crate) struct LeafQueue {
+    classes: Vec<Class>,
+    expiring: Heap,
+    /// By node.
+    queued: Vec<Option<Queued>>,
+    oldest_places: Vec<u32>,
+    youngest_places: Vec<u32>,
+    expiring_places: Vec<u32>,
+    /// The last choice, which stands until the clock or the queue changes.
+    victim: Option<NodeId>,
+}
+
+impl LeafQueue {
+    pub(crate) fn new(num_nodes: usize) -> Self {
+        Self {
+            classes: Vec::new(),
+            expiring: Heap::default(),
+            queued: Vec::with_capacity(num_nodes),
+            oldest_places: Vec::with_capacity(num_nodes),
+            youngest_places: Vec::with_capacity(num_nodes),
+            expiring_places: Vec::with_capacity(num_nodes),
+            victim: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn contains(&self, node: NodeId) -> bool {
+        matches!(self.queued.get(node.index()), Some(Some(_)))
+    }
+
+    /// Queues a leaf, unless it is queued already.
+    pub(crate) fn insert(&mut self, node: NodeId, standing: &Standing) {
+        if self.contains(node) {
+            return;
+        }
+        if self.queued.len() <= node.index() {
+            self.queued.resize(node.index() + 1, None);
+            for places in
+                [&mut self.oldest_places, &mut self.youngest_places, &mut self.expiring_places]
+            {
+                places.resize(node.index() + 1, 0);
+            }
+        }
+        let queued =
+            Queued { class: standing.mark.class, expires: standing.expires_micros < u64::MAX };
+        if self.classes.len() <= usize::from(queued.class) {
+            self.classes.resize_with(usize::from(queued.class) + 1, Class::default);
+        }
+        let class = &mut self.classes[usize::from(queued.class)];
+        let key = u64::from(standing.level) << TICK_BITS | standing.tick;
+        class.oldest.insert(key, node, &mut self.oldest_places);
+        class.youngest.insert(key ^ TICK_MASK, node, &mut self.youngest_places);
+        if queued.expires {
+            self.expiring.insert(standing.expires_micros, node, &mut self.expiring_places);
+        }
+        self.queued[node.index()] = Some(queued);
+        self.reconsider();
+    }
+
+    /// Takes a node out of the queue, if it is there.
+    #[inline]
+    pub(crate) fn remove(&mut self, node: NodeId) {
+        let Some(queued) = self.queued.get_mut(node.index()).and_then(Option::take) else {
+            return;
+        };
+        let class = &mut self.classes[usize::from(queued.class)];
+        class.oldest.remove(node, &mut self.oldest_places);
+        class.youngest.remove(node, &mut self.youngest_places);
+        if queued.expires {
+            self.expiring.remove(node, &mut self.expiring_places);
+        }
+        self.reconsider();
+    }
+
+    #[inline]
+    pub(crate) fn reconsider(&mut self) {
+        self.victim = None;
+    }
+
+    pub(crate) fn expired(&self, now_micros: u64) -> Option<NodeId> {
+        self.expiring.first().filter(|(expires, _)| *expires <= now_micros).map(|(_, node)| node)
+    }
+
+    /// The leaf to evict from next.
+    #[inline]
+    pub(crate) fn victim(
+        &mut self,
+        tree: &Tree,
+        policy: &dyn EvictionPolicy,
+        now_micros: u64,
+    ) -> Option<NodeId> {
+        if self.victim.is_none() {
+            let ends = self
+                .classes
+                .iter()
+                .flat_map(|class| [class.oldest.first(), class.youngest.first()]);
+            let ranked = ends.flatten().map(|(_, node)| {
+                let standing = &tree[node].standing;
+                let age =
+                    Duration::from_micros(now_micros.saturating_sub(standing.released_micros));
+                (standing.level, policy.value(standing.mark.class, age), standing.tick, node)
+            });
+            let least =
+                ranked.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)).then(a.2.cmp(&b.2)));
+            self.victim = least.map(|(.., node)| node);
+        }
+        self.victim
+    }
+}

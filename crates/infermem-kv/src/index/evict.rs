@@ -1,0 +1,143 @@
+//! Taking blocks out of the index: always from the tail, so that what stays is still a prefix.
+
+use std::time::Duration;
+
+use super::{Index, NodeId, usage};
+use crate::{BlockId, Group, blocks::Worth};
+
+impl Index {
+    /// Evicts until `wanted` blocks are free. The caller has checked that so many are available.
+    #[inline]
+    pub(crate) fn make_free(&mut self, wanted: usize) {
+        let before = self.blocks.free.len();
+        while self.blocks.free.len() < wanted {
+            if let Some(block) = self.blocks.idle.oldest(Worth::Spare) {
+                self.evict_block(block);
+            } else if let Some(leaf) =
+                self.leaves.victim(&self.tree, &*self.policy, usage::micros(self.now))
+            {
+                self.shrink(leaf, wanted);
+            } else {
+                let block = self.blocks.idle.oldest(Worth::Kept);
+                self.evict_block(block.expect("the caller counted the available blocks"));
+            }
+        }
+        self.evicted_blocks += (self.blocks.free.len() - before) as u64;
+    }
+
+    /// Moves the clock forward and drops what has expired.
+    pub(crate) fn advance(&mut self, now: Duration) {
+        if now <= self.now {
+            return;
+        }
+        self.now = now;
+        self.leaves.reconsider();
+        while let Some(leaf) = self.leaves.expired(usage::micros(now)) {
+            self.settle(leaf);
+        }
+    }
+
+    /// Drops everything. Nothing may be held.
+    pub(crate) fn clear(&mut self) {
+        let logging = self.events.pause();
+        while let Some(leaf) = self.leaves.victim(&self.tree, &*self.policy, 0) {
+            self.shrink(leaf, usize::MAX);
+        }
+        self.history.clear(usage::forget(&mut *self.policy));
+        self.events.resume_cleared(logging);
+    }
+
+    /// If `id` has become an idle leaf, queues it for eviction, less whatever is of no more use.
+    pub(super) fn settle(&mut self, id: NodeId) {
+        self.shrink(id, 0);
+    }
+
+    /// Evicts from the tail of `id` until `wanted` blocks are free, going on through its ancestors
+    /// as long as the policy could not tell them from it.
+    fn shrink(&mut self, mut id: NodeId, wanted: usize) {
+        let rank = |index: &Self, id| {
+            let standing = &index.tree[id].standing;
+            (standing.tick, standing.mark.class, standing.level)
+        };
+        let victim_rank = rank(self, id);
+        let now = usage::micros(self.now);
+        while self.tree[id].is_idle_leaf() {
+            let run = &self.tree[id];
+            let (parent, start, end) = (run.parent, run.start, run.end);
+            let missing = wanted.saturating_sub(self.blocks.free.len());
+            let new_end = if run.standing.expires_micros <= now
+                && run.standing.expires_micros < u64::MAX
+            {
+                start
+            } else {
+                self.end_after_freeing(id, if rank(self, id) == victim_rank { missing } else { 0 })
+            };
+            if new_end < end {
+                self.cut(id, new_end);
+            }
+            if new_end > start {
+                return self.leaves.insert(id, &self.tree[id].standing);
+            }
+            self.leaves.remove(id);
+            id = parent;
+        }
+    }
+
+    /// Where a leaf ends once it has given up `count` blocks, and any positions that have none.
+    #[inline]
+    fn end_after_freeing(&self, id: NodeId, mut count: usize) -> u32 {
+        let run = &self.tree[id];
+        if self.shape.groups == [Group::Full] {
+            return run.end - count.min(run.len()) as u32;
+        }
+        for position in (run.start..run.end).rev() {
+            let is_present = |group: &usize| !self.tree.block_at(id, *group, position).is_null();
+            let num_present = (0..self.shape.groups.len()).filter(is_present).count();
+            if count == 0 && num_present > 0 {
+                return position + 1;
+            }
+            count = count.saturating_sub(num_present);
+        }
+        run.start
+    }
+
+    /// Frees the positions of an idle leaf from `new_end` on.
+    #[inline]
+    fn cut(&mut self, id: NodeId, new_end: u32) {
+        let run = &self.tree[id];
+        let kept = (new_end - run.start) as usize;
+        self.idle_positions -= run.len() - kept;
+        for (index, group) in self.shape.groups.iter().enumerate() {
+            let blocks = &self.tree.blocks(id, index)[kept..];
+            if *group == Group::Full {
+                self.blocks.free.push_run(blocks);
+            } else {
+                blocks.iter().filter(|b| !b.is_null()).for_each(|&b| self.blocks.leave_index(b));
+            }
+        }
+        if run.standing.tick > 0 {
+            let (fingerprints, legacy) =
+                (&self.tree.fingerprints(id)[kept..], run.standing.legacy());
+            let same_run = self.tree.offset(run.end) != 0;
+            self.history.record(
+                run.end,
+                fingerprints,
+                legacy,
+                same_run,
+                usage::forget(&mut *self.policy),
+            );
+        }
+        self.events.removed(&self.tree, id, new_end);
+        self.tree.shorten(id, new_end);
+    }
+
+    /// Frees one idle window block or checkpoint.
+    fn evict_block(&mut self, block: BlockId) {
+        let home = self.blocks.idle.home(block).expect("only indexed blocks are idle");
+        let group = usize::from(home.group);
+        self.blocks.leave_index(block);
+        self.tree.set_block(home.node, group, home.position, BlockId::NULL);
+        self.events.emptied(&self.tree, home.node, group, home.position);
+        self.settle(home.node);
+    }
+}

@@ -1,0 +1,122 @@
+//! The prefix index: what is cached, who holds it, and what goes next.
+//!
+//! [`Tree`] is the data structure. [`Index`] adds the rules: holds, eviction, history and events.
+
+mod evict;
+mod history;
+mod insert;
+mod lookup;
+mod tree;
+mod usage;
+
+use std::time::Duration;
+
+use self::history::History;
+pub(crate) use self::{
+    tree::{MAX_RUN_BLOCKS, NodeId, Tree},
+    usage::{Standing, Visit},
+};
+use crate::{EvictionPolicy, blocks::Blocks, events::EventLog, eviction::LeafQueue, shape::Shape};
+
+#[derive(Debug)]
+pub(crate) struct Index {
+    pub(crate) shape: Shape,
+    pub(crate) tree: Tree,
+    pub(crate) blocks: Blocks,
+    pub(crate) events: EventLog,
+    pub(crate) evicted_blocks: u64,
+    pub(crate) leaves: LeafQueue,
+    history: History,
+    policy: Box<dyn EvictionPolicy>,
+    /// Positions in the runs that nobody holds. Each has a block for every full-attention group.
+    idle_positions: usize,
+    now: Duration,
+    /// Counts releases, to order those at one instant.
+    tick: u64,
+}
+
+impl Index {
+    pub(crate) fn new(
+        shape: Shape,
+        searchable: bool,
+        events: bool,
+        history_tokens: usize,
+        policy: Box<dyn EvictionPolicy>,
+    ) -> Self {
+        let tree = Tree::new(&shape, searchable);
+        let history_runs = if searchable { history_tokens.div_ceil(tree.run_tokens()) } else { 0 };
+        Self {
+            blocks: Blocks::new(shape.num_blocks, shape.is_hybrid()),
+            events: EventLog::new(events && searchable),
+            evicted_blocks: 0,
+            leaves: LeafQueue::new(tree.capacity()),
+            history: History::new(history_runs),
+            policy,
+            idle_positions: 0,
+            now: Duration::ZERO,
+            tick: 0,
+            shape,
+            tree,
+        }
+    }
+
+    /// Blocks that are cached and that nobody holds.
+    #[inline]
+    pub(crate) fn num_idle(&self) -> usize {
+        self.idle_positions * self.shape.num_full + self.blocks.idle.len()
+    }
+
+    #[inline]
+    pub(crate) fn num_available(&self) -> usize {
+        self.blocks.free.len() + self.num_idle()
+    }
+
+    /// Keeps `id` and everything before it from being evicted.
+    ///
+    /// A held run counts as one hold on its parent, so the walk stops at the first that is held.
+    pub(crate) fn hold(&mut self, mut id: NodeId) {
+        loop {
+            let node = &mut self.tree[id];
+            node.holds += 1;
+            if node.holds > 1 {
+                return;
+            }
+            self.idle_positions -= node.len();
+            self.leaves.remove(id);
+            id = node.parent;
+        }
+    }
+
+    /// Undoes a [`hold`](Self::hold).
+    pub(crate) fn unhold(&mut self, last: NodeId) {
+        let mut id = last;
+        loop {
+            let node = &mut self.tree[id];
+            node.holds -= 1;
+            if node.holds > 0 {
+                break;
+            }
+            self.idle_positions += node.len();
+            id = node.parent;
+        }
+        self.settle(last);
+    }
+
+    /// Holds exactly the first `end` positions of the path to `id`, and gives the run that ends
+    /// there.
+    pub(crate) fn hold_prefix(&mut self, id: NodeId, end: u32) -> NodeId {
+        let mut id = self.tree.ancestor_reaching(id, end);
+        if end < self.tree[id].end {
+            let tail = id;
+            id = self.tree.split(tail, end);
+            self.events.split(&self.tree, id, tail);
+            for (group, _) in self.shape.partial_groups() {
+                for &block in self.tree.blocks(id, group) {
+                    self.blocks.idle.move_home(block, id);
+                }
+            }
+        }
+        self.hold(id);
+        id
+    }
+}

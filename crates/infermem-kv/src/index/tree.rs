@@ -1,0 +1,405 @@
+//! A radix tree of block runs, in flat arenas.
+//!
+//! A node is a run of consecutive blocks. Runs never cross a multiple of `run_blocks`, so every
+//! node fits one fixed-size row of each arena, a block's place in the row follows from its position
+//! in the sequence, and splitting costs the same however long the prompt is.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    ops::{self, Range},
+    sync::Arc,
+};
+
+use hashbrown::HashTable;
+
+use super::Standing;
+use crate::{BlockId, BlockKeys, prompt::Keys, shape::Shape};
+
+/// The most blocks in a run.
+pub(crate) const MAX_RUN_BLOCKS: usize = 16;
+/// With large blocks, runs are shortened to about this many tokens so that rows stay small.
+const RUN_TOKENS: u32 = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct NodeId(pub(crate) u32);
+
+impl NodeId {
+    /// The empty prefix.
+    pub(crate) const ROOT: Self = Self(0);
+
+    #[inline]
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub(crate) parent: NodeId,
+    /// One child, found without hashing. Most runs have no other.
+    heir: Option<NodeId>,
+    pub(crate) num_children: u32,
+    /// The run's positions, counted in blocks from the start of the sequence.
+    pub(crate) start: u32,
+    pub(crate) end: u32,
+    /// Sequences that end here, plus held children.
+    pub(crate) holds: u32,
+    /// The keys of the first block. Any block with keys starts a run.
+    keys: Option<Arc<BlockKeys>>,
+    pub(crate) standing: Standing,
+}
+
+impl Node {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        (self.end - self.start) as usize
+    }
+
+    /// Whether it can be evicted now.
+    #[inline]
+    pub(crate) fn is_idle_leaf(&self) -> bool {
+        self.holds == 0 && self.num_children == 0
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Tree {
+    block_size: usize,
+    num_groups: usize,
+    /// A power of two.
+    run_blocks: usize,
+    /// False with the prefix cache off: runs then belong to their sequence and its forks alone.
+    searchable: bool,
+    nodes: Vec<Node>,
+    vacant: Vec<NodeId>,
+    tokens: Vec<u32>,
+    /// For each group, the blocks present. Full-attention groups have all of theirs.
+    blocks: Vec<BlockId>,
+    /// For each block, a hash of the whole prefix. It feeds the history and never selects a block.
+    fingerprints: Vec<u32>,
+    /// The children that are not heirs, by parent, first block and keys.
+    children: HashTable<NodeId>,
+    /// Keyed at random, since users choose the tokens. No result depends on it.
+    hasher: RandomState,
+    #[cfg(test)]
+    pub(crate) force_collisions: bool,
+}
+
+impl ops::Index<NodeId> for Tree {
+    type Output = Node;
+
+    #[inline]
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.index()]
+    }
+}
+
+impl ops::IndexMut<NodeId> for Tree {
+    #[inline]
+    fn index_mut(&mut self, id: NodeId) -> &mut Node {
+        &mut self.nodes[id.index()]
+    }
+}
+
+impl Tree {
+    pub(crate) fn new(shape: &Shape, searchable: bool) -> Self {
+        let (block_size, num_groups) = (shape.block_size as usize, shape.groups.len());
+        let run_blocks =
+            1 << (RUN_TOKENS / shape.block_size).clamp(1, MAX_RUN_BLOCKS as u32).ilog2();
+        // Room for a full pool of half-full runs, up to 1 GiB of address space. The arenas grow
+        // past that when they must.
+        let expected = 2 * shape.num_blocks as usize / (run_blocks * shape.num_full.max(1)) + 16;
+        let capacity = expected.min((1 << 28) / (run_blocks * (block_size + num_groups + 8)));
+        let mut tree = Self {
+            block_size,
+            num_groups,
+            run_blocks,
+            searchable,
+            nodes: Vec::with_capacity(capacity),
+            vacant: Vec::with_capacity(capacity),
+            tokens: Vec::with_capacity(capacity * run_blocks * block_size),
+            blocks: Vec::with_capacity(capacity * run_blocks * num_groups),
+            fingerprints: Vec::with_capacity(capacity * run_blocks),
+            children: HashTable::with_capacity(capacity.min(1 << 12)),
+            hasher: RandomState::new(),
+            #[cfg(test)]
+            force_collisions: false,
+        };
+        let root = tree.allocate(NodeId::ROOT, 0, None, Standing::default());
+        tree[root].holds = 1;
+        tree
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.nodes.capacity()
+    }
+
+    #[inline]
+    pub(crate) fn is_searchable(&self) -> bool {
+        self.searchable
+    }
+
+    pub(crate) fn run_tokens(&self) -> usize {
+        self.run_blocks * self.block_size
+    }
+
+    /// Where `position` lies in its run's row.
+    #[inline]
+    pub(crate) fn offset(&self, position: u32) -> usize {
+        position as usize & (self.run_blocks - 1)
+    }
+
+    /// The most blocks that a run can have from `position` on.
+    #[inline]
+    pub(crate) fn room_from(&self, position: u32) -> usize {
+        self.run_blocks - self.offset(position)
+    }
+
+    /// Where the run lies in an arena that has one cell a block.
+    #[inline]
+    pub(crate) fn cells(&self, id: NodeId) -> Range<usize> {
+        self.cells_in_row(id.index(), &self[id])
+    }
+
+    #[inline]
+    fn cells_in_row(&self, row: usize, node: &Node) -> Range<usize> {
+        let first = row * self.run_blocks + self.offset(node.start);
+        first..first + node.len()
+    }
+
+    #[inline]
+    fn token_cells(&self, id: NodeId) -> Range<usize> {
+        let cells = self.cells(id);
+        cells.start * self.block_size..cells.end * self.block_size
+    }
+
+    #[inline]
+    fn block_cells(&self, id: NodeId, group: usize) -> Range<usize> {
+        self.cells_in_row(id.index() * self.num_groups + group, &self[id])
+    }
+
+    #[inline]
+    pub(crate) fn tokens(&self, id: NodeId) -> &[u32] {
+        &self.tokens[self.token_cells(id)]
+    }
+
+    #[inline]
+    pub(crate) fn blocks(&self, id: NodeId, group: usize) -> &[BlockId] {
+        &self.blocks[self.block_cells(id, group)]
+    }
+
+    #[inline]
+    pub(crate) fn blocks_mut(&mut self, id: NodeId, group: usize) -> &mut [BlockId] {
+        let cells = self.block_cells(id, group);
+        &mut self.blocks[cells]
+    }
+
+    pub(crate) fn block_at(&self, id: NodeId, group: usize, position: u32) -> BlockId {
+        self.blocks(id, group)[(position - self[id].start) as usize]
+    }
+
+    pub(crate) fn set_block(&mut self, id: NodeId, group: usize, position: u32, block: BlockId) {
+        let start = self[id].start;
+        self.blocks_mut(id, group)[(position - start) as usize] = block;
+    }
+
+    #[inline]
+    pub(crate) fn fingerprints(&self, id: NodeId) -> &[u32] {
+        &self.fingerprints[self.cells(id)]
+    }
+
+    /// The first run on the path to `id` that covers `end` positions.
+    pub(crate) fn ancestor_reaching(&self, mut id: NodeId, end: u32) -> NodeId {
+        while id != NodeId::ROOT && self[id].start >= end {
+            id = self[id].parent;
+        }
+        id
+    }
+
+    /// The runs from `id` back to the first.
+    pub(crate) fn path(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        std::iter::successors(Some(id), |&id| Some(self[id].parent))
+            .take_while(|&id| id != NodeId::ROOT)
+    }
+
+    /// The child of `parent` that `tokens` continue into, and the position up to which they agree.
+    #[inline]
+    pub(crate) fn follow(
+        &self,
+        parent: NodeId,
+        tokens: &[u32],
+        keys: &Keys,
+    ) -> Option<(NodeId, u32)> {
+        if self[parent].num_children == 0 || !self.searchable {
+            return None;
+        }
+        let position = self[parent].end;
+        let (keys, blocks_to_next_keys) = keys.at(position);
+        let child = self.find_child(parent, tokens.get(..self.block_size)?, keys)?;
+
+        let stored = self.tokens(child);
+        let len = stored.len().min(tokens.len());
+        let same_tokens = if stored[..len] == tokens[..len] {
+            len
+        } else {
+            stored.iter().zip(tokens).take_while(|(a, b)| a == b).count()
+        };
+        let same_blocks = (same_tokens as u32 / self.block_size as u32).min(blocks_to_next_keys);
+        Some((child, position + same_blocks))
+    }
+
+    #[inline]
+    fn find_child(
+        &self,
+        parent: NodeId,
+        block: &[u32],
+        keys: Option<&Arc<BlockKeys>>,
+    ) -> Option<NodeId> {
+        let is_wanted = |&id: &NodeId| {
+            self[id].parent == parent
+                && self[id].keys.as_ref() == keys
+                && self.tokens(id).starts_with(block)
+        };
+        let Node { heir, num_children, .. } = self[parent];
+        heir.filter(is_wanted).or_else(|| {
+            let has_others = num_children > u32::from(heir.is_some());
+            has_others
+                .then(|| self.children.find(self.hash(parent, block, keys), is_wanted))?
+                .copied()
+        })
+    }
+
+    /// Starts an empty run after `parent`. It is found once it has been [`append`](Self::append)ed to.
+    pub(crate) fn start_run(
+        &mut self,
+        parent: NodeId,
+        keys: Option<Arc<BlockKeys>>,
+        standing: Standing,
+    ) -> NodeId {
+        self.allocate(parent, self[parent].end, keys, standing)
+    }
+
+    /// Lengthens a run by one block a fingerprint. The caller fills in the block ids.
+    #[inline]
+    pub(crate) fn append(&mut self, id: NodeId, tokens: &[u32], fingerprints: &[u32]) {
+        let was = self.cells(id);
+        self.tokens[was.end * self.block_size..][..tokens.len()].copy_from_slice(tokens);
+        self.fingerprints[was.end..][..fingerprints.len()].copy_from_slice(fingerprints);
+        self[id].end += fingerprints.len() as u32;
+        if was.is_empty() {
+            self.link(id);
+        }
+    }
+
+    /// Cuts a run in two at `position` and gives the new first part. The second part keeps `id`,
+    /// so whatever refers to the run's end stays right.
+    pub(crate) fn split(&mut self, id: NodeId, position: u32) -> NodeId {
+        self.unlink(id);
+        let keys = self[id].keys.take();
+        let Node { parent, start, holds, standing, .. } = self[id];
+        let head = self.allocate(parent, start, keys, Standing { is_junction: false, ..standing });
+        self[head].end = position;
+        self[head].holds = holds.min(1);
+
+        fn copy<T: Copy>(arena: &mut [T], from: Range<usize>, to: Range<usize>) {
+            arena.copy_within(from.start..from.start + to.len(), to.start);
+        }
+        let (from, to) = (self.token_cells(id), self.token_cells(head));
+        copy(&mut self.tokens, from, to);
+        let (from, to) = (self.cells(id), self.cells(head));
+        copy(&mut self.fingerprints, from, to);
+        for group in 0..self.num_groups {
+            let (from, to) = (self.block_cells(id, group), self.block_cells(head, group));
+            copy(&mut self.blocks, from, to);
+        }
+
+        self[id].start = position;
+        self[id].parent = head;
+        self.link(head);
+        self.link(id);
+        head
+    }
+
+    /// Shortens a leaf to end at `end`, and removes it if nothing is left.
+    #[inline]
+    pub(crate) fn shorten(&mut self, id: NodeId, end: u32) {
+        if end == self[id].start {
+            self.unlink(id);
+            self[id].keys = None;
+            self.vacant.push(id);
+        }
+        self[id].end = end;
+    }
+
+    #[inline]
+    fn allocate(
+        &mut self,
+        parent: NodeId,
+        start: u32,
+        keys: Option<Arc<BlockKeys>>,
+        standing: Standing,
+    ) -> NodeId {
+        let node = Node {
+            parent,
+            heir: None,
+            num_children: 0,
+            start,
+            end: start,
+            holds: 0,
+            keys,
+            standing,
+        };
+        if let Some(id) = self.vacant.pop() {
+            self[id] = node;
+            return id;
+        }
+        self.nodes.push(node);
+        let num_cells = self.nodes.len() * self.run_blocks;
+        self.tokens.resize(num_cells * self.block_size, 0);
+        self.blocks.resize(num_cells * self.num_groups, BlockId::NULL);
+        self.fingerprints.resize(num_cells, 0);
+        NodeId(self.nodes.len() as u32 - 1)
+    }
+
+    #[inline]
+    fn link(&mut self, id: NodeId) {
+        let parent = self[id].parent;
+        self[parent].num_children += 1;
+        if self[parent].heir.is_none() {
+            self[parent].heir = Some(id);
+        } else if self.searchable {
+            let mut children = std::mem::take(&mut self.children);
+            children.insert_unique(self.hash_of(id), id, |&id| self.hash_of(id));
+            self.children = children;
+        }
+    }
+
+    #[inline]
+    fn unlink(&mut self, id: NodeId) {
+        let parent = self[id].parent;
+        self[parent].num_children -= 1;
+        if self[parent].heir == Some(id) {
+            self[parent].heir = None;
+        } else if let Ok(entry) = self.children.find_entry(self.hash_of(id), |&other| other == id) {
+            entry.remove();
+        }
+    }
+
+    fn hash_of(&self, id: NodeId) -> u64 {
+        self.hash(self[id].parent, &self.tokens(id)[..self.block_size], self[id].keys.as_ref())
+    }
+
+    fn hash(&self, parent: NodeId, block: &[u32], keys: Option<&Arc<BlockKeys>>) -> u64 {
+        #[cfg(test)]
+        if self.force_collisions {
+            return 0;
+        }
+        self.hasher.hash_one((parent.0, block, keys))
+    }
+
+    /// Every run but the root.
+    #[cfg(test)]
+    pub(crate) fn runs(&self) -> impl Iterator<Item = NodeId> {
+        (1..self.nodes.len() as u32).map(NodeId).filter(|&id| self[id].len() > 0)
+    }
+}

@@ -1,0 +1,107 @@
+//! A manager's options.
+
+use super::KvManager;
+use crate::{
+    ConfigError, EvictionPolicy, Group, Lru, Stats, index::Index, sequence::Sequences, shape::Shape,
+};
+
+/// By default the history covers this many times the pool, up to [`AMPLE_HISTORY_TOKENS`] or the
+/// pool's own size, whichever is more.
+const HISTORY_POOLS: usize = 32;
+/// Over ten minutes of a busy service's evictions, in about 12 MB.
+const AMPLE_HISTORY_TOKENS: usize = 28_000_000;
+/// The most history that can be asked for, in blocks.
+const MAX_HISTORY_BLOCKS: usize = crate::MAX_BLOCKS;
+
+/// Options for a [`KvManager`].
+///
+/// ```
+/// use infermem_kv::{Group, KvManager};
+///
+/// let kv = KvManager::builder(4096, 16)
+///     .groups([Group::Full, Group::Window { window_tokens: 1024 }])
+///     .events(true)
+///     .build()?;
+/// # Ok::<(), infermem_kv::ConfigError>(())
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct KvManagerBuilder {
+    num_blocks: usize,
+    block_size: usize,
+    groups: Vec<Group>,
+    policy: Box<dyn EvictionPolicy>,
+    prefix_cache: bool,
+    events: bool,
+    history_tokens: Option<usize>,
+}
+
+impl KvManagerBuilder {
+    pub(super) fn new(num_blocks: usize, block_size: usize) -> Self {
+        Self {
+            num_blocks,
+            block_size,
+            groups: vec![Group::Full],
+            policy: Box::new(Lru),
+            prefix_cache: true,
+            events: false,
+            history_tokens: None,
+        }
+    }
+
+    /// Changes the size of the pool, for callers that learn it last.
+    pub fn num_blocks(self, num_blocks: usize) -> Self {
+        Self { num_blocks, ..self }
+    }
+
+    /// The model's layer groups. The default is one of full attention.
+    pub fn groups(self, groups: impl IntoIterator<Item = Group>) -> Self {
+        Self { groups: groups.into_iter().collect(), ..self }
+    }
+
+    /// What to evict. The default is [`Lru`].
+    pub fn policy(self, policy: impl EvictionPolicy + 'static) -> Self {
+        Self { policy: Box::new(policy), ..self }
+    }
+
+    /// Whether requests reuse each other's blocks, as they do by default. Forks share either way.
+    pub fn prefix_cache(self, prefix_cache: bool) -> Self {
+        Self { prefix_cache, ..self }
+    }
+
+    /// Whether to record [`Event`](crate::Event)s, which pile up until they are
+    /// [drained](KvManager::drain_events). Off by default.
+    pub fn events(self, events: bool) -> Self {
+        Self { events, ..self }
+    }
+
+    /// About how many evicted tokens to remember, at 7 bytes a block, so as to tell evicted
+    /// prefixes from cold ones and to let the policy learn from them.
+    ///
+    /// The default is 32 times the pool, up to 28 million tokens or the size of the pool,
+    /// whichever is more. The limit is [`MAX_BLOCKS`](crate::MAX_BLOCKS) blocks.
+    pub fn history_tokens(self, history_tokens: usize) -> Self {
+        Self { history_tokens: Some(history_tokens), ..self }
+    }
+
+    /// Builds the manager.
+    pub fn build(self) -> Result<KvManager, ConfigError> {
+        let shape = Shape::new(self.num_blocks, self.block_size, self.groups)?;
+        let pool_tokens = self.num_blocks.saturating_mul(self.block_size);
+        let history_tokens = self.history_tokens.unwrap_or_else(|| {
+            pool_tokens.saturating_mul(HISTORY_POOLS).min(AMPLE_HISTORY_TOKENS).max(pool_tokens)
+        });
+        let history_blocks = history_tokens / self.block_size;
+        ConfigError::check("the history in blocks", history_blocks, 0, MAX_HISTORY_BLOCKS as u32)?;
+        Ok(KvManager {
+            sequences: Sequences::new(shape.groups.len(), self.block_size),
+            index: Index::new(shape, self.prefix_cache, self.events, history_tokens, self.policy),
+            stats: Stats::default(),
+            num_pins: 0,
+            copies: Vec::new(),
+            copy_round: 0,
+            batch: Vec::new(),
+            num_batches: 0,
+        })
+    }
+}

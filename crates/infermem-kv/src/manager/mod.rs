@@ -1,0 +1,143 @@
+//! The manager. Each of its verbs has a file.
+
+mod admit;
+mod builder;
+mod commit;
+mod fork;
+mod prepare;
+mod release;
+mod reserve;
+mod truncate;
+
+use std::{fmt, time::Duration};
+
+pub use self::{builder::KvManagerBuilder, prepare::Step, reserve::Slots};
+use crate::{
+    BlockCopy, BlockCounts, BlockId, ConfigError, Event, Group, KvError, Sequence, Stats,
+    index::Index, sequence::Sequences,
+};
+
+/// Decides which block holds which tokens, and reuses the blocks of any prefix seen before.
+///
+/// It touches no memory: the engine applies what [`prepare`](Self::prepare) writes. It reads no
+/// clock, and the same calls give the same results. The [crate page](crate) shows an engine's loop.
+pub struct KvManager {
+    pub(crate) index: Index,
+    pub(crate) sequences: Sequences,
+    stats: Stats,
+    num_pins: usize,
+    /// The copies that were last taken, and how many times that has happened.
+    copies: Vec<BlockCopy>,
+    copy_round: u64,
+    /// The slots of the last batch, and how many batches there have been.
+    batch: Vec<u32>,
+    num_batches: u64,
+}
+
+impl KvManager {
+    /// A manager for `num_blocks` blocks of `block_size` tokens, for a model with full attention.
+    ///
+    /// Its storage needs room for `num_blocks + 1`: see [`BlockId`].
+    pub fn new(num_blocks: usize, block_size: usize) -> Result<Self, ConfigError> {
+        Self::builder(num_blocks, block_size).build()
+    }
+
+    /// As [`new`](Self::new), with options.
+    pub fn builder(num_blocks: usize, block_size: usize) -> KvManagerBuilder {
+        KvManagerBuilder::new(num_blocks, block_size)
+    }
+
+    /// Blocks in the pool, not counting the null block.
+    pub fn num_blocks(&self) -> usize {
+        self.index.shape.num_blocks as usize
+    }
+
+    /// Tokens in a block.
+    pub fn block_size(&self) -> usize {
+        self.index.shape.block_size as usize
+    }
+
+    /// The layer groups.
+    pub fn groups(&self) -> &[Group] {
+        &self.index.shape.groups
+    }
+
+    /// Blocks that a reservation could take: the free and the idle.
+    pub fn num_available_blocks(&self) -> usize {
+        self.index.num_available()
+    }
+
+    /// How many blocks are free, idle and held.
+    pub fn block_counts(&self) -> BlockCounts {
+        let (free, idle) = (self.index.blocks.free.len(), self.index.num_idle());
+        BlockCounts { free, idle, held: self.num_blocks() - free - idle }
+    }
+
+    /// Hits, and the reasons for misses.
+    pub fn stats(&self) -> Stats {
+        Stats { evicted_blocks: self.index.evicted_blocks, ..self.stats }
+    }
+
+    /// How many of the sequence's tokens have their K and V in place. Right after admission, that
+    /// is its cached prefix.
+    #[inline]
+    pub fn num_committed(&self, sequence: &Sequence) -> Result<usize, KvError> {
+        Ok(self.sequences.get(sequence)?.committed as usize)
+    }
+
+    /// The sequence's committed tokens plus the slots reserved after them.
+    #[inline]
+    pub fn num_reserved(&self, sequence: &Sequence) -> Result<usize, KvError> {
+        Ok(self.sequences.get(sequence)?.reserved as usize)
+    }
+
+    /// A sequence's blocks in one layer group, for engines that build their own metadata.
+    ///
+    /// Read it anew for each step: blocks are replaced when they are copied on write, fall behind
+    /// a window or turn out to be cached already. A recurrent group's table is its state, then one
+    /// state for each [draft](Slots::drafts).
+    pub fn block_table(&self, sequence: &Sequence, group: usize) -> Result<&[BlockId], KvError> {
+        let tables = &self.sequences.get(sequence)?.tables;
+        let table =
+            tables.get(group).ok_or(KvError::NoSuchGroup { group, num_groups: tables.len() })?;
+        Ok(&table.blocks)
+    }
+
+    /// Sets the clock, which expiry and eviction go by, to the time since any fixed moment. Call
+    /// it once a step. It never moves back.
+    pub fn advance(&mut self, now: Duration) {
+        self.index.advance(now);
+    }
+
+    /// The changes to the index since the last call. There are none unless
+    /// [`events`](KvManagerBuilder::events) are on.
+    pub fn drain_events(&mut self) -> impl ExactSizeIterator<Item = Event> {
+        self.index.events.pending.drain(..)
+    }
+
+    /// Forgets everything cached, as is needed when the model's weights change. Every sequence
+    /// must have been released, and every prefix unpinned.
+    pub fn reset(&mut self) -> Result<(), KvError> {
+        if self.sequences.len() > 0 {
+            let num_pins = self.num_pins;
+            return Err(KvError::InUse {
+                num_sequences: self.sequences.len() - num_pins,
+                num_pins,
+            });
+        }
+        self.index.clear();
+        Ok(())
+    }
+}
+
+impl fmt::Debug for KvManager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KvManager")
+            .field("block_size", &self.block_size())
+            .field("groups", &self.groups())
+            .field("blocks", &self.block_counts())
+            .field("num_sequences", &(self.sequences.len() - self.num_pins))
+            .field("num_pins", &self.num_pins)
+            .finish_non_exhaustive()
+    }
+}

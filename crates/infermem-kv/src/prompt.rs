@@ -1,0 +1,175 @@
+//! What a request looks up: its tokens, and everything else that its K and V depend on.
+
+use std::{ops::Range, sync::Arc};
+
+use crate::{KvError, MAX_SEQUENCE_TOKENS};
+
+/// A request's tokens and keys. Only a request with the same of both gets its blocks.
+///
+/// ```
+/// use infermem_kv::{Adapter, Media, Prompt};
+///
+/// let sql = Adapter::new("sql", b"digest of the adapter's weights");
+/// let images = [Media::new(2..6, b"digest of the image")];
+/// let prompt = Prompt::new(&[1, 2, 9, 9, 9, 9, 3]).adapter(&sql).media(&images).salt(b"tenant 7");
+/// # assert_eq!(prompt.tokens().len(), 7);
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Prompt<'a> {
+    tokens: &'a [u32],
+    adapter: Option<&'a Adapter>,
+    salt: Option<&'a [u8]>,
+    media: &'a [Media],
+}
+
+impl<'a> Prompt<'a> {
+    /// A prompt of these token ids, with no keys.
+    pub fn new(tokens: &'a [u32]) -> Self {
+        Self { tokens, adapter: None, salt: None, media: &[] }
+    }
+
+    /// The adapter (such as a LoRA) that the request runs under.
+    pub fn adapter(self, adapter: &'a Adapter) -> Self {
+        Self { adapter: Some(adapter), ..self }
+    }
+
+    /// Keeps tenants apart: only requests with the same salt share blocks, so one tenant cannot
+    /// learn another's prompts from the time to the first token.
+    pub fn salt(self, salt: &'a [u8]) -> Self {
+        Self { salt: Some(salt), ..self }
+    }
+
+    /// The spans whose tokens are placeholders for an image, a sound or an embedding.
+    pub fn media(self, media: &'a [Media]) -> Self {
+        Self { media, ..self }
+    }
+
+    /// The token ids.
+    pub fn tokens(&self) -> &'a [u32] {
+        self.tokens
+    }
+
+    /// Checks the prompt, and files each key under the first block that it affects.
+    pub(crate) fn keys(&self, block_size: u32) -> Result<Keys, KvError> {
+        let num_tokens = self.tokens.len();
+        if num_tokens == 0 {
+            return Err(KvError::EmptyPrompt);
+        }
+        if num_tokens > MAX_SEQUENCE_TOKENS {
+            return Err(KvError::TooLong { num_tokens });
+        }
+        let mut keys = Vec::new();
+        if self.adapter.is_some() || self.salt.is_some() {
+            let (adapter, salt) = (self.adapter.cloned(), self.salt.map(Arc::from));
+            keys.push((0, BlockKeys { adapter, salt, media: Vec::new() }));
+        }
+        let mut media: Vec<&Media> = self.media.iter().collect();
+        media.sort_by_key(|&media| (media.span.start, media.span.end, &media.digest));
+        for media in media {
+            let Range { start, end } = media.span;
+            if start >= end || end > num_tokens {
+                return Err(KvError::BadMediaSpan { start, end, num_tokens });
+            }
+            let position = start as u32 / block_size;
+            match keys.last_mut() {
+                Some((last, keys)) if *last == position => keys.media.push(media.clone()),
+                _ => {
+                    let media = vec![media.clone()];
+                    keys.push((position, BlockKeys { adapter: None, salt: None, media }));
+                }
+            }
+        }
+        Ok(Keys(keys.into_iter().map(|(position, keys)| (position, Arc::new(keys))).collect()))
+    }
+}
+
+/// The identity of an adapter's weights. Cloning it is cheap.
+///
+/// A name alone is not enough: engines reload a name with other weights, and the old blocks must
+/// not be served under it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Adapter {
+    name: Arc<str>,
+    digest: Arc<[u8]>,
+}
+
+impl Adapter {
+    /// `digest` is any bytes that change whenever the weights do.
+    pub fn new(name: &str, digest: &[u8]) -> Self {
+        Self { name: name.into(), digest: digest.into() }
+    }
+
+    /// The adapter's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The digest of its weights.
+    pub fn digest(&self) -> &[u8] {
+        &self.digest
+    }
+}
+
+/// A span of placeholder tokens, and the digest of the input that they stand for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Media {
+    span: Range<usize>,
+    digest: Arc<[u8]>,
+}
+
+impl Media {
+    /// `span` counts tokens from the start of the prompt.
+    pub fn new(span: Range<usize>, digest: &[u8]) -> Self {
+        Self { span, digest: digest.into() }
+    }
+
+    /// The placeholder tokens.
+    pub fn span(&self) -> Range<usize> {
+        self.span.clone()
+    }
+
+    /// The digest of the input.
+    pub fn digest(&self) -> &[u8] {
+        &self.digest
+    }
+}
+
+/// The keys that take effect in one block. They hold for every later block too.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct BlockKeys {
+    adapter: Option<Adapter>,
+    salt: Option<Arc<[u8]>>,
+    media: Vec<Media>,
+}
+
+impl BlockKeys {
+    /// The adapter, in a sequence's first block.
+    pub fn adapter(&self) -> Option<&Adapter> {
+        self.adapter.as_ref()
+    }
+
+    /// The salt, in a sequence's first block.
+    pub fn salt(&self) -> Option<&[u8]> {
+        self.salt.as_deref()
+    }
+
+    /// The media spans that start in this block, in order.
+    pub fn media(&self) -> &[Media] {
+        &self.media
+    }
+}
+
+/// A sequence's keys by block position, in order. Most sequences have none.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Keys(Vec<(u32, Arc<BlockKeys>)>);
+
+impl Keys {
+    /// The keys at `position`, and how many blocks there are from it to the next that has any.
+    #[inline]
+    pub(crate) fn at(&self, position: u32) -> (Option<&Arc<BlockKeys>>, u32) {
+        let (reached, ahead) = self.0.split_at(self.0.partition_point(|(at, _)| *at <= position));
+        let here = reached.last().filter(|(at, _)| *at == position).map(|(_, keys)| keys);
+        (here, ahead.first().map_or(u32::MAX, |(at, _)| at - position))
+    }
+}

@@ -1,0 +1,125 @@
+//! The fixed shape of a pool: its size, its block size and its layer groups.
+
+use crate::ConfigError;
+
+/// The most blocks that a pool may have.
+pub const MAX_BLOCKS: usize = 1 << 26;
+/// The most tokens that a block may hold.
+pub const MAX_BLOCK_SIZE: usize = 1 << 16;
+/// The most layer groups that a model may have.
+pub const MAX_GROUPS: usize = 64;
+/// The most tokens that a sequence may hold: kernels take lengths as `i32`.
+pub const MAX_SEQUENCE_TOKENS: usize = i32::MAX as usize;
+
+/// A set of layers that keep the same part of a sequence, and so share one block table.
+///
+/// All groups take their blocks from one pool, so a block must be the same size in bytes for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Group {
+    /// Attention over every earlier token.
+    Full,
+    /// Attention over the latest tokens. Blocks behind the window are given back.
+    Window {
+        /// How many tokens a token attends to, itself included.
+        window_tokens: usize,
+    },
+    /// A fixed-size state that each step updates in place, as in Mamba. It takes one block, and
+    /// a prefix can be reused only up to a checkpoint, which is a copy of that block.
+    Recurrent {
+        /// A step that starts at a multiple of this takes a checkpoint first. It must be a
+        /// multiple of the block size. See also
+        /// [`next_checkpoint`](crate::KvManager::next_checkpoint).
+        checkpoint_tokens: usize,
+    },
+}
+
+impl Group {
+    #[inline]
+    pub(crate) fn is_recurrent(self) -> bool {
+        matches!(self, Self::Recurrent { .. })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Shape {
+    pub(crate) num_blocks: u32,
+    pub(crate) block_size: u32,
+    pub(crate) groups: Vec<Group>,
+    pub(crate) num_full: usize,
+    pub(crate) num_recurrent: usize,
+}
+
+impl Shape {
+    pub(crate) fn new(
+        num_blocks: usize,
+        block_size: usize,
+        groups: Vec<Group>,
+    ) -> Result<Self, ConfigError> {
+        let num_blocks = ConfigError::check("num_blocks", num_blocks, 1, MAX_BLOCKS as u32)?;
+        let block_size = ConfigError::check("block_size", block_size, 1, MAX_BLOCK_SIZE as u32)?;
+        ConfigError::check("the number of groups", groups.len(), 1, MAX_GROUPS as u32)?;
+        let longest = MAX_SEQUENCE_TOKENS as u32;
+        for group in &groups {
+            match *group {
+                Group::Full => {}
+                Group::Window { window_tokens } => {
+                    ConfigError::check("window_tokens", window_tokens, 1, longest)?;
+                }
+                Group::Recurrent { checkpoint_tokens: interval_tokens } => {
+                    let block_size = block_size as usize;
+                    ConfigError::check("checkpoint_tokens", interval_tokens, 1, longest)?;
+                    if !interval_tokens.is_multiple_of(block_size) {
+                        return Err(ConfigError::UnalignedCheckpoints {
+                            interval_tokens,
+                            block_size,
+                        });
+                    }
+                }
+            }
+        }
+        let num_full = groups.iter().filter(|group| **group == Group::Full).count();
+        let num_recurrent = groups.iter().filter(|group| group.is_recurrent()).count();
+        Ok(Self { num_blocks, block_size, groups, num_full, num_recurrent })
+    }
+
+    /// Whether some group keeps only part of a sequence.
+    #[inline]
+    pub(crate) fn is_hybrid(&self) -> bool {
+        self.num_full < self.groups.len()
+    }
+
+    /// The groups that keep only part of a sequence, with their indices.
+    pub(crate) fn partial_groups(&self) -> impl Iterator<Item = (usize, Group)> {
+        self.groups.iter().copied().enumerate().filter(|(_, group)| *group != Group::Full)
+    }
+
+    /// The first position that `group` needs in order to continue after `end` whole blocks.
+    pub(crate) fn first_needed(&self, group: Group, end: u32) -> u32 {
+        match group {
+            Group::Full => 0,
+            Group::Window { window_tokens } => {
+                end.saturating_sub((window_tokens as u32 - 1).div_ceil(self.block_size))
+            }
+            Group::Recurrent { .. } => end.saturating_sub(1),
+        }
+    }
+
+    /// The blocks that a sequence holds at once while it computes the positions `start..end`.
+    pub(crate) fn footprint(&self, start: u32, end: u32) -> usize {
+        let of_group = |&group: &Group| match group {
+            // The state, and the checkpoint that it is copied from.
+            Group::Recurrent { .. } => 2,
+            _ => (end - self.first_needed(group, start)) as usize,
+        };
+        self.groups.iter().map(of_group).sum()
+    }
+
+    /// The intervals at which recurrent groups take checkpoints.
+    pub(crate) fn checkpoint_intervals(&self) -> impl Iterator<Item = u32> {
+        self.groups.iter().filter_map(|group| match group {
+            Group::Recurrent { checkpoint_tokens } => Some(*checkpoint_tokens as u32),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,104 @@
+//! Recounts everything that the manager counts, from scratch.
+
+use crate::{BlockId, Group, KvManager, index::NodeId};
+
+/// Panics unless every block is in exactly one place and every counter is right.
+pub(super) fn audit(kv: &KvManager) {
+    let (index, num_ids) = (&kv.index, kv.num_blocks() + 1);
+    let (tree, groups) = (&index.tree, kv.groups());
+    let (mut owners, mut is_held) = (vec![0; num_ids], vec![false; num_ids]);
+    let num_nodes = tree.runs().last().map_or(1, |id| id.index() + 1);
+    let (mut holds, mut children) = (vec![0; num_nodes], vec![0; num_nodes]);
+
+    for state in kv.sequences.live() {
+        assert!(state.committed <= state.prepared && state.prepared <= state.reserved);
+        let indexed = tree[state.last].end;
+        assert_eq!(indexed as usize * kv.block_size() + state.tail.len(), state.committed as usize);
+        for node in state.lender.into_iter().chain([state.last]) {
+            holds[node.index()] += 1;
+        }
+        let mut owned: Vec<BlockId> = state.retired.iter().map(|(block, _)| *block).collect();
+        owned.extend(state.checkpoints.iter().map(|checkpoint| checkpoint.block));
+        for (group_index, (group, table)) in groups.iter().zip(&state.tables).enumerate() {
+            let first_owned = match group {
+                Group::Full => indexed,
+                Group::Window { .. } => table.first,
+                Group::Recurrent { .. } => 0,
+            };
+            owned.extend(&table.blocks[first_owned as usize..]);
+            if !group.is_recurrent() {
+                for (position, listed) in index.blocks_backwards(state.last, indexed, group_index) {
+                    let expected = if position < table.first { BlockId::NULL } else { listed };
+                    assert_eq!(table.blocks[position as usize], expected);
+                }
+            }
+        }
+        for block in owned {
+            owners[block.index()] += 1;
+            is_held[block.index()] = true;
+        }
+    }
+    for copy in kv.pending_copies() {
+        owners[copy.source.index()] += 1;
+        is_held[copy.source.index()] = true;
+        let mut writers = kv.pending_copies().iter().map(|other| other.destination);
+        assert!(
+            writers.clone().all(|written| written != copy.source),
+            "copies must be independent"
+        );
+        assert_eq!(writers.by_ref().filter(|&written| written == copy.destination).count(), 1);
+    }
+
+    let mut is_listed = vec![false; num_ids];
+    for id in tree.runs() {
+        let run = &tree[id];
+        assert_eq!(tree[run.parent].end, run.start);
+        assert_eq!(index.leaves.contains(id), run.is_idle_leaf());
+        children[run.parent.index()] += 1;
+        holds[run.parent.index()] += u32::from(run.holds > 0);
+        for (group_index, group) in groups.iter().enumerate() {
+            for (position, &block) in (run.start..).zip(tree.blocks(id, group_index)) {
+                if *group == Group::Full {
+                    is_held[block.index()] |= run.holds > 0;
+                } else if block.is_null() {
+                    continue;
+                } else {
+                    let home = index.blocks.idle.home(block).unwrap();
+                    assert_eq!(
+                        (home.node, home.group.into(), home.position),
+                        (id, group_index, position)
+                    );
+                }
+                assert!(
+                    !std::mem::replace(&mut is_listed[block.index()], true),
+                    "{block} is listed twice"
+                );
+                assert!(
+                    run.holds > 0 || !is_held[block.index()],
+                    "{block} is in use but can be evicted"
+                );
+                owners[block.index()] += 1;
+            }
+        }
+    }
+    holds[0] += 1;
+    for id in tree.runs().chain([NodeId::ROOT]) {
+        assert_eq!(
+            (tree[id].holds, tree[id].num_children),
+            (holds[id.index()], children[id.index()])
+        );
+    }
+
+    let mut is_free = vec![false; num_ids];
+    for block in index.blocks.free.as_slice() {
+        assert!(!std::mem::replace(&mut is_free[block.index()], true), "{block} is free twice");
+    }
+    assert!(owners[0] == 0 && !is_free[0], "the null block is never handed out");
+    for id in 1..num_ids {
+        assert_eq!(is_free[id], owners[id] == 0, "block {id} is leaked, or both free and owned");
+        assert_eq!(index.blocks.num_owners(BlockId(id as u32)), owners[id].max(1), "block {id}");
+    }
+    let counts = kv.block_counts();
+    assert_eq!(counts.held, is_held.iter().filter(|held| **held).count());
+    assert_eq!(counts.free + counts.idle + counts.held, kv.num_blocks());
+}

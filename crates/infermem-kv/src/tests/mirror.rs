@@ -1,0 +1,84 @@
+//! A copy of the index built from its events alone, as a router would keep.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use crate::{BlockKeys, EntryId, Event, Group, KvManager, Prompt};
+
+type Name = (Option<EntryId>, Vec<u32>, Option<Arc<BlockKeys>>);
+
+#[derive(Default)]
+pub(super) struct Mirror {
+    by_name: HashMap<Name, EntryId>,
+    entries: HashMap<EntryId, (Name, BTreeSet<usize>)>,
+}
+
+impl Mirror {
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Applies the manager's new events, and checks that it then has as many entries as the index.
+    pub(super) fn catch_up(&mut self, kv: &mut KvManager) {
+        let block_size = kv.block_size();
+        kv.drain_events().for_each(|event| self.apply(event, block_size));
+        let tree = &kv.index.tree;
+        if tree.is_searchable() {
+            assert_eq!(self.len(), tree.runs().map(|id| tree[id].len()).sum::<usize>());
+        }
+    }
+
+    fn apply(&mut self, event: Event, block_size: usize) {
+        match event {
+            Event::Stored { mut parent, entries, token_ids, mut keys } => {
+                assert!(parent.is_none_or(|parent| self.entries.contains_key(&parent)));
+                assert_eq!(entries.len() * block_size, token_ids.len());
+                for (entry, tokens) in entries.into_iter().zip(token_ids.chunks(block_size)) {
+                    let name = (parent.replace(entry), tokens.to_vec(), keys.take());
+                    assert_eq!(self.by_name.insert(name.clone(), entry), None, "stored twice");
+                    assert!(self.entries.insert(entry, (name, BTreeSet::new())).is_none());
+                }
+            }
+            Event::Removed { entries } => {
+                for entry in entries {
+                    self.by_name.remove(&self.entries.remove(&entry).unwrap().0);
+                    assert!(self.by_name.keys().all(|(parent, ..)| *parent != Some(entry)));
+                }
+            }
+            Event::Filled { entry, group } => {
+                assert!(self.entries.get_mut(&entry).unwrap().1.insert(group))
+            }
+            Event::Emptied { entry, group } => {
+                assert!(self.entries.get_mut(&entry).unwrap().1.remove(&group))
+            }
+            Event::Cleared => *self = Self::default(),
+        }
+    }
+
+    /// The hit that `prompt` ought to get, by trying every length.
+    pub(super) fn hit(&self, kv: &KvManager, prompt: Prompt<'_>) -> usize {
+        let (block_size, tokens) = (kv.block_size(), prompt.tokens());
+        let keys = prompt.keys(block_size as u32).unwrap();
+        let mut path: Vec<EntryId> = Vec::new();
+        for (position, block) in (0..).zip(tokens[..tokens.len() - 1].chunks_exact(block_size)) {
+            let name = (path.last().copied(), block.to_vec(), keys.at(position).0.cloned());
+            let Some(&entry) = self.by_name.get(&name) else { break };
+            path.push(entry);
+        }
+        let serves = |len: usize| {
+            kv.groups().iter().enumerate().all(|(index, group)| {
+                let attended = match *group {
+                    Group::Full => 0..0,
+                    Group::Window { window_tokens } => (len + 1).saturating_sub(window_tokens)..len,
+                    Group::Recurrent { .. } => len - 1..len,
+                };
+                attended
+                    .into_iter()
+                    .all(|token| self.entries[&path[token / block_size]].1.contains(&index))
+            })
+        };
+        (1..=path.len()).rev().map(|len| len * block_size).find(|&len| serves(len)).unwrap_or(0)
+    }
+}
