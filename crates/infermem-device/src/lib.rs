@@ -25,6 +25,8 @@ mod alloc_events;
 pub mod backend;
 mod buffer;
 mod claim;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod copy;
 mod device;
 mod error;

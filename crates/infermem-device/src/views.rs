@@ -34,6 +34,9 @@ impl fmt::Display for Access {
 /// with a stream's work. It allocates nothing, and waits only while another thread is using one of
 /// the same allocations in a way that conflicts. `work` must not wait for a stream that needs them.
 ///
+/// Inside `work`, a view or an inline operation that meets a conflict does not wait, since that
+/// could deadlock: it fails with [`Error::WouldDeadlock`].
+///
 /// It fails if a written buffer overlaps another, if a buffer is not
 /// [mappable](Buffer::is_mappable), or if there are more than 64.
 ///

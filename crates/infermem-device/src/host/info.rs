@@ -7,7 +7,7 @@ use crate::{Error, MemoryInfo, Result};
 
 pub(super) fn read() -> Result<MemoryInfo> {
     let operation = "reading the host's memory size";
-    if cfg!(any(miri, not(target_os = "linux"))) {
+    if cfg!(not(target_os = "linux")) {
         return Err(Error::Unsupported { operation });
     }
     let meminfo = fs::read_to_string("/proc/meminfo")

@@ -7,7 +7,7 @@ use super::info;
 use crate::{ALIGNMENT_BYTES, Error, Result};
 
 /// From this size on, memory is mapped, so that zeroing it touches nothing.
-#[cfg(all(unix, not(miri)))]
+#[cfg(unix)]
 const MAPPED_FROM_BYTES: usize = 256 << 10;
 
 /// Returns the address and the bytes reserved.
@@ -18,7 +18,7 @@ pub(super) fn allocate(len_bytes: usize) -> Result<(usize, usize)> {
         return Err(Error::TooLarge { requested_bytes: len_bytes, capacity_bytes });
     }
     let padded_bytes = len_bytes.max(1).next_multiple_of(ALIGNMENT_BYTES);
-    #[cfg(all(unix, not(miri)))]
+    #[cfg(unix)]
     if padded_bytes >= MAPPED_FROM_BYTES {
         return mapped::allocate(padded_bytes).ok_or_else(|| info::out_of_memory(len_bytes));
     }
@@ -34,7 +34,7 @@ pub(super) fn allocate(len_bytes: usize) -> Result<(usize, usize)> {
 ///
 /// The arguments are what `allocate` returned, and the memory is never used again.
 pub(super) unsafe fn free(address: usize, reserved_bytes: usize) {
-    #[cfg(all(unix, not(miri)))]
+    #[cfg(unix)]
     if reserved_bytes >= MAPPED_FROM_BYTES {
         // SAFETY: a size this large was mapped, and exactly this range was kept.
         return unsafe { mapped::unmap(address, reserved_bytes) };
@@ -46,7 +46,7 @@ pub(super) unsafe fn free(address: usize, reserved_bytes: usize) {
     }
 }
 
-#[cfg(all(unix, not(miri)))]
+#[cfg(unix)]
 mod mapped {
     use std::ptr;
 

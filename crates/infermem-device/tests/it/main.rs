@@ -1,0 +1,9 @@
+//! Tests through the public API.
+
+mod alloc_events;
+mod buffers;
+mod host;
+mod races;
+mod wrappers;
+
+type Outcome = Result<(), Box<dyn std::error::Error>>;

@@ -1,0 +1,87 @@
+use std::sync::Barrier;
+use std::thread;
+
+use infermem_device::StreamMode::{Inline, Queued};
+use infermem_device::{Device, Error};
+
+use crate::Outcome;
+
+#[test]
+fn unordered_streams_take_turns_with_a_buffer() -> Outcome {
+    let device = Device::host();
+    let counter = device.alloc_typed::<u64>(1, "counter")?;
+    let streams = [device.stream(Queued)?, device.stream(Queued)?, device.stream(Inline)?];
+    let num_rounds = 300;
+    for stream in streams.iter().cycle().take(3 * num_rounds) {
+        let counter = counter.clone();
+        stream.enqueue(move || {
+            Ok(counter.map_mut(|count| {
+                let before = count[0];
+                thread::yield_now();
+                count[0] = before + 1;
+            })?)
+        })?;
+    }
+    streams.iter().try_for_each(|stream| stream.synchronize())?;
+    assert_eq!(counter.to_vec(&streams[2])?, [3 * num_rounds as u64]);
+    Ok(())
+}
+
+#[test]
+fn opposite_copies_neither_deadlock_nor_tear() -> Outcome {
+    let device = Device::host();
+    let (num_rounds, len) = (250, 1 << 16);
+    let (a, b) = (device.alloc_typed::<u8>(len, "a")?, device.alloc_typed::<u8>(len, "b")?);
+    let (there, back) = (device.stream(Queued)?, device.stream(Queued)?);
+    for round in 0..num_rounds {
+        there.memset(&a, round)?;
+        there.copy(&a, &b)?;
+        back.copy(&b, &a)?;
+        assert!(b.map(|bytes| bytes[1..] == bytes[..len - 1])?);
+    }
+    Ok(there.synchronize().and(back.synchronize())?)
+}
+
+#[test]
+fn readers_share_a_buffer() -> Outcome {
+    let (buffer, both_inside) = (Device::host().alloc_typed::<u8>(1, "x")?, Barrier::new(2));
+    let read = || buffer.map(|_| both_inside.wait().is_leader()).unwrap();
+    assert!(thread::scope(|scope| {
+        let other = scope.spawn(read);
+        read() != other.join().unwrap()
+    }));
+    Ok(())
+}
+
+#[test]
+fn writing_a_buffer_from_inside_its_own_view_is_an_error() -> Outcome {
+    let device = Device::host();
+    let (stream, buffer) = (device.stream(Inline)?, device.alloc_typed::<u8>(1, "x")?);
+    assert!(matches!(buffer.map(|_| stream.memset(&buffer, 1))?, Err(Error::WouldDeadlock)));
+    assert_eq!(buffer.to_vec(&stream)?, [0]);
+    Ok(())
+}
+
+#[test]
+fn a_host_function_that_waits_for_its_own_stream_gets_an_error() -> Outcome {
+    let stream = Device::host().stream(Queued)?;
+    let own = stream.clone();
+    stream.enqueue(move || {
+        assert!(matches!(own.synchronize(), Err(Error::WouldDeadlock)));
+        assert!(matches!(own.record()?.synchronize(), Err(Error::WouldDeadlock)));
+        Ok(())
+    })?;
+    Ok(stream.synchronize()?)
+}
+
+#[test]
+fn a_panic_inside_a_view_releases_the_buffer() -> Outcome {
+    let device = Device::host();
+    let (stream, buffer) = (device.stream(Queued)?, device.alloc_typed::<u8>(1, "x")?);
+    let inner = buffer.clone();
+    stream.enqueue(move || Ok(inner.map_mut(|bytes| bytes[1] = 1)?))?;
+    assert!(stream.synchronize().unwrap_err().to_string().contains("index out of bounds"));
+    stream.memset(&buffer, 2)?;
+    assert_eq!(buffer.to_vec(&stream)?, [2]);
+    Ok(())
+}
