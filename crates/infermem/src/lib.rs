@@ -1,4 +1,46 @@
 //! The memory subsystem of an LLM inference engine.
+//!
+//! This crate re-exports the layers, and joins two of them in [`KvCache`]: a KV manager, and the
+//! paged storage that it manages.
+//!
+//! ```
+//! use infermem::{DType, Device, KvCache, KvLayout, Metadata, Prompt};
+//!
+//! let layout = KvLayout::new(30, 3, 64, DType::BF16); // layers, KV heads, head size
+//! let mut cache = KvCache::builder(&Device::host(), layout).budget_bytes(64 << 20).build()?;
+//! let (mut tables, mut slots) = ([0; 8], [0; 64]);
+//!
+//! let tokens: Vec<u32> = (0..40).collect();
+//! let seq = cache.admit(Prompt::new(&tokens))?; // finds the cached prefix
+//! let new = &tokens[cache.num_committed(&seq)?..];
+//! cache.reserve(&seq, new.len())?;              // all or nothing
+//! let mut step = Metadata::new().block_tables(&mut tables, 8).slot_mapping(&mut slots);
+//! cache.prepare([&seq], &mut step)?;            // fills the slices, queues any block copies
+//! // Your kernels write K and V to `cache.tensors(shard, layer)`.
+//! cache.commit(&seq, new)?;                     // only now can others reuse them
+//! cache.release(seq)?;
+//!
+//! assert_eq!(cache.probe(Prompt::new(&tokens))?, 32);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | [`dtype`] | Element types |
+//! | [`device`] | Buffers, streams, events and copies |
+//! | [`pool`] | Block pools for weights and activations |
+//! | [`kv`] | Which block holds which tokens |
+//! | [`graph`] | Recording launches once and replaying them |
+//! | [`wire`] | msgpack with zero-copy tensors, as vLLM speaks it |
+
+#![forbid(unsafe_code)]
+
+mod builder;
+mod cache;
+mod error;
+mod grouping;
+mod layout;
+mod storage;
 
 pub use infermem_device as device;
 pub use infermem_dtype as dtype;
@@ -6,3 +48,14 @@ pub use infermem_graph as graph;
 pub use infermem_kv as kv;
 pub use infermem_pool as pool;
 pub use infermem_wire as wire;
+
+pub use crate::{
+    builder::KvCacheBuilder,
+    cache::KvCache,
+    device::Device,
+    dtype::DType,
+    error::{BuildError, LayoutError, PrepareError},
+    kv::{KvError, Metadata, Prompt, Sequence},
+    layout::{KvFormat, KvLayout, Layer},
+    storage::KvTensor,
+};

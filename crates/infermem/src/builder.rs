@@ -1,0 +1,172 @@
+//! Sizing and allocating a cache.
+
+use crate::{
+    BuildError, Device, KvCache, KvLayout,
+    device::{Buffer, Stream, StreamMode},
+    kv::{self, EvictionPolicy, KvManager, KvManagerBuilder},
+    storage::Shard,
+};
+
+#[derive(Debug)]
+enum Size {
+    Budget(usize),
+    Blocks(usize),
+    Storage(Vec<Buffer>),
+}
+
+/// Options for a [`KvCache`]. Its size must be given, in one of three ways.
+#[derive(Debug)]
+#[must_use]
+pub struct KvCacheBuilder {
+    devices: Vec<Device>,
+    layout: KvLayout,
+    size: Option<Size>,
+    streams: Option<Vec<Stream>>,
+    manager: KvManagerBuilder,
+}
+
+impl KvCacheBuilder {
+    pub(crate) fn new(devices: &[Device], layout: KvLayout) -> Self {
+        let manager = KvManager::builder(0, layout.block_size);
+        Self { devices: devices.to_vec(), layout, size: None, streams: None, manager }
+    }
+
+    /// Takes as many blocks as fit in this many bytes on each device.
+    pub fn budget_bytes(self, budget_bytes: usize) -> Self {
+        Self { size: Some(Size::Budget(budget_bytes)), ..self }
+    }
+
+    /// Takes this many usable blocks, and the null block.
+    pub fn num_blocks(self, num_blocks: usize) -> Self {
+        Self { size: Some(Size::Blocks(num_blocks)), ..self }
+    }
+
+    /// Uses the engine's memory, and as many blocks as it holds. [`Device::adopt`] makes a buffer
+    /// of a raw pointer.
+    ///
+    /// Give, for each shard in turn, the buffers that [`KvLayout::buffer_block_bytes`] lists for
+    /// [its layout](KvLayout::shard).
+    pub fn storage(self, buffers: impl IntoIterator<Item = Buffer>) -> Self {
+        Self { size: Some(Size::Storage(buffers.into_iter().collect())), ..self }
+    }
+
+    /// The stream that each shard's kernels run on, so that block copies are ordered with them.
+    /// By default each shard gets an inline one.
+    pub fn streams(self, streams: impl IntoIterator<Item = Stream>) -> Self {
+        Self { streams: Some(streams.into_iter().collect()), ..self }
+    }
+
+    /// See [`KvManagerBuilder::policy`].
+    pub fn policy(self, policy: impl EvictionPolicy + 'static) -> Self {
+        Self { manager: self.manager.policy(policy), ..self }
+    }
+
+    /// See [`KvManagerBuilder::prefix_cache`].
+    pub fn prefix_cache(self, prefix_cache: bool) -> Self {
+        Self { manager: self.manager.prefix_cache(prefix_cache), ..self }
+    }
+
+    /// See [`KvManagerBuilder::events`].
+    pub fn events(self, events: bool) -> Self {
+        Self { manager: self.manager.events(events), ..self }
+    }
+
+    /// See [`KvManagerBuilder::history_tokens`].
+    pub fn history_tokens(self, history_tokens: usize) -> Self {
+        Self { manager: self.manager.history_tokens(history_tokens), ..self }
+    }
+
+    /// Allocates the storage and builds the cache.
+    pub fn build(self) -> Result<KvCache, BuildError> {
+        let layout = self.layout.shard(self.devices.len())?;
+        let (block_bytes, grouping) = (layout.buffer_block_bytes()?, layout.grouping());
+        let streams = check_streams(&self.devices, self.streams)?;
+        let size = self.size.ok_or(BuildError::NoSize)?;
+        let num_blocks = size.num_blocks(&block_bytes, &streams)?;
+        let manager =
+            self.manager.num_blocks(num_blocks).groups(grouping.groups.clone()).build()?;
+
+        let mut adopted =
+            if let Size::Storage(buffers) = size { buffers } else { Vec::new() }.into_iter();
+        let mut shards = Vec::new();
+        for stream in streams {
+            let buffers = block_bytes.iter().map(|&len| {
+                let allocate =
+                    || stream.device().alloc(len.saturating_mul(num_blocks + 1), "KV cache");
+                adopted.next().map_or_else(allocate, Ok).map(|buffer| (buffer, len))
+            });
+            let buffers = buffers.collect::<Result<_, _>>()?;
+            shards.push(Shard::new(stream, buffers, &layout, &grouping, num_blocks + 1)?);
+        }
+        let layer_groups = grouping.places.iter().map(|&(group, _)| group).collect();
+        Ok(KvCache { manager, shards, layer_groups })
+    }
+}
+
+impl Size {
+    fn num_blocks(&self, block_bytes: &[usize], streams: &[Stream]) -> Result<usize, BuildError> {
+        let bytes_per_block: usize = block_bytes.iter().sum();
+        let available_bytes = match self {
+            Self::Blocks(num_blocks) => return Ok(*num_blocks),
+            Self::Budget(budget_bytes) => *budget_bytes,
+            Self::Storage(buffers) => {
+                check_storage(buffers, block_bytes.len(), streams)?;
+                let counts = buffers
+                    .iter()
+                    .zip(block_bytes.iter().cycle())
+                    .map(|(b, len)| b.len_bytes() / len);
+                counts.min().unwrap_or(0) * bytes_per_block
+            }
+        };
+        match available_bytes / bytes_per_block {
+            0 | 1 => Err(BuildError::TooSmall {
+                available_bytes,
+                needed_bytes: bytes_per_block.saturating_mul(2),
+            }),
+            num_ids => Ok((num_ids - 1).min(kv::MAX_BLOCKS)),
+        }
+    }
+}
+
+fn check_streams(
+    devices: &[Device],
+    streams: Option<Vec<Stream>>,
+) -> Result<Vec<Stream>, BuildError> {
+    let Some(streams) = streams else {
+        return devices.iter().map(|device| Ok(device.stream(StreamMode::Inline)?)).collect();
+    };
+    if streams.len() != devices.len() {
+        return Err(BuildError::WrongCount {
+            what: "streams",
+            given: streams.len(),
+            needed: devices.len(),
+        });
+    }
+    match devices.iter().zip(&streams).position(|(device, stream)| stream.device() != device) {
+        Some(shard) => Err(BuildError::ForeignStream { shard }),
+        None => Ok(streams),
+    }
+}
+
+fn check_storage(
+    buffers: &[Buffer],
+    per_shard: usize,
+    streams: &[Stream],
+) -> Result<(), BuildError> {
+    let needed = per_shard * streams.len();
+    if buffers.len() != needed {
+        return Err(BuildError::WrongCount {
+            what: "storage buffers",
+            given: buffers.len(),
+            needed,
+        });
+    }
+    for (second, buffer) in buffers.iter().enumerate() {
+        streams[second / per_shard].check_buffer(buffer)?;
+        let overlaps = |other: &Buffer| other.device() == buffer.device() && other.overlaps(buffer);
+        if let Some(first) = buffers[..second].iter().position(overlaps) {
+            return Err(BuildError::OverlappingStorage { first, second });
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! A manager and its storage, as one.
+
+use std::{ops::Deref, time::Duration};
+
+use crate::{
+    Device, KvCacheBuilder, KvError, KvLayout, KvTensor, Metadata, PrepareError, Prompt, Sequence,
+    device::Stream,
+    kv::{Event, Foreign, KvManager, PinnedPrefix, Retention, Slots, Step},
+    storage::Shard,
+};
+
+/// A paged KV cache on one device, or sharded over several for tensor parallelism.
+///
+/// It has the verbs of [`KvManager`], and dereferences to it for everything that only reads. What
+/// it adds is the memory, and that [`prepare`](Self::prepare) performs the block copies. The
+/// [crate page](crate) shows an engine's loop.
+#[derive(Debug)]
+pub struct KvCache {
+    pub(crate) manager: KvManager,
+    pub(crate) shards: Vec<Shard>,
+    pub(crate) layer_groups: Vec<usize>,
+}
+
+impl Deref for KvCache {
+    type Target = KvManager;
+
+    fn deref(&self) -> &KvManager {
+        &self.manager
+    }
+}
+
+impl KvCache {
+    /// Starts building a cache on one device.
+    pub fn builder(device: &Device, layout: KvLayout) -> KvCacheBuilder {
+        Self::sharded(std::slice::from_ref(device), layout)
+    }
+
+    /// Starts building a cache whose heads are [divided](KvLayout::shard) among `devices`. One
+    /// manager serves them all, so a block has the same id on each.
+    pub fn sharded(devices: &[Device], layout: KvLayout) -> KvCacheBuilder {
+        KvCacheBuilder::new(devices, layout)
+    }
+
+    /// How many devices it spans.
+    pub fn num_shards(&self) -> usize {
+        self.shards.len()
+    }
+
+    /// A layer's storage on one shard: K then V, or the one tensor of a fused, latent or recurrent
+    /// layer. It is empty if there is no such shard or layer.
+    pub fn tensors(&self, shard: usize, layer: usize) -> &[KvTensor] {
+        self.shards.get(shard).and_then(|shard| shard.layers.get(layer)).map_or(&[], Vec::as_slice)
+    }
+
+    /// For each layer, the group whose [`Metadata`] its kernels must use.
+    pub fn layer_groups(&self) -> &[usize] {
+        &self.layer_groups
+    }
+
+    /// The stream on which a shard's block copies are queued, and so its kernels must be.
+    pub fn stream(&self, shard: usize) -> Option<&Stream> {
+        self.shards.get(shard).map(|shard| &shard.stream)
+    }
+
+    /// Writes the metadata for one step, as [`KvManager::prepare`] does, and queues the step's
+    /// block copies on every shard. Queue the step's kernels before preparing the next.
+    pub fn prepare<'a, 'm>(
+        &mut self,
+        batch: impl IntoIterator<Item = &'a Sequence>,
+        metadata: &mut (impl AsMut<[Metadata<'m>]> + ?Sized),
+    ) -> Result<Step<'_>, PrepareError> {
+        // Copies go first because they can safely be repeated: whichever part fails, the manager
+        // still has them for the next attempt.
+        let copies = self.manager.pending_copies();
+        if !copies.is_empty() {
+            self.shards.iter_mut().try_for_each(|shard| shard.copy_blocks(copies))?;
+        }
+        Ok(self.manager.prepare(batch, metadata)?)
+    }
+
+    /// Sets the clock. See [`KvManager::advance`].
+    pub fn advance(&mut self, now: Duration) {
+        self.manager.advance(now);
+    }
+
+    /// Starts a sequence, which holds its cached prefix. See [`KvManager::admit`].
+    pub fn admit(&mut self, prompt: Prompt<'_>) -> Result<Sequence, KvError> {
+        self.manager.admit(prompt)
+    }
+
+    /// Repeats the lookup of a sequence that has not started. See [`KvManager::refresh`].
+    pub fn refresh(&mut self, sequence: &Sequence, prompt: Prompt<'_>) -> Result<usize, KvError> {
+        self.manager.refresh(sequence, prompt)
+    }
+
+    /// Adds slots to the next step, all or none. See [`KvManager::reserve`].
+    #[inline]
+    pub fn reserve(&mut self, sequence: &Sequence, num_slots: usize) -> Result<(), KvError> {
+        self.manager.reserve(sequence, num_slots)
+    }
+
+    /// Reserves with drafts or lookahead. See [`KvManager::reserve_with`].
+    pub fn reserve_with(&mut self, sequence: &Sequence, slots: Slots) -> Result<(), KvError> {
+        self.manager.reserve_with(sequence, slots)
+    }
+
+    /// Makes written tokens reusable. See [`KvManager::commit`].
+    #[inline]
+    pub fn commit(&mut self, sequence: &Sequence, token_ids: &[u32]) -> Result<(), KvError> {
+        self.manager.commit(sequence, token_ids)
+    }
+
+    /// Gives back the uncommitted slots. See [`KvManager::rollback`].
+    pub fn rollback(&mut self, sequence: &Sequence) -> Result<(), KvError> {
+        self.manager.rollback(sequence)
+    }
+
+    /// Shortens a sequence. See [`KvManager::truncate`].
+    pub fn truncate(&mut self, sequence: &Sequence, num_tokens: usize) -> Result<(), KvError> {
+        self.manager.truncate(sequence, num_tokens)
+    }
+
+    /// Branches a sequence, with copy on write. See [`KvManager::fork`].
+    pub fn fork(&mut self, sequence: &Sequence) -> Result<Sequence, KvError> {
+        self.manager.fork(sequence)
+    }
+
+    /// Ends a sequence. See [`KvManager::release`].
+    pub fn release(&mut self, sequence: Sequence) -> Result<(), Foreign<Sequence>> {
+        self.manager.release(sequence)
+    }
+
+    /// Ends a sequence, with a priority, an expiry or a hint. See [`KvManager::release_with`].
+    pub fn release_with(
+        &mut self,
+        sequence: Sequence,
+        retention: Retention,
+    ) -> Result<(), Foreign<Sequence>> {
+        self.manager.release_with(sequence, retention)
+    }
+
+    /// Keeps a cached prefix from eviction. See [`KvManager::pin`].
+    pub fn pin(&mut self, prompt: Prompt<'_>) -> Result<PinnedPrefix, KvError> {
+        self.manager.pin(prompt)
+    }
+
+    /// Undoes a pin. See [`KvManager::unpin`].
+    pub fn unpin(&mut self, pinned: PinnedPrefix) -> Result<(), Foreign<PinnedPrefix>> {
+        self.manager.unpin(pinned)
+    }
+
+    /// The changes to the index since the last call. See [`KvManager::drain_events`].
+    pub fn drain_events(&mut self) -> impl ExactSizeIterator<Item = Event> {
+        self.manager.drain_events()
+    }
+
+    /// Forgets everything cached. See [`KvManager::reset`].
+    pub fn reset(&mut self) -> Result<(), KvError> {
+        self.manager.reset()
+    }
+}
