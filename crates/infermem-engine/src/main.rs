@@ -1,3 +1,82 @@
-//! A small reference engine built on infermem.
+//! A small reference engine: Llama-architecture models on the CPU, with all memory in infermem.
+//!
+//! ```text
+//! infermem-engine --model DIR --prompt "The capital of France is" --max-tokens 8
+//! ```
+//!
+//! The [`frontend`] sends token ids to the core in [`engine`]. There, each step has the
+//! [`scheduler`] reserve KV slots, uploads the [`batch`], and replays the recorded [`forward`] pass.
 
-fn main() {}
+mod args;
+mod batch;
+mod checkpoint;
+mod config;
+mod engine;
+mod forward;
+mod frontend;
+#[cfg(feature = "hub")]
+mod hub;
+mod kernels;
+mod operators;
+mod profile;
+mod protocol;
+mod report;
+mod requests;
+mod scheduler;
+mod weights;
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use clap::Parser;
+use serde::Serialize;
+
+use crate::args::Args;
+use crate::engine::Engine;
+
+fn main() -> ExitCode {
+    let Err(error) = run(&Args::parse()) else { return ExitCode::SUCCESS };
+    // If standard error is closed too, the exit code is all that is left to say it.
+    let _ = writeln!(io::stderr(), "error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(args: &Args) -> Result<()> {
+    let inputs = requests::gather(args)?;
+    let dir = locate(&args.model)?;
+    let mut engine = Engine::load(&dir, args.limits)?;
+    if args.profile {
+        return print(
+            &rayon::scope(|_| profile::profile(&mut engine, args.max_tokens))?,
+            args.json,
+        );
+    }
+    let tokenizer = frontend::load_tokenizer(&dir)?;
+    print(&frontend::generate(&mut engine, &tokenizer, inputs)?, args.json)
+}
+
+/// The folder that `--model` names.
+fn locate(model: &str) -> Result<PathBuf> {
+    let path = PathBuf::from(model);
+    if path.is_dir() {
+        return Ok(path);
+    }
+    if path.exists() || model.starts_with(['/', '.', '~']) || model.split('/').count() != 2 {
+        bail!("--model {model} is neither a folder nor a name of the form OWNER/MODEL");
+    }
+    #[cfg(feature = "hub")]
+    return hub::fetch(model);
+    #[cfg(not(feature = "hub"))]
+    bail!("{model} is not a folder: pass --model DIR, or build with `--features hub` to fetch it");
+}
+
+fn print(result: &(impl Display + Serialize), json: bool) -> Result<()> {
+    let text = if json { serde_json::to_string(result)? + "\n" } else { result.to_string() };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot write to standard output"),
+    }
+}

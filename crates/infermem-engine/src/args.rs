@@ -1,0 +1,58 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::Parser;
+use clap::builder::RangedU64ValueParser;
+
+/// Generates text with a Llama-architecture model on the CPU, with all memory managed by infermem.
+///
+/// With no prompts, it answers a few questions that share a system prompt.
+#[derive(Debug, Parser)]
+#[command(version)]
+pub struct Args {
+    /// A folder with config.json, tokenizer.json and safetensors, or a name on the Hugging Face hub
+    #[arg(long, value_name = "NAME|DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    pub model: String,
+    /// Text to continue, used as given: no chat format and no start token (repeatable)
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Vec<String>,
+    /// JSON Lines, each with `prompt` or `prompt_ids`, and optionally `max_tokens`
+    #[arg(long, value_name = "FILE")]
+    pub requests: Option<PathBuf>,
+    /// The most tokens to generate for a request
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = up_to(1 << 24))]
+    pub max_tokens: usize,
+    #[command(flatten)]
+    pub limits: Limits,
+    /// Measure batch-1 decode against the machine's memory bandwidth, instead of answering
+    #[arg(long, conflicts_with_all = ["prompt", "requests"])]
+    pub profile: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// How the core batches and caches.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Limits {
+    /// The most requests in flight
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = up_to(4096))]
+    pub max_batch: usize,
+    /// The most tokens in one step; a longer prompt is prefilled in chunks
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = up_to(1 << 16))]
+    pub max_step_tokens: usize,
+    /// Tokens in a KV block
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = up_to(1 << 16))]
+    pub block_size: usize,
+    /// Blocks in the KV cache [default: as many as fit in 1 GiB]
+    #[arg(long, value_name = "N", value_parser = up_to(1 << 30))]
+    pub kv_blocks: Option<usize>,
+    /// Compute every prompt in full
+    #[arg(long)]
+    pub no_prefix_cache: bool,
+}
+
+fn up_to(max: u64) -> RangedU64ValueParser<usize> {
+    (1..=max).into()
+}

@@ -1,0 +1,140 @@
+//! The core: it owns the memory, and turns token ids into more token ids. Start reading here.
+
+use std::path::Path;
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use infermem::device::{Device, Stream, StreamMode};
+use infermem::dtype::DType;
+use infermem::pool::MemoryPool;
+use infermem::wire::{Decoder, Encoder, Message, Tensor};
+use infermem::{KvCache, KvLayout};
+
+use crate::args::Limits;
+use crate::batch::{Batch, Sizes};
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
+use crate::forward::Forward;
+use crate::protocol::{NewRequest, Reply, StepOutput};
+use crate::scheduler::{Request, Scheduler};
+use crate::weights::Weights;
+
+const DEFAULT_KV_BYTES: usize = 1 << 30;
+
+#[derive(Debug)]
+pub struct Engine {
+    config: Config,
+    pub weights: Weights,
+    pub stream: Stream,
+    cache: KvCache,
+    batch: Batch,
+    forward: Forward,
+    scheduler: Scheduler,
+    encoder: Encoder,
+    epoch: Instant,
+}
+
+impl Engine {
+    pub fn load(dir: &Path, limits: Limits) -> Result<Self> {
+        let config = Config::load(dir)?;
+        let device = Device::host();
+        let stream = device.stream(StreamMode::Inline)?;
+        let mut pool = MemoryPool::new(&device);
+        let weights = Weights::load(&Checkpoint::open(dir)?, &config, &mut pool, &stream)?;
+
+        let Config { num_layers, heads, max_positions, .. } = config;
+        let layout = KvLayout::new(num_layers, heads.num_kv, heads.dim, DType::F32)
+            .block_size(limits.block_size);
+        let builder = KvCache::builder(&device, layout)
+            .streams([stream.clone()])
+            .prefix_cache(!limits.no_prefix_cache);
+        let builder = match limits.kv_blocks {
+            Some(num_blocks) => builder.num_blocks(num_blocks),
+            None => builder.budget_bytes(DEFAULT_KV_BYTES),
+        };
+        let cache = builder.build().context("cannot make the KV cache (see --kv-blocks)")?;
+
+        let capacity = Sizes {
+            num_tokens: limits.max_step_tokens,
+            num_sequences: limits.max_batch,
+            table_width: max_positions.div_ceil(limits.block_size).min(cache.num_blocks()),
+        };
+        let batch = Batch::new(&mut pool, capacity)?;
+        let forward = Forward::record(&config, &weights, &cache, &batch, &mut pool, &stream)?;
+        let scheduler = Scheduler::new(limits, config.eos_ids.clone());
+        let (encoder, epoch) = (Encoder::new(), Instant::now());
+        Ok(Self { config, weights, stream, cache, batch, forward, scheduler, encoder, epoch })
+    }
+
+    /// Serves requests until the front end hangs up.
+    pub fn serve(&mut self, requests: Receiver<Message>, replies: Sender<Message>) -> Result<()> {
+        loop {
+            let arrival = match self.is_idle() {
+                true => requests.recv().ok(),
+                false => requests.try_recv().ok(),
+            };
+            let outgoing = match arrival {
+                Some(message) => self.receive(&message)?,
+                None if self.is_idle() => return Ok(()),
+                None => vec![self.step()?],
+            };
+            if outgoing.into_iter().any(|message| replies.send(message).is_err()) {
+                return Ok(());
+            }
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_idle()
+    }
+
+    /// Runs the model once, on whatever the scheduler picks, and returns the [`Reply`].
+    pub fn step(&mut self) -> Result<Message> {
+        self.cache.advance(self.epoch.elapsed());
+        let preemptions = self.scheduler.schedule(&mut self.cache)?;
+        let sizes = self.batch.upload(self.scheduler.rows(), &mut self.cache, &self.stream)?;
+        self.forward.run(sizes)?;
+        let next_ids = self.batch.download(sizes, &self.stream)?;
+        let (progress, token_ids) = self.scheduler.complete(&mut self.cache, next_ids)?;
+
+        let token_ids = Tensor::from_vec(token_ids, &[progress.len()])?;
+        let output =
+            StepOutput { progress, token_ids, computed_tokens: sizes.num_tokens, preemptions };
+        Ok(self.encoder.encode(&Reply::Step(output))?)
+    }
+
+    /// Queues the requests in a message, and returns the refusals.
+    fn receive(&mut self, message: &Message) -> Result<Vec<Message>> {
+        let mut refusals = Vec::new();
+        for NewRequest { id, prompt_ids, max_tokens } in Decoder::new().decode::<Vec<_>>(message)? {
+            if let Err(error) = self.submit(id, prompt_ids.values()?.into_owned(), max_tokens) {
+                refusals
+                    .push(self.encoder.encode(&Reply::Refused { id, reason: error.to_string() })?);
+            }
+        }
+        Ok(refusals)
+    }
+
+    /// Queues a request, unless it could never run to its end.
+    pub fn submit(&mut self, id: usize, tokens: Vec<u32>, max_tokens: usize) -> Result<()> {
+        let Config { vocab_size, max_positions, .. } = self.config;
+        ensure!(!tokens.is_empty(), "the prompt is empty");
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
+            bail!("token id {token} is outside the vocabulary of {vocab_size}");
+        }
+        let max_len = tokens.len().saturating_add(max_tokens);
+        let wanted = format!("{} prompt tokens and up to {max_tokens} new ones", tokens.len());
+        ensure!(max_len <= max_positions, "{wanted} exceed the model's context of {max_positions}");
+        // The last token is never fed back, so it needs no slot.
+        let (needed, total) =
+            ((max_len - 1).div_ceil(self.cache.block_size()), self.cache.num_blocks());
+        ensure!(
+            needed <= total,
+            "{wanted} need {needed} KV blocks, and the cache has {total}: \
+             raise --kv-blocks or lower --max-tokens"
+        );
+        self.scheduler.push(Request { id, tokens, max_len, cached_tokens: None });
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! The front end: it turns text into token ids for the core, and the core's replies into answers.
+
+use std::path::Path;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Instant;
+
+use anyhow::{Context, Error, Result, bail};
+use infermem::wire::{Decoder, Encoder, Message, Tensor};
+use tokenizers::Tokenizer;
+
+use crate::engine::Engine;
+use crate::protocol::{NewRequest, Reply};
+use crate::report::{Answer, Report};
+use crate::requests::Input;
+
+pub fn load_tokenizer(dir: &Path) -> Result<Tokenizer> {
+    let path = dir.join("tokenizer.json");
+    let load = || {
+        let mut tokenizer = Tokenizer::from_file(&path)?;
+        // Some files keep settings from training, which would change a prompt unseen.
+        tokenizer.with_padding(None).with_truncation(None)?;
+        Ok(tokenizer)
+    };
+    load().map_err(Error::from_boxed).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Answers `inputs`, with the core on a thread of its own.
+pub fn generate(engine: &mut Engine, tokenizer: &Tokenizer, inputs: Vec<Input>) -> Result<Report> {
+    let ((to_core, requests), (replies, from_core)) = (mpsc::channel(), mpsc::channel());
+    let mut served = Ok(());
+    // The core is one of rayon's threads, so a kernel starts without waking another.
+    let report = rayon::in_place_scope(|scope| {
+        scope.spawn(|_| served = engine.serve(requests, replies));
+        converse(tokenizer, inputs, to_core, from_core)
+    });
+    served.and(report)
+}
+
+fn converse(
+    tokenizer: &Tokenizer,
+    inputs: Vec<Input>,
+    to_core: Sender<Message>,
+    from_core: Receiver<Message>,
+) -> Result<Report> {
+    let (mut report, mut requests) = (Report::default(), Vec::new());
+    for (id, Input { origin, prompt, max_tokens }) in inputs.into_iter().enumerate() {
+        let ids = prompt.token_ids(tokenizer).context(origin.clone())?;
+        let prompt_tokens = ids.len();
+        let prompt_ids = Tensor::from_vec(ids, &[prompt_tokens])?;
+        requests.push(NewRequest { id, prompt_ids, max_tokens });
+        report.requests.push(Answer { origin, prompt_tokens, ..Answer::default() });
+    }
+    let submitted = Instant::now();
+    let elapsed_ms = || submitted.elapsed().as_secs_f64() * 1e3;
+    to_core.send(Encoder::new().encode(&requests)?)?;
+
+    let mut num_unfinished = requests.len();
+    while num_unfinished > 0 {
+        let step = match Decoder::new().decode(&from_core.recv()?)? {
+            Reply::Refused { id, reason } => bail!("{}: {reason}", report.requests[id].origin),
+            Reply::Step(step) => step,
+        };
+        report.steps += 1;
+        report.preemptions += step.preemptions;
+        report.computed_tokens += step.computed_tokens;
+        for (progress, &token) in step.progress.iter().zip(step.token_ids.values()?.iter()) {
+            let answer = &mut report.requests[progress.id];
+            if answer.output_ids.is_empty() {
+                (answer.ttft_ms, answer.cached_tokens) = (elapsed_ms(), progress.cached_tokens);
+            }
+            answer.output_ids.push(token);
+            answer.finish_reason = progress.finish_reason;
+            num_unfinished -= usize::from(progress.finish_reason.is_some());
+        }
+    }
+    report.elapsed_ms = elapsed_ms();
+    for answer in &mut report.requests {
+        answer.text = tokenizer.decode(&answer.output_ids, true).map_err(Error::from_boxed)?;
+    }
+    Ok(report)
+}

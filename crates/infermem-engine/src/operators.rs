@@ -1,0 +1,114 @@
+//! The kernels as the graph executor launches them.
+//!
+//! Buffers are sized for the largest step, so each operator's first argument is the number of
+//! rows in use. What is fixed for the model is captured.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use infermem::dtype::bf16;
+use infermem::graph::HostKernel;
+
+use crate::config::Config;
+use crate::kernels::{self, Paged};
+
+/// Makes a kernel of something like a closure, whose parameters are the launch's arguments.
+macro_rules! operator {
+    ($name:literal, |$($arg:ident: $type:ty),*| $body:expr) => {
+        HostKernel::new($name, move |args| {
+            let ($($arg,)*): ($($type,)*) = args.unpack()?;
+            KERNEL_TIME.measure(|| $body);
+            Ok(())
+        })
+    };
+}
+
+#[derive(Debug)]
+pub struct Operators {
+    pub embed: HostKernel,
+    pub rms_norm: HostKernel,
+    pub matmul: HostKernel,
+    pub rope: HostKernel,
+    pub store_kv: HostKernel,
+    pub attention: HostKernel,
+    pub swiglu: HostKernel,
+    pub last_rows: HostKernel,
+    pub argmax: HostKernel,
+}
+
+impl Operators {
+    // Formatted by hand, so that each operator's arguments read as a signature.
+    #[rustfmt::skip]
+    pub fn new(config: &Config, block_size: usize) -> Self {
+        let Config { hidden_size: hidden, mlp_size, vocab_size, heads, norm_epsilon, .. } = *config;
+        let frequencies = config.rope_frequencies.clone();
+        Self {
+            embed: operator!("embed", |rows: usize, ids: &[u32], table: &[u32], out: &mut [f32]| {
+                for (&id, row) in ids[..rows].iter().zip(out.chunks_mut(hidden)) {
+                    kernels::unpack_row(table, id as usize, row);
+                }
+            }),
+            rms_norm: operator!("rms_norm",
+                |rows: usize, x: &[f32], weight: &[bf16], out: &mut [f32]| {
+                kernels::rms_norm(&x[..rows * hidden], weight, out, norm_epsilon);
+            }),
+            matmul: operator!("matmul",
+                |rows: usize, x: &[f32], packed: &[u32], out: &mut [f32],
+                 inputs: usize, outputs: usize, add: bool| {
+                let (x, out) = (&x[..rows * inputs], &mut out[..rows * outputs]);
+                kernels::matmul(x, packed, out, inputs, add);
+            }),
+            rope: operator!("rope", |rows: usize, positions: &[i64], qkv: &mut [f32]| {
+                kernels::rope(qkv, &positions[..rows], &frequencies, heads);
+            }),
+            store_kv: operator!("store_kv",
+                |rows: usize, qkv: &[f32], slots: &[i64], keys: &mut [f32], values: &mut [f32]| {
+                kernels::store_kv(qkv, &slots[..rows], keys, values, heads);
+            }),
+            attention: operator!("attention",
+                |rows: usize, sequences: usize, table_width: usize, qkv: &[f32], keys: &[f32],
+                 values: &[f32], tables: &[i32], starts: &[i32], positions: &[i64], out: &mut [f32]| {
+                let block_tables = &tables[..sequences * table_width];
+                let cu_seqlens = &starts[..=sequences];
+                let kv = Paged { keys, values, block_size, block_tables, cu_seqlens, positions };
+                kernels::attention(qkv, kv, &mut out[..rows * heads.query_size()], heads);
+            }),
+            swiglu: operator!("swiglu", |rows: usize, gate_up: &[f32], out: &mut [f32]| {
+                kernels::swiglu(gate_up, &mut out[..rows * mlp_size], mlp_size);
+            }),
+            last_rows: operator!("last_rows",
+                |rows: usize, x: &[f32], starts: &[i32], out: &mut [f32]| {
+                kernels::last_rows(x, &starts[..=rows], out, hidden);
+            }),
+            argmax: operator!("argmax", |rows: usize, logits: &[f32], out: &mut [u32]| {
+                kernels::argmax(logits, &mut out[..rows], vocab_size);
+            }),
+        }
+    }
+}
+
+/// The time spent in the bodies of kernels, which `--profile` subtracts from a step's.
+pub static KERNEL_TIME: Stopwatch =
+    Stopwatch { enabled: AtomicBool::new(false), nanos: AtomicU64::new(0) };
+
+#[derive(Debug)]
+pub struct Stopwatch {
+    enabled: AtomicBool,
+    nanos: AtomicU64,
+}
+
+impl Stopwatch {
+    /// The time measured since the last call. Nothing is measured before the first.
+    pub fn lap(&self) -> Duration {
+        self.enabled.store(true, Relaxed);
+        Duration::from_nanos(self.nanos.swap(0, Relaxed))
+    }
+
+    fn measure(&self, work: impl FnOnce()) {
+        let start = self.enabled.load(Relaxed).then(Instant::now);
+        work();
+        if let Some(start) = start {
+            self.nanos.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The answers, for a person or for a program.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::protocol::FinishReason;
+
+/// Everything that a run produced. Its JSON form is the output of `--json`.
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub requests: Vec<Answer>,
+    pub preemptions: usize,
+    pub steps: usize,
+    /// Tokens that went through the model, recomputed ones included.
+    pub computed_tokens: usize,
+    pub elapsed_ms: f64,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Answer {
+    #[serde(skip)]
+    pub origin: String,
+    pub output_ids: Vec<u32>,
+    pub text: String,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub ttft_ms: f64,
+    pub finish_reason: Option<FinishReason>,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for Answer { origin, text, prompt_tokens, cached_tokens, ttft_ms, .. } in &self.requests {
+            writeln!(out, "> {origin}\n{text}")?;
+            write!(out, "  [{cached_tokens} of {prompt_tokens} prompt tokens cached, ")?;
+            writeln!(out, "first token after {ttft_ms:.0} ms]\n")?;
+        }
+        let total = |count: fn(&Answer) -> usize| self.requests.iter().map(count).sum::<usize>();
+        let (cached, prompt) = (total(|a| a.cached_tokens), total(|a| a.prompt_tokens));
+        let percent = 100.0 * cached as f64 / prompt as f64;
+        writeln!(out, "The cache saved {cached} of {prompt} prompt tokens ({percent:.0}%).")?;
+        writeln!(
+            out,
+            "Generated {} tokens in {:.2} s, with {} steps and {} preemptions.",
+            total(|a| a.output_ids.len()),
+            self.elapsed_ms / 1e3,
+            self.steps,
+            self.preemptions
+        )
+    }
+}

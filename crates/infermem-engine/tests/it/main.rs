@@ -1,0 +1,7 @@
+//! Runs the engine's binary on a tiny model, against an independent forward pass.
+
+mod input;
+mod models;
+mod reference;
+mod scheduling;
+mod tiny;
