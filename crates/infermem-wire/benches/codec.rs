@@ -1,7 +1,5 @@
 //! Encoding and decoding one engine step's outputs, and large tensors.
 
-#![expect(missing_docs, reason = "criterion's macros define public functions")]
-
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};

@@ -33,7 +33,7 @@
 //! |---|---|
 //! | `msgspec.Struct`, dataclass | a struct |
 //! | `array_like=True`, `NamedTuple` | a struct with `#[serde(rename = "array_like")]` |
-//! | `omit_defaults=True` | `#[serde(default, skip_serializing_if = "…")]` on each such field |
+//! | `omit_defaults=True`, on a map | `#[serde(default, skip_serializing_if = "…")]` on each such field |
 //! | `torch.Tensor` | [`Tensor`] |
 //! | `np.ndarray` | [`Tensor`], after [`to_numpy`](Tensor::to_numpy) |
 //! | `bytes` | [`Bytes`]; a `Vec<u8>` is a list |

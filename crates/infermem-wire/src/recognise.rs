@@ -67,7 +67,7 @@ unsafe impl Native for Value {
 }
 
 /// Proof that `A` and `B` are one type.
-pub(crate) struct Same<A, B>(PhantomData<fn(A, B) -> (A, B)>);
+pub(crate) struct Same<A, B>(PhantomData<*mut (A, B)>);
 
 impl<A, B> Same<A, B> {
     #[inline(always)]

@@ -89,6 +89,9 @@ impl Case {
         match self.expected["case"].as_str().unwrap() {
             "mixed_object" => drop(self.round_trip::<Mixed>()),
             "engine_outputs_256" | "engine_outputs_logprobs" => drop(self.round_trip::<Outputs>()),
+            "kv_events_int_hashes" if self.expected["vllm"] == "0.35.0" => {
+                drop(self.round_trip::<(f64, Vec<KvEvent>, Option<u32>)>());
+            }
             "top_level_tensor" => drop(self.round_trip::<Tensor>()),
             "threshold_0" | "torch_0d" | "torch_empty" => drop(self.round_trip::<Vec<Tensor>>()),
             _ => {}
@@ -309,6 +312,45 @@ struct Output {
 struct Event {
     r#type: u8,
     timestamp: f64,
+}
+
+/// `BlockStored` has sixteen fields with its tag, and so a long header however few are set.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "type")]
+#[expect(clippy::large_enum_variant)]
+enum KvEvent {
+    BlockStored {
+        block_hashes: Vec<u64>,
+        parent_block_hash: Option<u64>,
+        token_ids: Vec<u32>,
+        block_size: u32,
+        lora_id: Option<u32>,
+        medium: Option<String>,
+        lora_name: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        extra_keys: Option<Value>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        group_idx: Option<Value>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        kv_cache_spec_kind: Option<Value>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        kv_cache_spec_sliding_window: Option<Value>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        locality: Option<Value>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        ownership: Option<Value>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        session_id: Option<Value>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        lookahead_token_ids: Option<Value>,
+    },
+    BlockRemoved {
+        block_hashes: Vec<u64>,
+        medium: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        group_idx: Option<Value>,
+    },
+    AllBlocksCleared,
 }
 
 /// Every encoding decodes to its value, and the value encodes to the shortest of its kind.

@@ -27,7 +27,12 @@ impl<'de> SeqAccess<'de> for Elements<'_, 'de> {
             return Ok(None);
         }
         *self.left -= 1;
-        self.deserializer.located(seed).map(Some)
+        // Not `located(..).map(Some)`, which moves a large struct twice.
+        let start = self.deserializer.reader.position();
+        match seed.deserialize(&mut *self.deserializer) {
+            Ok(value) => Ok(Some(value)),
+            Err(error) => Err(error.at(start)),
+        }
     }
 
     // serde's default is only a hint to inline, and a call for each `None` field costs more than it.

@@ -48,12 +48,21 @@ impl<'de> Deserializer<'de> {
     fn array_like<V: Visitor<'de>>(&mut self, len: usize, visitor: V) -> Result<V::Value> {
         self.enter(len)?;
         let mut left = len;
-        let result = visitor.visit_seq(Elements { deserializer: self, left: &mut left });
-        if left != 0 && result.is_ok() {
-            self.skip(left)?;
+        let mut result = visitor.visit_seq(Elements { deserializer: self, left: &mut left });
+        if left != 0 {
+            self.skip_appended(left, &mut result);
         }
         self.depth.leave();
         result
+    }
+
+    #[inline(never)]
+    fn skip_appended<T>(&mut self, num_fields: usize, result: &mut Result<T>) {
+        if result.is_ok()
+            && let Err(error) = self.skip(num_fields)
+        {
+            *result = Err(error);
+        }
     }
 
     /// Visits a struct that came as an array without its last fields. It is offered as a map from
@@ -67,6 +76,13 @@ impl<'de> Deserializer<'de> {
         self.skip(left)?;
         self.depth.leave();
         Ok(value)
+    }
+
+    /// Out of line, so that what is left of an `Option` is small enough to inline: most of the fields
+    /// in an engine's messages are `None`.
+    #[inline(never)]
+    fn some<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value> {
+        visitor.visit_some(self)
     }
 
     /// Visits a number in a form that the fast path does not read.
@@ -180,11 +196,7 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
 
     #[inline(always)]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        if self.reader.try_marker(marker::NIL) {
-            visitor.visit_none()
-        } else {
-            visitor.visit_some(self)
-        }
+        if self.reader.try_marker(marker::NIL) { visitor.visit_none() } else { self.some(visitor) }
     }
 
     #[inline]

@@ -218,8 +218,14 @@ fn signed<'de>(value: i64) -> Token<'de> {
     u64::try_from(value).map_or(Token::Negative(value), Token::Uint)
 }
 
+/// Ids and field names are short and ASCII, where the general check is slow to get going.
 #[inline]
+#[allow(unsafe_code)]
 pub(super) fn utf8(bytes: &[u8]) -> Result<&str> {
+    if bytes.is_ascii() {
+        // SAFETY: ASCII is UTF-8.
+        return Ok(unsafe { str::from_utf8_unchecked(bytes) });
+    }
     str::from_utf8(bytes)
         .map_err(|error| ErrorKind::InvalidUtf8 { valid_bytes: error.valid_up_to() }.into())
 }

@@ -205,7 +205,9 @@ impl<'s, 'e> ser::Serializer for &'s mut Serializer<'e> {
         Ok(())
     }
 
-    #[inline]
+    // Out of line, so that what is left of an `Option` is small enough to inline: most of the fields
+    // in an engine's messages are `None`.
+    #[inline(never)]
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<()> {
         value.serialize(self)
     }

@@ -6,10 +6,11 @@
 
 use smallvec::SmallVec;
 
+use super::transpose::{self, VECTOR_BYTES};
 use super::view::Strides;
 
-/// The side of a tile, in runs.
-const TILE: usize = 64;
+/// A plane narrower than this is not worth staging for the vector path.
+const MIN_STAGED: usize = 32;
 
 /// A run this long uses whole cache lines, in whatever order runs are read.
 const LONG_RUN_BYTES: usize = 128;
@@ -59,17 +60,18 @@ pub(super) fn gather(src: &[u8], size: usize, shape: &[usize], strides: &Strides
 
     let start = At { src: strides.offset * size, dst: 0 };
     match run {
-        1 => copy::<1>(src, dst, run, axes, start),
-        2 => copy::<2>(src, dst, run, axes, start),
-        4 => copy::<4>(src, dst, run, axes, start),
-        8 => copy::<8>(src, dst, run, axes, start),
-        16 => copy::<16>(src, dst, run, axes, start),
-        _ => copy::<0>(src, dst, run, axes, start),
+        1 => copy::<1, 128>(src, dst, run, axes, start),
+        2 => copy::<2, 128>(src, dst, run, axes, start),
+        4 => copy::<4, 64>(src, dst, run, axes, start),
+        8 => copy::<8, 64>(src, dst, run, axes, start),
+        16 => copy::<16, 32>(src, dst, run, axes, start),
+        _ => copy::<0, 0>(src, dst, run, axes, start),
     }
 }
 
 /// `RUN` is `run` where that is the size of a machine word or vector, and otherwise 0.
-fn copy<const RUN: usize>(
+/// `TILE` is the side of a staged tile, in runs.
+fn copy<const RUN: usize, const TILE: usize>(
     src: &[u8],
     dst: &mut [u8],
     run: usize,
@@ -85,9 +87,15 @@ fn copy<const RUN: usize>(
         .filter(|&i| run < LONG_RUN_BYTES && (1..distance(columns)).contains(&distance(axes[i])))
         .min_by_key(|&i| distance(axes[i]));
     match nearest.map(|i| axes.remove(i)) {
-        Some(rows) => {
-            walk(&axes, start, &mut |at| copy_tiled::<RUN>(src, dst, run, rows, columns, at));
+        Some(rows) if rows.src_step == RUN as isize && rows.len.min(columns.len) >= MIN_STAGED => {
+            Staging::<RUN, TILE>::transpose(src, dst, &axes, rows, columns, start);
         }
+        Some(rows) => walk(&axes, start, &mut |at| {
+            for_each_tile(32, rows, columns, at, |rows, columns, at| {
+                (0..rows.len)
+                    .for_each(|i| copy_row::<RUN>(src, dst, run, columns, at.along(rows, i)));
+            });
+        }),
         None => walk(&axes, start, &mut |at| copy_row::<RUN>(src, dst, run, columns, at)),
     }
 }
@@ -112,41 +120,70 @@ fn copy_row<const RUN: usize>(src: &[u8], dst: &mut [u8], run: usize, columns: A
     }
 }
 
-fn copy_tiled<const RUN: usize>(
-    src: &[u8],
-    dst: &mut [u8],
-    run: usize,
+/// Visits the plane of `rows` and `columns` in tiles, each as its own two axes and its corner.
+#[inline(always)]
+fn for_each_tile(
+    side: usize,
     rows: Axis,
     columns: Axis,
     at: At,
+    mut visit: impl FnMut(Axis, Axis, At),
 ) {
-    for first_row in (0..rows.len).step_by(TILE) {
-        let height = TILE.min(rows.len - first_row);
-        for first_column in (0..columns.len).step_by(TILE) {
-            let width = TILE.min(columns.len - first_column);
-            let corner = at.along(rows, first_row).along(columns, first_column);
-            if RUN != 0 && rows.src_step == RUN as isize && (height, width) == (TILE, TILE) {
-                transpose_tile::<RUN>(src, dst, rows, columns, corner);
-            } else {
-                let columns = Axis { len: width, ..columns };
-                (0..height)
-                    .for_each(|i| copy_row::<RUN>(src, dst, run, columns, corner.along(rows, i)));
-            }
+    for first_row in (0..rows.len).step_by(side) {
+        for first_column in (0..columns.len).step_by(side) {
+            visit(
+                Axis { len: side.min(rows.len - first_row), ..rows },
+                Axis { len: side.min(columns.len - first_column), ..columns },
+                at.along(rows, first_row).along(columns, first_column),
+            );
         }
     }
 }
 
-/// Goes through a dense copy of the tile: with a power-of-two stride its source lines all map to a
-/// few cache sets, and would evict each other if read a run at a time.
-fn transpose_tile<const RUN: usize>(src: &[u8], dst: &mut [u8], rows: Axis, columns: Axis, at: At) {
-    let mut tile = [[[0; RUN]; TILE]; TILE];
-    for (i, line) in tile.iter_mut().enumerate() {
-        line.as_flattened_mut().copy_from_slice(&src[at.along(columns, i).src..][..TILE * RUN]);
+/// Dense copies of a tile, through which it is read and written in whole lines. With a power-of-two
+/// stride its lines all map to a few cache sets, and would evict each other if visited in pieces.
+struct Staging<const RUN: usize, const TILE: usize> {
+    columns: [[[u8; RUN]; TILE]; TILE],
+    band: [[[u8; RUN]; TILE]; VECTOR_BYTES],
+}
+
+impl<const RUN: usize, const TILE: usize> Staging<RUN, TILE> {
+    /// Kept out of line, so that only a transpose pays for this much stack.
+    #[inline(never)]
+    fn transpose(src: &[u8], dst: &mut [u8], outer: &[Axis], rows: Axis, columns: Axis, start: At) {
+        let mut staging =
+            Self { columns: [[[0; RUN]; TILE]; TILE], band: [[[0; RUN]; TILE]; VECTOR_BYTES] };
+        walk(outer, start, &mut |at| {
+            for_each_tile(TILE, rows, columns, at, |rows, columns, at| {
+                staging.tile(src, dst, rows, columns, at)
+            });
+        });
     }
-    for i in 0..TILE {
-        let row = &mut dst[at.along(rows, i).dst..][..TILE * RUN];
-        for (out, line) in row.chunks_exact_mut(RUN).zip(&tile) {
-            out.copy_from_slice(&line[i]);
+
+    /// At the edge of the plane, squares take in stale elements, which are never written out.
+    fn tile(&mut self, src: &[u8], dst: &mut [u8], rows: Axis, columns: Axis, at: At) {
+        for (i, column) in self.columns[..columns.len].iter_mut().enumerate() {
+            let line = &src[at.along(columns, i).src..][..rows.len * RUN];
+            column[..rows.len].as_flattened_mut().copy_from_slice(line);
+        }
+        let side = VECTOR_BYTES / RUN.max(1);
+        for first_row in (0..rows.len).step_by(side) {
+            for (n, group) in
+                self.columns.chunks_exact(side).take(columns.len.div_ceil(side)).enumerate()
+            {
+                let mut square = [[0; VECTOR_BYTES]; VECTOR_BYTES];
+                for i in 0..side {
+                    square[i].copy_from_slice(group[i][first_row..][..side].as_flattened());
+                }
+                let square = transpose::square::<RUN>(square);
+                for (row, vector) in self.band.iter_mut().zip(&square).take(side) {
+                    row[n * side..][..side].as_flattened_mut().copy_from_slice(vector);
+                }
+            }
+            for (i, row) in self.band[..side.min(rows.len - first_row)].iter().enumerate() {
+                let line = &mut dst[at.along(rows, first_row + i).dst..][..columns.len * RUN];
+                line.copy_from_slice(row[..columns.len].as_flattened());
+            }
         }
     }
 }

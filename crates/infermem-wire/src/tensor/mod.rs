@@ -1,6 +1,7 @@
 //! Tensors: shared bytes with a dtype and a shape.
 
 mod gather;
+mod transpose;
 pub(crate) mod triple;
 mod view;
 
@@ -14,7 +15,7 @@ use smallvec::SmallVec;
 
 use self::view::Strides;
 use crate::WireDType;
-use crate::error::{ErrorKind, Limit, Result};
+use crate::error::{Error, ErrorKind, Limit, Result};
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 
@@ -227,15 +228,21 @@ impl Tensor {
 }
 
 /// The size of a tensor's data, if the shape is one that a tensor can have.
-#[inline]
+#[inline(always)]
 pub(crate) fn checked_len_bytes(dtype: WireDType, shape: &[usize]) -> Result<usize> {
     Limit::Dimensions.check(shape.len() as u64, Tensor::MAX_DIMENSIONS as u64)?;
     // Zeros are left out of the bound, so that no product of dimensions can overflow later.
-    let bound = shape.iter().try_fold(dtype.size_in_bytes(), |n, &len| n.checked_mul(len.max(1)));
-    match bound {
-        Some(n) if isize::try_from(n).is_ok() => Ok(if shape.contains(&0) { 0 } else { n }),
-        _ => Err(ErrorKind::ShapeOverflow { shape: shape.to_vec() }.into()),
+    let (mut bound, mut len_bytes) = (dtype.size_in_bytes(), dtype.size_in_bytes());
+    for &len in shape {
+        bound = bound.saturating_mul(len.max(1));
+        len_bytes = len_bytes.wrapping_mul(len);
     }
+    if isize::try_from(bound).is_ok() { Ok(len_bytes) } else { Err(overflow(shape)) }
+}
+
+#[cold]
+fn overflow(shape: &[usize]) -> Error {
+    ErrorKind::ShapeOverflow { shape: shape.to_vec() }.into()
 }
 
 #[inline]

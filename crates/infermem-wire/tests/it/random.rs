@@ -108,13 +108,13 @@ fn values_round_trip_and_re_encode_to_the_same_bytes() {
 #[test]
 fn views_are_gathered_in_c_order() {
     let mut encoder = Encoder::new();
-    for seed in 0..2200 {
+    for seed in 0..2300 {
         let rng = &mut Rng::with_seed(seed);
         // The last ones are large enough for whole tiles and for edges beside them.
         let shape = match seed {
             ..2000 => small_shape(rng),
             _ => {
-                let mut shape = vec![rng.usize(1..3), rng.usize(60..140), rng.usize(60..140)];
+                let mut shape = vec![rng.usize(1..3), rng.usize(20..200), rng.usize(20..200)];
                 rng.shuffle(&mut shape);
                 shape
             }
