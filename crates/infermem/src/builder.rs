@@ -31,7 +31,8 @@ impl KvCacheBuilder {
         Self { devices: devices.to_vec(), layout, size: None, streams: None, manager }
     }
 
-    /// Takes as many blocks as fit in this many bytes on each device.
+    /// Takes as many blocks as fit in this many bytes on each device, the null block included.
+    /// The device may round each buffer up to its page size on top of that.
     pub fn budget_bytes(self, budget_bytes: usize) -> Self {
         Self { size: Some(Size::Budget(budget_bytes)), ..self }
     }

@@ -1,0 +1,243 @@
+//! Every layout is written through index formulas of its own, forked, and read back.
+
+use infermem::{
+    DType, Device, KvCache, KvFormat, KvLayout, Layer, Metadata, Prompt, Sequence, kv::Group,
+};
+use rstest::rstest;
+
+const NUM_LAYERS: usize = 4;
+const DIM: usize = 32;
+const STATE_BYTES: usize = 9000;
+
+struct Model {
+    cache: KvCache,
+    format: KvFormat,
+    element_bytes: usize,
+    /// On each shard.
+    num_heads: usize,
+}
+
+/// One element of a token's K or V.
+#[derive(Clone, Copy, Debug)]
+struct Element {
+    shard: usize,
+    layer: usize,
+    is_value: bool,
+    head: usize,
+    dim: usize,
+}
+
+impl Model {
+    fn new(
+        format: KvFormat,
+        dtype: DType,
+        block_size: usize,
+        num_shards: usize,
+        layers: &[Layer],
+    ) -> Self {
+        let (layout, num_heads) = match format {
+            KvFormat::Mla => (KvLayout::mla(NUM_LAYERS, DIM, dtype), 1),
+            _ => (KvLayout::new(NUM_LAYERS, 4, DIM, dtype).format(format), 4 / num_shards),
+        };
+        let devices: Vec<_> = (0..num_shards).map(|_| Device::host()).collect();
+        let layout = layout.block_size(block_size).layers(layers.iter().copied());
+        let cache = KvCache::sharded(&devices, layout).num_blocks(24).build().unwrap();
+        Self { cache, format, element_bytes: dtype.size_in_bytes(), num_heads }
+    }
+
+    /// The tensor, and the element's index within its block.
+    fn locate(
+        &self,
+        Element { is_value, head: h, dim: d, .. }: Element,
+        t: usize,
+    ) -> (usize, usize) {
+        let (v, heads, tokens) = (usize::from(is_value), self.num_heads, self.cache.block_size());
+        let x = 16 / self.element_bytes;
+        match self.format {
+            KvFormat::Nhd => (v, (t * heads + h) * DIM + d),
+            KvFormat::Hnd => (v, (h * tokens + t) * DIM + d),
+            KvFormat::FusedNhd => (0, ((v * tokens + t) * heads + h) * DIM + d),
+            KvFormat::FusedHnd => (0, ((v * heads + h) * tokens + t) * DIM + d),
+            KvFormat::Split if is_value => (1, (h * DIM + d) * tokens + t),
+            KvFormat::Split => (0, ((h * (DIM / x) + d / x) * tokens + t) * x + d % x),
+            KvFormat::Mla => (0, t * DIM + d),
+            other => panic!("no formula for {other:?}"),
+        }
+    }
+
+    fn is_recurrent(&self, layer: usize) -> bool {
+        matches!(self.cache.groups()[self.cache.layer_groups()[layer]], Group::Recurrent { .. })
+    }
+
+    fn elements(&self) -> Vec<Element> {
+        let mut elements = Vec::new();
+        for shard in 0..self.cache.num_shards() {
+            for layer in (0..NUM_LAYERS).filter(|&layer| !self.is_recurrent(layer)) {
+                for is_value in [false, self.format != KvFormat::Mla] {
+                    let element =
+                        |at| Element { shard, layer, is_value, head: at / DIM, dim: at % DIM };
+                    elements.extend((0..self.num_heads * DIM).map(element));
+                }
+            }
+        }
+        elements
+    }
+
+    /// Lends the bytes of one element of the token in `slot`.
+    fn with_bytes(&self, element: Element, slot: usize, work: impl FnOnce(&mut [u8])) {
+        let (block, token) = (slot / self.cache.block_size(), slot % self.cache.block_size());
+        let (tensor, index) = self.locate(element, token);
+        let tensor = &self.cache.tensors(element.shard, element.layer)[tensor];
+        let offset = block * tensor.block_stride_bytes() + index * self.element_bytes;
+        tensor
+            .buffer()
+            .map_mut(|bytes: &mut [u8]| work(&mut bytes[offset..][..self.element_bytes]))
+            .unwrap();
+    }
+
+    /// Lends the sequence's state in every recurrent layer and shard.
+    fn with_states(&self, seq: &Sequence, mut work: impl FnMut(&mut [u8], u8)) {
+        for shard in 0..self.cache.num_shards() {
+            for layer in (0..NUM_LAYERS).filter(|&layer| self.is_recurrent(layer)) {
+                let [tensor] = self.cache.tensors(shard, layer) else { panic!() };
+                let block =
+                    self.cache.block_table(seq, self.cache.layer_groups()[layer]).unwrap()[0];
+                let (start, len) = (block.index() * tensor.block_stride_bytes(), tensor.shape()[1]);
+                assert_eq!(len, STATE_BYTES / self.cache.num_shards());
+                let lend = |bytes: &mut [u8]| {
+                    work(&mut bytes[start..][..len], (2 * layer + shard + 1) as u8)
+                };
+                tensor.buffer().map_mut(lend).unwrap();
+            }
+        }
+    }
+
+    fn step(&mut self, seq: &Sequence, tokens: &[u32]) {
+        let is_first = self.cache.num_committed(seq) == Ok(0);
+        self.cache.reserve(seq, tokens.len()).unwrap();
+        let mut slots = vec![vec![0; tokens.len()]; self.cache.groups().len()];
+        let mut metadata: Vec<_> =
+            slots.iter_mut().map(|slots| Metadata::new().slot_mapping(slots)).collect();
+        self.cache.prepare([seq], &mut metadata).unwrap();
+        for element in self.elements() {
+            for (&slot, &token) in
+                slots[self.cache.layer_groups()[element.layer]].iter().zip(tokens)
+            {
+                self.with_bytes(element, slot as usize, |bytes| {
+                    bytes.copy_from_slice(&content(element, token)[..bytes.len()])
+                });
+            }
+        }
+        self.with_states(seq, |state, weight| {
+            state
+                .iter_mut()
+                .for_each(|byte| *byte = advance(if is_first { 0 } else { *byte }, tokens, weight));
+        });
+        self.cache.commit(seq, tokens).unwrap();
+    }
+
+    fn check(&self, seq: &Sequence, tokens: &[u32]) {
+        let block_size = self.cache.block_size();
+        for element in self.elements() {
+            let table =
+                self.cache.block_table(seq, self.cache.layer_groups()[element.layer]).unwrap();
+            for (at, &token) in tokens.iter().enumerate() {
+                let slot = table[at / block_size].index() * block_size + at % block_size;
+                self.with_bytes(element, slot, |bytes| {
+                    assert_eq!(
+                        bytes,
+                        &content(element, token)[..bytes.len()],
+                        "{element:?} at {at}"
+                    );
+                });
+            }
+        }
+        self.with_states(seq, |state, weight| {
+            assert!(state.iter().all(|&byte| byte == advance(0, tokens, weight)))
+        });
+    }
+
+    fn fork_and_compare(mut self) {
+        let prompt: Vec<u32> = (1..self.cache.block_size() as u32 + 3).collect();
+        let parent = self.cache.admit(Prompt::new(&prompt)).unwrap();
+        self.step(&parent, &prompt);
+        let fork = self.cache.fork(&parent).unwrap();
+        self.step(&fork, &[100, 101]);
+        self.step(&parent, &[200]);
+        self.check(&fork, &[&prompt[..], &[100, 101]].concat());
+        self.check(&parent, &[&prompt[..], &[200]].concat());
+    }
+}
+
+fn content(Element { shard, layer, is_value, head, dim }: Element, token: u32) -> [u8; 4] {
+    let parts = [shard, layer, is_value.into(), head, dim, token as usize];
+    parts
+        .iter()
+        .fold(1u32, |hash, &part| (hash.rotate_left(7) ^ part as u32).wrapping_mul(0x9e37_79b1))
+        .to_be_bytes()
+}
+
+fn advance(state: u8, tokens: &[u32], weight: u8) -> u8 {
+    tokens.iter().fold(state, |state, &token| {
+        state.wrapping_mul(3).wrapping_add(weight.wrapping_mul(token as u8))
+    })
+}
+
+#[rstest]
+fn a_fork_reads_what_its_parent_wrote(
+    #[values(
+        KvFormat::Nhd,
+        KvFormat::Hnd,
+        KvFormat::FusedNhd,
+        KvFormat::FusedHnd,
+        KvFormat::Split,
+        KvFormat::Mla
+    )]
+    format: KvFormat,
+    #[values(1, 2)] num_shards: usize,
+) {
+    for (dtype, block_size) in [
+        (DType::F32, 3),
+        (DType::F16, 16),
+        (DType::BF16, 5),
+        (DType::F8E4M3Fn, 1),
+        (DType::F8E5M2, 7),
+    ] {
+        Model::new(format, dtype, block_size, num_shards, &[Layer::Full]).fork_and_compare();
+    }
+}
+
+#[rstest]
+#[case::window(&[Layer::Window { window_tokens: 64 }, Layer::Full])]
+#[case::recurrent(&[Layer::Recurrent { state_bytes: STATE_BYTES }, Layer::Full])]
+#[case::all_three(&[Layer::Full, Layer::Recurrent { state_bytes: STATE_BYTES }, Layer::Window { window_tokens: 64 }])]
+fn layer_groups_share_storage_without_overwriting_each_other(
+    #[case] layers: &[Layer],
+    #[values(KvFormat::Nhd, KvFormat::FusedHnd, KvFormat::Split)] format: KvFormat,
+    #[values(1, 2)] num_shards: usize,
+) {
+    // A state is larger than a block of K and V at the first size, and smaller at the second.
+    for block_size in [4, 20] {
+        Model::new(format, DType::BF16, block_size, num_shards, layers).fork_and_compare();
+    }
+}
+
+#[rstest]
+#[case(KvFormat::Nhd, &[&[25, 5, 2, 32][..], &[25, 5, 2, 32]])]
+#[case(KvFormat::Hnd, &[&[25, 2, 5, 32][..], &[25, 2, 5, 32]])]
+#[case(KvFormat::FusedNhd, &[&[25, 2, 5, 2, 32][..]])]
+#[case(KvFormat::FusedHnd, &[&[25, 2, 2, 5, 32][..]])]
+#[case(KvFormat::Split, &[&[25, 2, 4, 5, 8][..], &[25, 2, 32, 5]])]
+#[case(KvFormat::Mla, &[&[25, 5, 32][..]])]
+fn tensors_are_contiguous_and_have_the_formats_shape(
+    #[case] format: KvFormat,
+    #[case] shapes: &[&[usize]],
+) {
+    let Model { cache, .. } = Model::new(format, DType::F16, 5, 2, &[Layer::Full]);
+    let tensors = cache.tensors(1, 3);
+    assert_eq!(tensors.iter().map(|tensor| tensor.shape()).collect::<Vec<_>>(), shapes);
+    for tensor in tensors {
+        assert_eq!(tensor.buffer().len_bytes(), 2 * tensor.shape().iter().product::<usize>());
+    }
+    assert!(cache.tensors(2, 0).is_empty() && cache.tensors(0, NUM_LAYERS).is_empty());
+}

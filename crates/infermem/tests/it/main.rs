@@ -1,0 +1,5 @@
+//! `KvCache` through its public API.
+
+mod building;
+mod layouts;
+mod ordering;

@@ -1,0 +1,70 @@
+//! Block copies, in order with the engine's kernels and in spite of failures.
+
+use infermem::{
+    DType, Device, KvCache, KvLayout, Metadata, PrepareError, Prompt, Sequence,
+    device::{FaultSite, Faulty, HostBackend, StreamMode},
+};
+
+fn layout() -> KvLayout {
+    KvLayout::new(1, 1, 1, DType::F32).block_size(2)
+}
+
+/// Queues the first token's K and V, as 7, and gives a fork that has reserved the second.
+fn fork_after_one_token(cache: &mut KvCache) -> Sequence {
+    let parent = cache.admit(Prompt::new(&[1])).unwrap();
+    cache.reserve(&parent, 1).unwrap();
+    for shard in 0..cache.num_shards() {
+        for tensor in cache.tensors(shard, 0) {
+            cache.stream(shard).unwrap().upload(&[0.0f32, 0.0, 7.0], tensor.buffer()).unwrap();
+        }
+    }
+    cache.commit(&parent, &[1]).unwrap();
+    let fork = cache.fork(&parent).unwrap();
+    cache.reserve(&fork, 1).unwrap();
+    fork
+}
+
+fn assert_copied(cache: &KvCache) {
+    for shard in 0..cache.num_shards() {
+        for tensor in cache.tensors(shard, 0) {
+            let values =
+                tensor.buffer().typed::<f32>().unwrap().to_vec(cache.stream(shard).unwrap());
+            assert_eq!(values.unwrap(), [0.0, 0.0, 7.0, 0.0, 7.0, 0.0]);
+        }
+    }
+}
+
+#[test]
+fn copies_wait_their_turn_on_the_engines_stream() {
+    let device = Device::host();
+    let stream = device.stream(StreamMode::Queued).unwrap();
+    let mut cache = KvCache::builder(&device, layout())
+        .num_blocks(2)
+        .streams([stream.clone()])
+        .build()
+        .unwrap();
+    let hold = stream.hold().unwrap();
+    let fork = fork_after_one_token(&mut cache);
+    cache.prepare([&fork], &mut Metadata::new()).unwrap();
+    drop(hold);
+    assert_copied(&cache);
+}
+
+#[test]
+fn a_step_whose_copy_failed_can_be_prepared_again() {
+    for n in 0..4 {
+        let faulty = Faulty::new(HostBackend::new());
+        let devices = [(); 2].map(|()| Device::new(faulty.clone()));
+        let mut cache = KvCache::sharded(&devices, layout()).num_blocks(2).build().unwrap();
+        let fork = fork_after_one_token(&mut cache);
+
+        faulty.fail_nth(FaultSite::Submit, n);
+        assert!(matches!(
+            cache.prepare([&fork], &mut Metadata::new()),
+            Err(PrepareError::Device(_))
+        ));
+        assert!(cache.commit(&fork, &[2]).is_err());
+        assert_eq!(cache.prepare([&fork], &mut Metadata::new()).unwrap().num_tokens, 1);
+        assert_copied(&cache);
+    }
+}
