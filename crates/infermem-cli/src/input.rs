@@ -1,0 +1,63 @@
+//! Reading a user's text file, however it was saved.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
+
+const MAX_LINE_BYTES: u64 = 16 << 20;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+/// Calls `each` with every line that is not blank. Errors name the file and the line.
+///
+/// `-` is standard input. The text may be gzipped, and may be UTF-8 or, after a byte-order mark,
+/// UTF-16.
+pub fn for_each_line(path: &Path, mut each: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    let name = name_of(path);
+    let mut reader = open(path).with_context(|| format!("cannot read {name}"))?;
+    let mut line = Vec::new();
+    for number in 1u64.. {
+        let mut read_one = || {
+            line.clear();
+            let len = reader.by_ref().take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line)?;
+            ensure!(
+                len as u64 <= MAX_LINE_BYTES,
+                "the line is longer than {} MiB",
+                MAX_LINE_BYTES >> 20
+            );
+            let text = String::from_utf8_lossy(&line);
+            // Files joined with `cat` have byte-order marks in the middle.
+            let text = text.trim_start_matches('\u{feff}').trim_end();
+            if !text.is_empty() {
+                each(text)?;
+            }
+            Ok(len > 0)
+        };
+        if !read_one().with_context(|| format!("{name}, line {number}"))? {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// What to call `path` in a message.
+pub fn name_of(path: &Path) -> String {
+    if path == "-" { "standard input".to_owned() } else { path.display().to_string() }
+}
+
+fn open(path: &Path) -> io::Result<impl BufRead> {
+    let mut raw: Box<dyn Read> =
+        if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut start = Vec::new();
+    raw.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut start)?;
+    let is_gzip = start == GZIP_MAGIC;
+    let whole = BufReader::new(io::Cursor::new(start).chain(raw));
+    let plain: Box<dyn Read> =
+        if is_gzip { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) };
+    Ok(BufReader::new(DecodeReaderBytesBuilder::new().build(plain)))
+}

@@ -1,0 +1,13 @@
+//! The `infermem` command.
+//!
+//! This library exists so that the project's benchmarks replay a trace exactly as the command
+//! does. It is not an API, and may change in any release.
+
+#![doc(hidden)]
+#![forbid(unsafe_code)]
+
+pub mod input;
+pub mod replay;
+pub mod size;
+pub mod trace;
+pub mod workload;

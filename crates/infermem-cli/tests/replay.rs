@@ -1,0 +1,130 @@
+//! `infermem replay`, run as a user would.
+
+use std::{io::Write, process::Command};
+
+use flate2::{Compression, write::GzEncoder};
+use rstest::rstest;
+use serde_json::{Value, json};
+
+/// The second request shares 1,024 tokens with the first, and the third is the first again.
+const TRACE: &str = r#"{"timestamp": 0, "input_length": 1100, "output_length": 100, "hash_ids": [7, 8, 9]}
+{"timestamp": 10, "input_length": 1200, "output_length": 100, "hash_ids": [7, 8, 10]}
+{"timestamp": 20, "input_length": 1100, "output_length": 100, "hash_ids": [7, 8, 9]}
+"#;
+
+/// The report without its timing, or the error.
+fn replay(trace: impl AsRef<[u8]>, flags: &str) -> Result<Value, String> {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(trace.as_ref()).unwrap();
+    run(Command::new(env!("CARGO_BIN_EXE_infermem")).arg("replay").arg(file.path()), flags)
+}
+
+fn run(command: &mut Command, flags: &str) -> Result<Value, String> {
+    let output = command.arg("--json").args(flags.split_whitespace()).output().unwrap();
+    if !output.status.success() {
+        assert!(output.stdout.is_empty());
+        return Err(String::from_utf8(output.stderr).unwrap());
+    }
+    let mut report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(report["ns_per_block"].take().is_f64());
+    Ok(report)
+}
+
+#[test]
+fn hits_are_the_whole_blocks_of_shared_prefixes() {
+    let expected = json!({
+        "requests": 3, "input_tokens": 3400, "hit_tokens": 1024 + 1088, "hit_rate": 2112.0 / 3400.0,
+        "miss_tokens": {"cold": 1100 + 176, "evicted": 0, "unaligned": 12},
+        "preemptions": 0, "rejected": 0, "ns_per_block": null,
+    });
+    assert_eq!(replay(TRACE, ""), Ok(expected));
+    assert_eq!(replay(TRACE, "--block-size 512").unwrap()["hit_tokens"], 2048);
+}
+
+#[test]
+fn a_request_that_can_never_fit_is_counted_and_skipped() {
+    let report = replay(TRACE, "--capacity-tokens 1200").unwrap();
+    assert_eq!((&report["rejected"], &report["input_tokens"]), (&json!(1), &json!(2200)));
+    assert_eq!(replay(TRACE, "--capacity-tokens 1200 --prompts-only").unwrap()["rejected"], 0);
+}
+
+#[test]
+fn a_crowded_pool_preempts_and_counts_each_prompt_once() {
+    let report = replay(TRACE, "--capacity-tokens 1400 --concurrency 3").unwrap();
+    assert!(report["preemptions"].as_u64().unwrap() > 0);
+    assert_eq!((&report["input_tokens"], &report["hit_tokens"]), (&json!(3400), &json!(2112)));
+}
+
+#[test]
+fn the_built_in_workload_is_the_same_every_time_and_overflows_the_pool() {
+    let built_in = || {
+        run(
+            Command::new(env!("CARGO_BIN_EXE_infermem")).arg("replay"),
+            "--prompts-only --block-size 256 --capacity-tokens 1M",
+        )
+    };
+    let [first, second] = std::thread::scope(|s| {
+        [s.spawn(built_in), s.spawn(built_in)].map(|t| t.join().unwrap().unwrap())
+    });
+    assert_eq!(first, second);
+    assert!(
+        first["hit_tokens"].as_u64().unwrap() > 0
+            && first["miss_tokens"]["evicted"].as_u64().unwrap() > 0
+    );
+}
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[rstest]
+#[case::gzip(gzip(TRACE))]
+#[case::windows(format!("\u{feff}{}", TRACE.replace('\n', "\r\n\r\n")).into())]
+#[case::utf16(format!("\u{feff}{TRACE}").encode_utf16().flat_map(u16::to_le_bytes).collect())]
+#[case::no_final_newline(TRACE.trim_end().into())]
+#[case::floats(TRACE.replace(',', ".0,").into())]
+#[case::extra_field(TRACE.replace('{', r#"{"user": {"id": 1}, "#).into())]
+#[case::out_of_order(TRACE.lines().cycle().skip(1).take(3).collect::<Vec<_>>().join("\n").into())]
+fn a_trace_reads_the_same_however_it_was_saved(#[case] saved: Vec<u8>) {
+    let flags = "--capacity-tokens 1312";
+    assert_eq!(replay(saved, flags).unwrap(), replay(TRACE, flags).unwrap());
+}
+
+#[rstest]
+#[case("\"timestamp\": 10, ", "", "missing field `timestamp`")]
+#[case("10, \"in", "-1, \"in", "`timestamp` must be a number of milliseconds from 0 on, not -1")]
+#[case(
+    "1200",
+    "\"1200\"",
+    "`input_length` must be a whole number from 1 to 16777216, not \"1200\""
+)]
+#[case("1200", "1e15", "`input_length` must be a whole number")]
+#[case("1200", "2000", "2000 tokens need 4 `hash_ids`, one for each 512, but there are 3")]
+#[case("10]", "10.5]", "`hash_ids` must be whole numbers, not 10.5")]
+#[case("10]}", "10", "EOF while parsing a list (column 83)")]
+fn a_malformed_line_is_named_with_its_cause(
+    #[case] from: &str,
+    #[case] to: &str,
+    #[case] cause: &str,
+) {
+    let error = replay(TRACE.replace(from, to), "").unwrap_err();
+    assert!(error.contains(&format!(", line 2: {cause}")), "{error}");
+}
+
+#[test]
+fn an_empty_or_cut_off_file_is_an_error() {
+    assert!(replay("\n", "").unwrap_err().contains("has no requests"));
+    assert!(replay(&gzip(TRACE)[..40], "").unwrap_err().contains(", line "));
+}
+
+#[rstest]
+#[case("--block-size 0", "--block-size must be from 1")]
+#[case("--concurrency 0", "--concurrency must be at least 1")]
+#[case("--capacity-tokens 15", "--capacity-tokens 15 in blocks of 16")]
+#[case("--capacity-tokens 9999G", "must be from 1 to 67108864")]
+fn a_bad_flag_is_named(#[case] flags: &str, #[case] cause: &str) {
+    let error = replay(TRACE, flags).unwrap_err();
+    assert!(error.contains(cause), "{error}");
+}
