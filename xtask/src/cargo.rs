@@ -1,0 +1,87 @@
+//! Running cargo.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::{Command, ExitStatus, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+/// The workspace's folder.
+pub fn root() -> PathBuf {
+    let xtask = env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
+    Path::new(&xtask).with_file_name("")
+}
+
+/// Where files that are not checked in go.
+pub fn target() -> PathBuf {
+    env::var_os("CARGO_TARGET_DIR").map_or_else(|| root().join("target"), PathBuf::from)
+}
+
+/// A cargo command on the workspace. It runs in the caller's folder, so that relative paths among
+/// later arguments mean what the user meant.
+pub fn cargo(args: &str) -> Command {
+    cargo_on(&root(), args)
+}
+
+/// A cargo command on one of the workspaces in `xtask/standalone`.
+pub fn standalone(name: &str, args: &str) -> Command {
+    let mut command = cargo_on(&root().join("xtask/standalone").join(name), args);
+    command.env("CARGO_TARGET_DIR", target().join("standalone"));
+    command
+}
+
+/// The reference engine, optimised and able to download models.
+pub fn engine() -> Command {
+    cargo("run --locked --release --package infermem-engine --features hub --")
+}
+
+fn cargo_on(folder: &Path, args: &str) -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    let mut args = args.split_whitespace();
+    command.args(args.next()).arg("--manifest-path").arg(folder.join("Cargo.toml")).args(args);
+    // `cargo run` sets these for xtask itself. Some build scripts watch them, and would rebuild
+    // whenever xtask and a plain cargo command took turns.
+    for (name, _) in env::vars_os() {
+        if name
+            .to_str()
+            .is_some_and(|n| n.starts_with("CARGO_PKG_") || n.starts_with("CARGO_MANIFEST_"))
+        {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// Ways to run a command that fail if it does.
+pub trait Run {
+    fn run(&mut self) -> Result<()>;
+
+    /// Parses what it prints.
+    fn json(&mut self) -> Result<Value>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        let status = self.status().with_context(|| describe(self))?;
+        check(self, status)
+    }
+
+    fn json(&mut self) -> Result<Value> {
+        let output = self.stderr(Stdio::inherit()).output().with_context(|| describe(self))?;
+        check(self, output.status)?;
+        serde_json::from_slice(&output.stdout)
+            .with_context(|| format!("the output of {}", describe(self)))
+    }
+}
+
+fn check(command: &Command, status: ExitStatus) -> Result<()> {
+    ensure!(status.success(), "{} ended with {status}", describe(command));
+    Ok(())
+}
+
+fn describe(command: &Command) -> String {
+    format!("`cargo {}`", command.get_args().next().unwrap_or_default().display())
+}

@@ -1,0 +1,88 @@
+//! `cargo xtask conformance`: checks against other people's data and results.
+//!
+//! Nothing here is ever skipped: what is missing is a failure that says what to provide.
+
+mod model;
+mod replay;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+use crate::cargo::{Run, cargo};
+
+/// Points the wire crate's fixture test at the full set.
+pub const DATA_VARIABLE: &str = "INFERMEM_DATA";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Suite {
+    /// Messages that vLLM wrote, and the msgpack test suite
+    Wire,
+    /// Hit rates on Mooncake's public traces
+    Mooncake,
+    /// Hit rates on a trace of coding agents
+    Agents,
+    /// The reference engine's tokens against those of transformers
+    Model,
+}
+
+pub fn run(data: &Path, only: Option<Suite>) -> Result<()> {
+    let data = data.canonicalize().with_context(|| format!("--data {}", data.display()))?;
+    let mut checks = Checks::default();
+    for &suite in
+        Suite::value_variants().iter().filter(|&&suite| only.is_none_or(|only| only == suite))
+    {
+        match suite {
+            Suite::Wire => {
+                checks.record("wire: vLLM's messages and the msgpack test suite", wire(&data))
+            }
+            Suite::Mooncake => {
+                replay::run(&data, &[replay::CONVERSATION, replay::SYNTHETIC], &mut checks)
+            }
+            Suite::Agents => replay::run(&data, &[replay::AGENTS], &mut checks),
+            Suite::Model => model::run(&data, &mut checks),
+        }
+    }
+    println!("conformance: {} passed, {} failed", checks.num_passed, checks.num_failed);
+    ensure!(checks.num_failed == 0, "some conformance checks failed");
+    Ok(())
+}
+
+#[derive(Default)]
+struct Checks {
+    num_passed: usize,
+    num_failed: usize,
+}
+
+impl Checks {
+    /// `outcome` says what was found.
+    fn record(&mut self, name: &str, outcome: Result<String>) {
+        match outcome {
+            Ok(found) => {
+                self.num_passed += 1;
+                println!("ok      {name}: {found}");
+            }
+            Err(error) => {
+                self.num_failed += 1;
+                println!("FAILED  {name}: {error:#}");
+            }
+        }
+    }
+}
+
+/// A file or folder that the data folder must have.
+pub fn require(data: &Path, name: &str) -> Result<PathBuf> {
+    let path = data.join(name);
+    ensure!(path.exists(), "{} is missing; docs/testing.md says where to get it", path.display());
+    Ok(path)
+}
+
+fn wire(data: &Path) -> Result<String> {
+    require(data, "wire/vllm")?;
+    require(data, "wire/msgpack-test-suite.json")?;
+    cargo("test --locked --workspace --test vllm_fixtures -- --nocapture")
+        .env(DATA_VARIABLE, data)
+        .run()?;
+    Ok("every case matches".into())
+}

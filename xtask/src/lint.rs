@@ -1,0 +1,26 @@
+//! `cargo xtask lint`.
+
+use std::fs;
+
+use anyhow::Result;
+
+use crate::cargo::{Run, cargo, root, standalone};
+
+const FORMAT: &str = "fmt --all --check";
+const CLIPPY: &str = "clippy --workspace --locked --all-targets --all-features -- -D warnings";
+
+pub fn run() -> Result<()> {
+    cargo(FORMAT).run()?;
+    cargo(CLIPPY).run()?;
+    cargo("doc --workspace --locked --all-features --no-deps --document-private-items")
+        .env("RUSTDOCFLAGS", "-D warnings")
+        .run()?;
+    cargo("test --locked --workspace --bin xtask layering").run()?;
+    for entry in fs::read_dir(root().join("xtask/standalone"))? {
+        let name = entry?.file_name();
+        for args in [FORMAT, CLIPPY] {
+            standalone(&name.to_string_lossy(), args).run()?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,26 @@
+//! Benchmarks of infermem beside other projects. Run them with `cargo xtask bench`.
+
+mod compare;
+mod kv;
+mod kvbm;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+use infermem_cli::{trace, workload};
+
+#[derive(Parser)]
+struct Args {
+    /// The trace to replay [default: the built-in workload]
+    trace: Option<PathBuf>,
+    /// Print a line of JSON for each comparison
+    #[arg(long)]
+    json: bool,
+}
+
+fn main() -> Result<()> {
+    let Args { trace, json } = Args::parse();
+    let requests = trace.map_or_else(|| Ok(workload::multi_turn()), |path| trace::read(&path))?;
+    kv::run(&requests, |comparison| comparison.print(json))
+}
