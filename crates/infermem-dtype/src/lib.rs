@@ -83,6 +83,8 @@ dtypes! {
     F8E5M2 = "float8_e5m2", 1;
     /// 8-bit float with 5 exponent bits, no infinities and no negative zero.
     F8E5M2Fnuz = "float8_e5m2fnuz", 1;
+    /// 8-bit power of two, the scale of the microscaling formats.
+    F8E8M0Fnu = "float8_e8m0fnu", 1;
     /// IEEE 754 half precision.
     F16 = "float16", 2;
     /// The upper 16 bits of an `f32`.

@@ -45,7 +45,7 @@ enum Spelling {
 }
 
 /// PyTorch types that are carried as bytes, with their sizes.
-const OPAQUE_TORCH: [(&str, usize); 2] = [("float8_e8m0fnu", 1), ("complex32", 4)];
+const OPAQUE_TORCH: [(&str, usize); 1] = [("complex32", 4)];
 
 /// Each type that NumPy has, in its little-endian and its big-endian spelling.
 const NUMPY: [(DType, [&str; 2]); 14] = [
