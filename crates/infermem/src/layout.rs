@@ -3,7 +3,7 @@
 use crate::{DType, LayoutError, grouping::Grouping, kv};
 
 /// The most layers, heads or elements in a head.
-const MAX_DIMENSION: usize = 1 << 13;
+pub(crate) const MAX_DIMENSION: usize = 1 << 13;
 /// The largest recurrent state of one layer.
 const MAX_STATE_BYTES: usize = 1 << 31;
 /// The split format's keys are packed in vectors of this size, and pages are padded to it.
@@ -98,7 +98,7 @@ impl KvLayout {
             head_dim,
             dtype,
             format: KvFormat::Nhd,
-            pattern: vec![Layer::Full],
+            pattern: vec![Layer::Full; num_layers.min(MAX_DIMENSION)],
             checkpoint_tokens: 2048,
         }
     }
@@ -126,7 +126,10 @@ impl KvLayout {
 
     /// Sets what each layer keeps. A list shorter than the model repeats.
     pub fn layers(self, pattern: impl IntoIterator<Item = Layer>) -> Self {
-        Self { pattern: pattern.into_iter().take(MAX_DIMENSION + 1).collect(), ..self }
+        let pattern: Vec<_> = pattern.into_iter().take(MAX_DIMENSION + 1).collect();
+        // Spelled out in full, so that equal models have equal layouts.
+        let len = self.num_layers.min(MAX_DIMENSION).max(pattern.len());
+        Self { pattern: pattern.into_iter().cycle().take(len).collect(), ..self }
     }
 
     /// Sets how often recurrent layers take a checkpoint, rounded up to whole blocks. The default
@@ -185,7 +188,7 @@ impl KvLayout {
     }
 
     pub(crate) fn each_layer(&self) -> impl Iterator<Item = Layer> {
-        self.pattern.iter().copied().cycle().take(self.num_layers)
+        self.pattern.iter().copied()
     }
 
     pub(crate) fn grouping(&self) -> Grouping {
@@ -227,7 +230,7 @@ impl KvLayout {
     }
 
     /// The limits also keep every size here within a `u64`.
-    fn validate(&self) -> Result<(), LayoutError> {
+    pub(crate) fn validate(&self) -> Result<(), LayoutError> {
         check("the number of layers", self.num_layers, MAX_DIMENSION)?;
         check("the length of the layer pattern", self.pattern.len(), self.num_layers)?;
         check("the number of KV heads", self.num_kv_heads, MAX_DIMENSION)?;

@@ -39,6 +39,7 @@ mod builder;
 mod cache;
 mod error;
 mod grouping;
+mod hf_config;
 mod layout;
 mod storage;
 
@@ -55,6 +56,7 @@ pub use crate::{
     device::Device,
     dtype::DType,
     error::{BuildError, LayoutError, PrepareError},
+    hf_config::HfConfigError,
     kv::{KvError, Metadata, Prompt, Sequence},
     layout::{KvFormat, KvLayout, Layer},
     storage::KvTensor,

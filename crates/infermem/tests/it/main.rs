@@ -1,5 +1,6 @@
 //! `KvCache` through its public API.
 
 mod building;
+mod hf_config;
 mod layouts;
 mod ordering;
