@@ -18,6 +18,8 @@ use crate::{
 pub enum Policy {
     /// The least recently used blocks go first
     Lru,
+    /// Learns from the traffic which blocks come back
+    Adaptive,
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -29,7 +31,7 @@ pub struct Options {
     #[arg(long, default_value_t = 16, value_name = "TOKENS")]
     pub block_size: usize,
     /// What to evict
-    #[arg(long, value_enum, default_value_t = Policy::Lru)]
+    #[arg(long, value_enum, default_value_t = Policy::Adaptive)]
     pub policy: Policy,
     /// Requests in flight
     #[arg(long, default_value_t = 1, value_name = "N")]
@@ -51,6 +53,7 @@ impl Options {
         let builder = KvManager::builder(capacity_tokens / block_size, block_size);
         let builder = match self.policy {
             Policy::Lru => builder.policy(kv::Lru),
+            Policy::Adaptive => builder.policy(kv::Adaptive::new()),
         };
         builder.build().with_context(|| {
             format!("--capacity-tokens {capacity_tokens} in blocks of {block_size}")

@@ -48,7 +48,7 @@ pub use crate::{
     blocks::{BlockCopy, BlockId},
     error::{ConfigError, Foreign, KvError},
     events::{EntryId, Event},
-    eviction::{EvictionPolicy, Lru, Mark, Released, Retention},
+    eviction::{Adaptive, EvictionPolicy, Lru, Mark, Released, Retention},
     manager::{KvManager, KvManagerBuilder, Slots, Step},
     metadata::Metadata,
     prompt::{Adapter, BlockKeys, Media, Prompt},

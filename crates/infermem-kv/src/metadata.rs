@@ -53,6 +53,21 @@ pub(crate) struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
+    fn write_slots(&self, block_size: u32, out: &mut [i64]) {
+        if !self.is_paged {
+            return out.fill(Metadata::PADDING_SLOT);
+        }
+        let (mut position, mut offset) =
+            ((self.start / block_size) as usize, self.start % block_size);
+        for out in out {
+            *out = i64::from(self.blocks[position].0) * i64::from(block_size) + i64::from(offset);
+            offset += 1;
+            if offset == block_size {
+                (position, offset) = (position + 1, 0);
+            }
+        }
+    }
+
     /// The blocks that the step reads, which leaves out those reserved ahead.
     fn pages(&self, block_size: u32) -> &'a [BlockId] {
         if self.is_paged {
@@ -139,7 +154,9 @@ impl<'a> Metadata<'a> {
             num_rows += 1;
             num_tokens += (row.end - row.start) as usize;
             num_context += row.end as usize;
-            num_pages += row.pages(block_size).len();
+            if self.indices.is_some() {
+                num_pages += row.pages(block_size).len();
+            }
             widest = widest.max(row.blocks.len());
         }
         fn len<T>(slice: &Option<&mut [T]>) -> Option<usize> {
@@ -169,92 +186,69 @@ impl<'a> Metadata<'a> {
         })
     }
 
-    pub(crate) fn write<'r>(
-        &mut self,
-        rows: impl Iterator<Item = Row<'r>> + Clone,
-        block_size: u32,
-    ) {
-        let rows = || rows.clone();
+    /// One pass writes every slice, so that the small ones cost little while the tables' stores
+    /// drain.
+    pub(crate) fn write<'r>(&mut self, rows: impl Iterator<Item = Row<'r>>, block_size: u32) {
+        let (mut num_rows, mut num_tokens, mut num_context, mut num_pages) = (0, 0, 0, 0);
+        for row in rows {
+            let tokens = num_tokens..num_tokens + (row.end - row.start) as usize;
+            if let Some((out, width)) = &mut self.block_tables {
+                let (used, unused) =
+                    out[num_rows * *width..][..*width].split_at_mut(row.blocks.len());
+                used.copy_from_slice(bytemuck::cast_slice(row.blocks));
+                if !unused.is_empty() {
+                    unused.fill(0);
+                }
+            }
+            if let Some(out) = &mut self.slot_mapping {
+                row.write_slots(block_size, &mut out[tokens.clone()]);
+            }
+            if let Some(out) = &mut self.positions {
+                out[tokens.clone()]
+                    .iter_mut()
+                    .zip(row.start..)
+                    .for_each(|(out, at)| *out = at.into());
+            }
+            set(&mut self.context_lens, num_rows, row.end as usize);
+            set(&mut self.cu_seqlens_q, num_rows, num_tokens);
+            set(&mut self.cu_seqlens_k, num_rows, num_context);
+            if let Some(out) = &mut self.indices {
+                let pages = row.pages(block_size);
+                out[num_pages..][..pages.len()].copy_from_slice(bytemuck::cast_slice(pages));
+                set(&mut self.indptr, num_rows, num_pages);
+                set(
+                    &mut self.last_page_len,
+                    num_rows,
+                    (row.end.saturating_sub(1) % block_size + 1) as usize,
+                );
+                num_pages += pages.len();
+            }
+            (num_rows, num_tokens, num_context) =
+                (num_rows + 1, tokens.end, num_context + row.end as usize);
+        }
+
         if let Some((out, width)) = &mut self.block_tables {
-            write_runs(out, rows(), 0, |row, out| {
-                write_ids(row.blocks, out);
-                out[row.blocks.len()..*width].fill(0);
-                *width
-            });
+            out[num_rows * *width..].fill(0);
         }
-        if let Some(out) = &mut self.slot_mapping {
-            write_runs(out, rows(), Self::PADDING_SLOT, |row, out| {
-                write_slots(row, block_size, out)
-            });
-        }
-        if let Some(out) = &mut self.positions {
-            write_runs(out, rows(), 0, |row, out| {
-                out.iter_mut().zip(row.start..row.end).map(|(out, at)| *out = at.into()).count()
-            });
-        }
-        if let Some(out) = &mut self.context_lens {
-            write_each(out, rows().map(|row| row.end), 0);
-        }
-        if let Some(out) = &mut self.cu_seqlens_q {
-            write_totals(out, rows().map(|row| row.end - row.start));
-        }
-        if let Some(out) = &mut self.cu_seqlens_k {
-            write_totals(out, rows().map(|row| row.end));
-        }
-        if let Some(out) = &mut self.indptr {
-            write_totals(out, rows().map(|row| row.pages(block_size).len() as u32));
-        }
-        if let Some(out) = &mut self.indices {
-            write_runs(out, rows(), 0, |row, out| write_ids(row.pages(block_size), out));
-        }
-        if let Some(out) = &mut self.last_page_len {
-            write_each(out, rows().map(|row| row.end.saturating_sub(1) % block_size + 1), 1);
-        }
+        pad(&mut self.slot_mapping, num_tokens, Self::PADDING_SLOT);
+        pad(&mut self.positions, num_tokens, 0);
+        pad(&mut self.context_lens, num_rows, 0);
+        pad(&mut self.cu_seqlens_q, num_rows, num_tokens as i32);
+        pad(&mut self.cu_seqlens_k, num_rows, num_context as i32);
+        pad(&mut self.indptr, num_rows, num_pages as i32);
+        pad(&mut self.indices, num_pages, 0);
+        pad(&mut self.last_page_len, num_rows, 1);
     }
 }
 
-/// Lets each row write at the front of what is left of `out`, then pads the rest.
-fn write_runs<'r, T: Copy>(
-    out: &mut [T],
-    rows: impl Iterator<Item = Row<'r>>,
-    padding: T,
-    mut write: impl FnMut(Row<'r>, &mut [T]) -> usize,
-) {
-    let written = rows.fold(0, |written, row| written + write(row, &mut out[written..]));
-    out[written..].fill(padding);
-}
-
-fn write_ids(blocks: &[BlockId], out: &mut [i32]) -> usize {
-    for (out, block) in out[..blocks.len()].iter_mut().zip(blocks) {
-        *out = block.0 as i32;
+fn set(out: &mut Option<&mut [i32]>, index: usize, value: usize) {
+    if let Some(out) = out {
+        out[index] = value as i32;
     }
-    blocks.len()
 }
 
-fn write_slots(row: Row<'_>, block_size: u32, out: &mut [i64]) -> usize {
-    let out = &mut out[..(row.end - row.start) as usize];
-    if row.is_paged {
-        let (mut position, mut offset) =
-            ((row.start / block_size) as usize, row.start % block_size);
-        for out in out.iter_mut() {
-            *out = i64::from(row.blocks[position].0) * i64::from(block_size) + i64::from(offset);
-            (position, offset) =
-                if offset + 1 == block_size { (position + 1, 0) } else { (position, offset + 1) };
-        }
-    } else {
-        out.fill(Metadata::PADDING_SLOT);
-    }
-    out.len()
-}
-
-fn write_each(out: &mut [i32], mut values: impl Iterator<Item = u32>, padding: u32) {
-    out.fill_with(|| values.next().unwrap_or(padding) as i32);
-}
-
-fn write_totals(out: &mut [i32], mut values: impl Iterator<Item = u32>) {
-    let mut total = 0;
-    for out in out {
-        *out = total;
-        total += values.next().unwrap_or(0) as i32;
+fn pad<T: Copy>(out: &mut Option<&mut [T]>, from: usize, padding: T) {
+    if let Some(out) = out {
+        out[from..].fill(padding);
     }
 }

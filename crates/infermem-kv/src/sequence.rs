@@ -72,6 +72,8 @@ pub(crate) enum Phase {
 /// index's blocks for them. The sequence is a counted owner of all its other blocks, and of its
 /// window blocks.
 #[derive(Debug)]
+// A decode step mostly touches only the first fields, which share a cache line.
+#[repr(C, align(64))]
 pub(crate) struct State {
     serial: u64,
     pub(crate) committed: u32,

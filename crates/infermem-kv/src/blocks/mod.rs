@@ -12,8 +12,8 @@ use self::{copy_list::CopyList, free_list::FreeList, idle_list::IdleLists};
 /// The index of a block in the engine's KV storage.
 ///
 /// A pool of `n` blocks hands out the ids `1..=n`, so its storage needs room for `n + 1`.
-/// Id 0 is [`NULL`](Self::NULL).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+/// Id 0 is [`NULL`](Self::NULL). `bytemuck::cast_slice` turns a table into `i32` or `u32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, bytemuck::NoUninit)]
 #[repr(transparent)]
 pub struct BlockId(pub(crate) u32);
 

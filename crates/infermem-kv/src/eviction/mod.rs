@@ -1,10 +1,12 @@
 //! Choosing what to evict.
 
+mod adaptive;
 mod heap;
 mod queue;
 
 use std::{fmt::Debug, ops::Range, time::Duration};
 
+pub use self::adaptive::Adaptive;
 pub(crate) use self::queue::LeafQueue;
 
 /// Decides which idle blocks are worth least.

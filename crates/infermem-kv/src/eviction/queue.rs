@@ -5,6 +5,9 @@ use std::time::Duration;
 use super::{EvictionPolicy, heap::Heap};
 use crate::index::{NodeId, Standing, Tree};
 
+/// Ranking the classes for every block would cost more than the rest of a decode step, and values
+/// change little in this time.
+const STALE_MICROS: u64 = 500_000;
 /// A heap key is a level above a tick.
 const TICK_BITS: u32 = 55;
 const TICK_MASK: u64 = (1 << TICK_BITS) - 1;
@@ -32,8 +35,9 @@ pub(crate) struct LeafQueue {
     oldest_places: Vec<u32>,
     youngest_places: Vec<u32>,
     expiring_places: Vec<u32>,
-    /// The last choice, which stands until the clock or the queue changes.
+    /// The last choice, which stands until the queue changes or the choice grows stale.
     victim: Option<NodeId>,
+    chosen_micros: u64,
 }
 
 impl LeafQueue {
@@ -46,6 +50,7 @@ impl LeafQueue {
             youngest_places: Vec::with_capacity(num_nodes),
             expiring_places: Vec::with_capacity(num_nodes),
             victim: None,
+            chosen_micros: 0,
         }
     }
 
@@ -80,7 +85,7 @@ impl LeafQueue {
             self.expiring.insert(standing.expires_micros, node, &mut self.expiring_places);
         }
         self.queued[node.index()] = Some(queued);
-        self.reconsider();
+        self.victim = None;
     }
 
     /// Takes a node out of the queue, if it is there.
@@ -95,12 +100,13 @@ impl LeafQueue {
         if queued.expires {
             self.expiring.remove(node, &mut self.expiring_places);
         }
-        self.reconsider();
+        self.victim = None;
     }
 
+    /// Makes `node`, which the policy cannot tell from the last victim, the next one.
     #[inline]
-    pub(crate) fn reconsider(&mut self) {
-        self.victim = None;
+    pub(crate) fn continue_with(&mut self, node: NodeId) {
+        self.victim = Some(node);
     }
 
     pub(crate) fn expired(&self, now_micros: u64) -> Option<NodeId> {
@@ -115,7 +121,8 @@ impl LeafQueue {
         policy: &dyn EvictionPolicy,
         now_micros: u64,
     ) -> Option<NodeId> {
-        if self.victim.is_none() {
+        if self.victim.is_none() || now_micros - self.chosen_micros > STALE_MICROS {
+            self.chosen_micros = now_micros;
             let ends = self
                 .classes
                 .iter()

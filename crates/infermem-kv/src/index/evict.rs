@@ -31,7 +31,7 @@ impl Index {
             return;
         }
         self.now = now;
-        self.leaves.reconsider();
+
         while let Some(leaf) = self.leaves.expired(usage::micros(now)) {
             self.settle(leaf);
         }
@@ -40,7 +40,9 @@ impl Index {
     /// Drops everything. Nothing may be held.
     pub(crate) fn clear(&mut self) {
         let logging = self.events.pause();
-        while let Some(leaf) = self.leaves.victim(&self.tree, &*self.policy, 0) {
+        while let Some(leaf) =
+            self.leaves.victim(&self.tree, &*self.policy, usage::micros(self.now))
+        {
             self.shrink(leaf, usize::MAX);
         }
         self.history.clear(usage::forget(&mut *self.policy));
@@ -76,7 +78,11 @@ impl Index {
                 self.cut(id, new_end);
             }
             if new_end > start {
-                return self.leaves.insert(id, &self.tree[id].standing);
+                self.leaves.insert(id, &self.tree[id].standing);
+                if wanted > 0 && rank(self, id) == victim_rank {
+                    self.leaves.continue_with(id);
+                }
+                return;
             }
             self.leaves.remove(id);
             id = parent;

@@ -54,6 +54,8 @@ pub(super) struct History {
     ghosts: Vec<Ghost>,
     capacity: usize,
     newest: usize,
+    /// Whether the newest ghost may still grow. Its key would change, so it is not listed yet.
+    is_growing: bool,
     by_key: HashTable<u32>,
 }
 
@@ -63,6 +65,7 @@ impl History {
             ghosts: Vec::with_capacity(capacity),
             capacity,
             newest: capacity.saturating_sub(1),
+            is_growing: false,
             // At half load the table never has to grow to clear out its deleted entries.
             by_key: HashTable::with_capacity(2 * capacity),
         }
@@ -81,30 +84,38 @@ impl History {
             return forget(legacy, fingerprints.len() as u32);
         }
         // Decoding evicts a block at a time; without merging, each would take a ghost of its own.
-        let merges = continues_newest
-            && self.ghosts.get(self.newest).is_some_and(|newest| {
-                newest.end - newest.len == end
-                    && newest.legacy == legacy
-                    && newest.len as usize + fingerprints.len() <= MAX_RUN_BLOCKS
-            });
+        let merges = continues_newest && self.is_growing && {
+            let newest = &self.ghosts[self.newest];
+            newest.end - newest.len == end
+                && newest.legacy == legacy
+                && newest.len as usize + fingerprints.len() <= MAX_RUN_BLOCKS
+        };
         if !merges {
-            self.newest = if self.newest + 1 == self.capacity { 0 } else { self.newest + 1 };
+            self.start_ghost(end, legacy, forget);
         }
-        let slot = self.newest;
-        let empty = Ghost { fingerprints: [0; MAX_RUN_BLOCKS], len: 0, end, legacy };
-        if slot == self.ghosts.len() {
-            self.ghosts.push(empty);
-        }
-        self.unlist(slot);
-        let ghost = &mut self.ghosts[slot];
-        if !merges {
-            forget(ghost.legacy, ghost.len);
-            *ghost = empty;
-        }
+        let ghost = &mut self.ghosts[self.newest];
         let cells = ghost.fingerprints[ghost.len as usize..].iter_mut();
         cells.zip(fingerprints.iter().rev()).for_each(|(cell, fingerprint)| *cell = *fingerprint);
         ghost.len += fingerprints.len() as u32;
-        self.list(slot, forget);
+    }
+
+    fn start_ghost(&mut self, end: u32, legacy: Legacy, mut forget: impl FnMut(Legacy, u32)) {
+        self.list_newest(&mut forget);
+        self.newest = if self.newest + 1 == self.capacity { 0 } else { self.newest + 1 };
+        self.is_growing = true;
+        let empty = Ghost { fingerprints: [0; MAX_RUN_BLOCKS], len: 0, end, legacy };
+        if self.newest == self.ghosts.len() {
+            return self.ghosts.push(empty);
+        }
+        self.unlist(self.newest);
+        let oldest = std::mem::replace(&mut self.ghosts[self.newest], empty);
+        forget(oldest.legacy, oldest.len);
+    }
+
+    fn list_newest(&mut self, forget: impl FnMut(Legacy, u32)) {
+        if std::mem::take(&mut self.is_growing) {
+            self.list(self.newest, forget);
+        }
     }
 
     /// Takes out as many of these blocks, which start at `position`, as one ghost remembers.
@@ -112,8 +123,9 @@ impl History {
         &mut self,
         position: u32,
         fingerprints: &[u32],
-        forget: impl FnMut(Legacy, u32),
+        mut forget: impl FnMut(Legacy, u32),
     ) -> Option<(Legacy, usize)> {
+        self.list_newest(&mut forget);
         let key = key(position, fingerprints[0]);
         let is_wanted = |&slot: &u32| self.ghosts[slot as usize].key() == key;
         let (slot, _) = self.by_key.find_entry(spread(key), is_wanted).ok()?.remove();
@@ -131,6 +143,7 @@ impl History {
     pub(super) fn clear(&mut self, mut forget: impl FnMut(Legacy, u32)) {
         self.ghosts.drain(..).for_each(|ghost| forget(ghost.legacy, ghost.len));
         self.by_key.clear();
+        self.is_growing = false;
         self.newest = self.capacity.saturating_sub(1);
     }
 

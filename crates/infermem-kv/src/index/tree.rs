@@ -283,8 +283,10 @@ impl Tree {
     #[inline]
     pub(crate) fn append(&mut self, id: NodeId, tokens: &[u32], fingerprints: &[u32]) {
         let was = self.cells(id);
-        self.tokens[was.end * self.block_size..][..tokens.len()].copy_from_slice(tokens);
+        // The next append reads the last fingerprint, and would wait for the larger write if that
+        // came first.
         self.fingerprints[was.end..][..fingerprints.len()].copy_from_slice(fingerprints);
+        self.tokens[was.end * self.block_size..][..tokens.len()].copy_from_slice(tokens);
         self[id].end += fingerprints.len() as u32;
         if was.is_empty() {
             self.link(id);

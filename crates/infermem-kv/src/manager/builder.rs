@@ -2,7 +2,8 @@
 
 use super::KvManager;
 use crate::{
-    ConfigError, EvictionPolicy, Group, Lru, Stats, index::Index, sequence::Sequences, shape::Shape,
+    Adaptive, ConfigError, EvictionPolicy, Group, Stats, index::Index, sequence::Sequences,
+    shape::Shape,
 };
 
 /// By default the history covers this many times the pool, up to [`AMPLE_HISTORY_TOKENS`] or the
@@ -42,7 +43,7 @@ impl KvManagerBuilder {
             num_blocks,
             block_size,
             groups: vec![Group::Full],
-            policy: Box::new(Lru),
+            policy: Box::new(Adaptive::new()),
             prefix_cache: true,
             events: false,
             history_tokens: None,
@@ -59,7 +60,7 @@ impl KvManagerBuilder {
         Self { groups: groups.into_iter().collect(), ..self }
     }
 
-    /// What to evict. The default is [`Lru`].
+    /// What to evict. The default is [`Adaptive`].
     pub fn policy(self, policy: impl EvictionPolicy + 'static) -> Self {
         Self { policy: Box::new(policy), ..self }
     }

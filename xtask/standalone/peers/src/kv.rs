@@ -1,6 +1,6 @@
 //! The KV manager's comparisons.
 
-use std::{hint::black_box, time::Instant};
+use std::{hint::black_box, time::{Duration, Instant}};
 
 use anyhow::Result;
 use infermem_cli::{
@@ -20,12 +20,14 @@ const BATCH: usize = 256;
 const KVBM: &str = "kvbm-logical";
 
 pub fn run(requests: &[Request], mut report: impl FnMut(Comparison)) -> Result<()> {
-    let [theirs, lru, large] = medians([
+    let [theirs, lru, adaptive, large] = medians([
         &mut || kvbm::replay(requests, CAPACITY_TOKENS),
         &mut || replay(requests, CAPACITY_TOKENS, Policy::Lru),
-        &mut || replay(requests, 10 * CAPACITY_TOKENS, Policy::Lru),
+        &mut || replay(requests, CAPACITY_TOKENS, Policy::Adaptive),
+&mut || replay(requests, 10 * CAPACITY_TOKENS, Policy::Lru),
     ])?;
     report(Comparison { name: "kv/replay", peer: KVBM, unit: "block", ours: lru, theirs });
+report(Comparison { name: "kv/replay-adaptive", peer: KVBM, unit: "block", ours: adaptive, theirs });
     report(Comparison {
         name: "kv/replay-30M",
         peer: "infermem at 3M",
@@ -67,11 +69,12 @@ pub trait Decoder: Sized {
 struct Batch {
     kv: KvManager,
     sequences: Vec<Sequence>,
+ now: Duration,
 }
 
 impl Decoder for Batch {
     fn new(num_blocks: usize) -> Result<Self> {
-        Ok(Self { kv: KvManager::new(num_blocks, BLOCK_SIZE)?, sequences: Vec::new() })
+        Ok(Self { kv: KvManager::new(num_blocks, BLOCK_SIZE)?, sequences: Vec::new(), now: Duration::ZERO })
     }
 
     fn add(&mut self, prompt: &[u32]) -> Result<()> {
@@ -83,7 +86,9 @@ impl Decoder for Batch {
     }
 
     fn step(&mut self, token: u32) -> Result<()> {
-        self.sequences.iter().try_for_each(|sequence| self.kv.reserve(sequence, 1))?;
+        self.now += Duration::from_millis(20);
+self.kv.advance(self.now);
+self.sequences.iter().try_for_each(|sequence| self.kv.reserve(sequence, 1))?;
         Ok(self.sequences.iter().try_for_each(|sequence| self.kv.commit(sequence, &[token]))?)
     }
 
@@ -123,7 +128,7 @@ fn metadata() -> Result<[Sample; 2]> {
     const REPEATS: u32 = 2000;
     let mut batch = Batch::new(CAPACITY_TOKENS / BLOCK_SIZE)?;
     (0..BATCH).try_for_each(|row| batch.add(&[row as u32; CONTEXT - 1]))?;
-    let Batch { mut kv, sequences } = batch;
+    let Batch { mut kv, sequences, .. } = batch;
     let sample = |nanos: u128| Sample { nanos: nanos as f64 / f64::from(REPEATS), hit_rate: None };
 
     let (source, mut copy, mut tables) =

@@ -1,0 +1,97 @@
+//! A policy that learns, as it runs, which blocks come back and when.
+
+mod age;
+mod class;
+mod ledger;
+mod model;
+
+use std::{fmt, time::Duration};
+
+use self::{
+    class::Class,
+    ledger::{Entry, Ledger},
+    model::Model,
+};
+use super::{EvictionPolicy, Mark, Released};
+
+/// The model is fitted again after this many marks, and more often while it has seen few.
+const REFIT_MARKS: u64 = 512;
+
+/// Evicts the blocks that are expected to give the fewest hits for the time that they would stay.
+///
+/// It sorts released blocks by how far their conversation has got, how much its last turn added
+/// and how long the answer was, and learns for each class the chance of reuse at each age, from
+/// evicted prefixes too. It has no settings, uses bounded memory and follows changes in the
+/// traffic. Until it has evidence, or if the clock is never [advanced](crate::KvManager::advance),
+/// it is [`Lru`](crate::Lru).
+pub struct Adaptive {
+    ledger: Ledger,
+    model: Model,
+    num_marks: u64,
+    next_fit: u64,
+}
+
+impl Adaptive {
+    /// A policy that has learned nothing yet.
+    pub fn new() -> Self {
+        Self { ledger: Ledger::new(), model: Model::new(), num_marks: 0, next_fit: 0 }
+    }
+
+    /// How many turns came before this sequence. It continues the one whose blocks it last
+    /// reused, unless it shares only a small part of it, or a part that many share.
+    fn turn_of(&self, blocks: &Released) -> u8 {
+        let previous = blocks.previous.and_then(|mark| self.ledger.get(mark.memo));
+        let continued = previous.filter(|previous| {
+            !previous.class.is_shared()
+                && 2 * blocks.known_tokens >= previous.prompt_tokens as usize
+        });
+        continued.map_or(0, |previous| previous.turn.saturating_add(1))
+    }
+}
+
+impl Default for Adaptive {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Adaptive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Adaptive").field("num_marks", &self.num_marks).finish_non_exhaustive()
+    }
+}
+
+impl EvictionPolicy for Adaptive {
+    fn mark(&mut self, blocks: &Released) -> Mark {
+        self.ledger.advance(blocks.now, &mut self.model);
+        if self.num_marks == self.next_fit {
+            let interval = (self.num_marks / 16).clamp(8, REFIT_MARKS);
+            self.model.fit(interval);
+            self.next_fit += interval;
+        }
+        self.num_marks += 1;
+
+        let turn = self.turn_of(blocks);
+        let of_prompt = Class::of_prompt(blocks, turn);
+        let class =
+            if blocks.is_output && !of_prompt.is_shared() { Class::OUTPUT } else { of_prompt };
+        let memo = self.ledger.open(Entry::new(blocks, class, turn));
+        // Some services send answers back in the next prompt, and some drop or rewrite them. Where
+        // they come back, they share the fate of their prompt.
+        let ranked = if self.model.outputs_return() { of_prompt } else { class };
+        Mark { class: ranked.0, memo }
+    }
+
+    fn value(&self, class: u8, age: Duration) -> f32 {
+        self.model.value(Class(class), age)
+    }
+
+    fn reused(&mut self, mark: Mark, num_blocks: usize, now: Duration) {
+        self.ledger.advance(now, &mut self.model);
+        self.ledger.close(mark.memo, num_blocks, true);
+    }
+
+    fn forgotten(&mut self, mark: Mark, num_blocks: usize) {
+        self.ledger.close(mark.memo, num_blocks, false);
+    }
+}
