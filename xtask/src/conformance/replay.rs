@@ -10,20 +10,37 @@ use crate::cargo::{Run, cargo};
 const CAPACITIES: [&str; 3] = ["1M", "3M", "10M"];
 const LRU_TOLERANCE_POINTS: f64 = 0.25;
 
+/// How far `adaptive` may fall under `lru` and still be level with it.
+const LEVEL_POINTS: f64 = 0.5;
+
 pub struct Trace {
     file: &'static str,
     /// The percentage of input tokens that `kvbm-logical` hits at each capacity under LRU, for
     /// prompts only, one at a time, in blocks of 16. vLLM also gives the 14.19.
     lru_percent: &'static [f64],
+    /// The least that `adaptive` must hit at each capacity, as a multiple of `lru`, with decoding.
+    /// At 1, it must only be level.
+    adaptive_gains: [f64; 3],
 }
 
-pub const CONVERSATION: Trace =
-    Trace { file: "conversation.jsonl", lru_percent: &[5.52, 14.19, 29.36] };
-pub const SYNTHETIC: Trace = Trace { file: "synthetic.jsonl", lru_percent: &[14.81, 31.74, 58.40] };
-pub const AGENTS: Trace = Trace { file: "agents.jsonl.gz", lru_percent: &[33.43, 85.69] };
+pub const CONVERSATION: Trace = Trace {
+    file: "conversation.jsonl",
+    lru_percent: &[5.52, 14.19, 29.36],
+    adaptive_gains: [1.7, 1.25, 1.02],
+};
+pub const SYNTHETIC: Trace = Trace {
+    file: "synthetic.jsonl",
+    lru_percent: &[14.81, 31.74, 58.40],
+    adaptive_gains: [1.05, 1.10, 1.04],
+};
+pub const AGENTS: Trace = Trace {
+    file: "agents.jsonl.gz",
+    lru_percent: &[33.43, 85.69],
+    adaptive_gains: [1.25, 1.0, 1.0],
+};
 
 pub fn run(data: &Path, traces: &[Trace], checks: &mut Checks) {
-    for Trace { file, lru_percent } in traces {
+    for Trace { file, lru_percent, adaptive_gains } in traces {
         for (capacity, expected) in CAPACITIES.iter().zip(*lru_percent) {
             let found =
                 hit_percent(data, file, capacity, "--policy lru --concurrency 1 --prompts-only");
@@ -36,7 +53,32 @@ pub fn run(data: &Path, traces: &[Trace], checks: &mut Checks) {
             });
             checks.record(&format!("replay: LRU on {file} at {capacity}"), outcome);
         }
+        let alone =
+            CAPACITIES.iter().zip(adaptive_gains).map(|(capacity, &gain)| (capacity, 1, gain));
+        for (capacity, concurrency, gain) in
+            alone.chain(CAPACITIES.iter().map(|capacity| (capacity, 64, 1.0)))
+        {
+            let name = format!("replay: adaptive on {file} at {capacity}, {concurrency} in flight");
+            checks.record(&name, compare_policies(data, file, capacity, concurrency, gain));
+        }
     }
+}
+
+fn compare_policies(
+    data: &Path,
+    file: &str,
+    capacity: &str,
+    concurrency: usize,
+    gain: f64,
+) -> Result<String> {
+    let run = |policy| {
+        hit_percent(data, file, capacity, &format!("--policy {policy} --concurrency {concurrency}"))
+    };
+    let (adaptive, lru) = (run("adaptive")?, run("lru")?);
+    let least = if gain > 1.0 { gain * lru } else { lru - LEVEL_POINTS };
+    let found = format!("{adaptive:.2}% against LRU's {lru:.2}%, {:.3}×", adaptive / lru);
+    ensure!(adaptive >= least, "{found}, short of {least:.2}%");
+    Ok(found)
 }
 
 fn hit_percent(data: &Path, trace: &str, capacity: &str, flags: &str) -> Result<f64> {
