@@ -85,7 +85,7 @@ impl<'a> Wanted<'a> {
     fn wait_and_enter(&self) -> Result<()> {
         // The failed attempt may have turned a waiter away before it was undone.
         wake_waiters();
-        if NUM_HELD.get() > 0 {
+        if is_inside_claim() {
             return Err(Error::WouldDeadlock);
         }
         let mut room = lock(&WAITING_ROOM);
@@ -96,6 +96,11 @@ impl<'a> Wanted<'a> {
         NUM_WAITERS.fetch_sub(1, SeqCst);
         Ok(())
     }
+}
+
+/// Whether this thread holds a claim. It must then not block: what it waits for may need the claim.
+pub(crate) fn is_inside_claim() -> bool {
+    NUM_HELD.get() > 0
 }
 
 fn wake_waiters() {

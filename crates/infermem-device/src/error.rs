@@ -114,7 +114,7 @@ pub enum Error {
     #[error("the event belongs to another device")]
     ForeignEvent,
     /// A host function or view asked to wait for something that it may itself be holding up.
-    #[error("a host function or view cannot wait for its own stream, or for a buffer in use")]
+    #[error("a host function cannot wait for its own stream, nor a view for a stream or a buffer")]
     WouldDeadlock,
     /// A host function returned this error.
     #[error("host function failed: {0}")]

@@ -145,7 +145,7 @@ impl Stream {
     }
 
     /// Stops a queued stream at this point until the guard is dropped, so that a test can see
-    /// work in flight without sleeping.
+    /// work in flight without sleeping. Drop the guard before waiting for the stream.
     pub fn hold(&self) -> Result<Hold> {
         if self.mode() == StreamMode::Inline {
             return Err(Error::Unsupported { operation: "holding an inline stream" });

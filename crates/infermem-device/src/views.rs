@@ -32,10 +32,12 @@ impl fmt::Display for Access {
 ///
 /// It runs now, on this thread: call it from a [host function](crate::Stream::enqueue) to order it
 /// with a stream's work. It allocates nothing, and waits only while another thread is using one of
-/// the same allocations in a way that conflicts. `work` must not wait for a stream that needs them.
+/// the same allocations in a way that conflicts.
 ///
-/// Inside `work`, a view or an inline operation that meets a conflict does not wait, since that
-/// could deadlock: it fails with [`Error::WouldDeadlock`].
+/// Inside `work` nothing here waits, since that could deadlock. These fail with
+/// [`Error::WouldDeadlock`]: a view or an inline operation that meets a conflict, synchronising or
+/// downloading on a queued stream, and waiting for an event that has not completed. `work` may hand
+/// its slices to other threads, but must not wait for one that asks for the same allocations.
 ///
 /// It fails if a written buffer overlaps another, if a buffer is not
 /// [mappable](Buffer::is_mappable), or if there are more than 64.

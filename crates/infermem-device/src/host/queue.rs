@@ -7,6 +7,7 @@ use std::thread::{self, ThreadId};
 use smallvec::SmallVec;
 
 use super::work;
+use crate::claim::is_inside_claim;
 use crate::{Buffer, CopyRange, Error, HostTask, Result, lock};
 
 /// An operation that owns all it needs.
@@ -31,11 +32,16 @@ impl Signal {
     }
 
     pub(super) fn wait(&self) -> Result<()> {
-        if self.outcome.get().is_none() && self.worker == Some(thread::current().id()) {
+        if self.outcome.get().is_none() && may_hold_up(self.worker) {
             return Err(Error::WouldDeadlock);
         }
         self.outcome.wait().clone()
     }
+}
+
+/// Whether the stream that `worker` serves may be unable to go on while this thread waits for it.
+fn may_hold_up(worker: Option<ThreadId>) -> bool {
+    is_inside_claim() || worker == Some(thread::current().id())
 }
 
 #[derive(Default)]
@@ -86,7 +92,7 @@ impl Queue {
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {
-        if self.worker.get() == Some(&thread::current().id()) {
+        if may_hold_up(self.worker.get().copied()) {
             return Err(Error::WouldDeadlock);
         }
         let state = lock(&self.state);

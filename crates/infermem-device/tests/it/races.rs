@@ -63,6 +63,27 @@ fn writing_a_buffer_from_inside_its_own_view_is_an_error() -> Outcome {
 }
 
 #[test]
+fn waiting_inside_a_view_for_work_that_needs_its_buffer_is_an_error() -> Outcome {
+    let device = Device::host();
+    let (queued, inline) = (device.stream(Queued)?, device.stream(Inline)?);
+    let (buffer, other) = (device.alloc_typed::<u8>(1, "x")?, device.alloc(1, "y")?);
+    let earlier = queued.record()?;
+    earlier.synchronize()?;
+    buffer.map_mut(|bytes| -> Outcome {
+        queued.memset(&buffer, 7)?;
+        let blocked = queued.record()?;
+        assert!(matches!(queued.synchronize(), Err(Error::WouldDeadlock)));
+        assert!(matches!(queued.download(&other, bytes), Err(Error::WouldDeadlock)));
+        assert!(matches!(blocked.synchronize(), Err(Error::WouldDeadlock)));
+        assert!(matches!(inline.wait(&blocked), Err(Error::WouldDeadlock)));
+        inline.wait(&earlier)?;
+        Ok(inline.download(&other, bytes)?)
+    })??;
+    assert_eq!(buffer.to_vec(&queued)?, [7]);
+    Ok(())
+}
+
+#[test]
 fn a_host_function_that_waits_for_its_own_stream_gets_an_error() -> Outcome {
     let stream = Device::host().stream(Queued)?;
     let own = stream.clone();
