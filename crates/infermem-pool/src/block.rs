@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Deref;
 
-use infermem_device::{Buffer, DType, Device};
+use infermem_device::{ALIGNMENT_BYTES, Buffer, DType, Device};
 
 use crate::{Error, Result};
 
@@ -24,6 +24,12 @@ impl BlockSpec {
 
     pub(crate) fn size_in_bytes(self) -> Result<usize> {
         self.times(self.num_elements, self.dtype.size_in_bytes())
+    }
+
+    /// The least that a block takes of its device. Even an empty one has a cost, so that no count
+    /// of blocks is without a limit.
+    pub(crate) fn padded_bytes(self) -> Result<usize> {
+        self.times(self.size_in_bytes()?.div_ceil(ALIGNMENT_BYTES).max(1), ALIGNMENT_BYTES)
     }
 
     pub(crate) fn times(self, count: usize, item_bytes: usize) -> Result<usize> {

@@ -38,7 +38,7 @@ pub enum Error {
     /// The device could not allocate the blocks.
     #[error("cannot allocate blocks of {spec}: {cause}")]
     Device {
-        /// The spec of the block that failed.
+        /// The spec of the block that failed, or of the last if they can never fit together.
         spec: BlockSpec,
         /// The device's reason.
         cause: infermem_device::Error,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use infermem_device::{ALIGNMENT_BYTES, DType, Device};
+use infermem_device::{DType, Device};
 
 use crate::block::NO_POOL;
 use crate::{BlockSpec, Error, ForeignBlock, PrivateBlock, PublicBlock, Result};
@@ -64,8 +64,9 @@ impl MemoryPool {
         if self.num_public > 0 {
             return Err(Error::AlreadyAllocated { num_blocks: self.num_public });
         }
-        self.check_public_fit(num_blocks)?;
-        let allocate = |id| PublicBlock::in_pool(&self.device, self.public_spec, self.number, id);
+        let spec = self.public_spec;
+        self.check_fit(spec, spec.times(num_blocks, spec.padded_bytes()?)?)?;
+        let allocate = |id| PublicBlock::in_pool(&self.device, spec, self.number, id);
         self.free = (0..num_blocks).map(allocate).collect::<Result<_>>()?;
         self.free.reverse();
         self.pending.reserve_exact(num_blocks);
@@ -140,6 +141,12 @@ impl MemoryPool {
         &mut self,
         specs: impl IntoIterator<Item = BlockSpec>,
     ) -> Result<()> {
+        let specs = Vec::from_iter(specs);
+        // One block needs no check here: the device itself refuses a size that can never fit.
+        if let [_, .., last] = specs[..] {
+            let add = |sum: usize, spec: &BlockSpec| Ok(sum.saturating_add(spec.padded_bytes()?));
+            self.check_fit(last, specs.iter().try_fold(0, add)?)?;
+        }
         let blocks = specs.into_iter().map(|spec| PrivateBlock::new(&self.device, spec));
         for block in blocks.collect::<Result<Vec<_>>>()? {
             let shelf = self.private.entry(block.spec()).or_default();
@@ -163,11 +170,8 @@ impl MemoryPool {
         self.free.pop().ok_or(Error::NoFreeBlocks { num_used, num_pending })
     }
 
-    /// Refuses at once a count that can never fit, rather than filling the device to find out.
-    fn check_public_fit(&self, num_blocks: usize) -> Result<()> {
-        let spec = self.public_spec;
-        // Even an empty block has a cost, so that no count is without a limit.
-        let requested_bytes = spec.times(num_blocks, spec.size_in_bytes()?.max(ALIGNMENT_BYTES))?;
+    /// Refuses at once a total that can never fit, rather than filling the device to find out.
+    fn check_fit(&self, spec: BlockSpec, requested_bytes: usize) -> Result<()> {
         let cause = match self.device.memory_info() {
             Ok(info) if requested_bytes > info.total_bytes => infermem_device::Error::TooLarge {
                 requested_bytes,

@@ -64,3 +64,22 @@ fn sizes_that_can_never_fit_are_refused_before_any_allocation() {
     assert_eq!(tracked.stats().num_allocations, 0);
     assert!(pool.allocate_public_blocks(256).is_ok());
 }
+
+#[rstest]
+fn blocks_that_can_never_fit_together_are_too_large_with_their_padding(
+    #[values(true, false)] are_public: bool,
+) -> Outcome {
+    // Each takes 512 bytes for its 260.
+    let spec = BlockSpec::new(65, F32);
+    let device = Device::new(Limited::new(HostBackend::new(), 1024));
+    let mut pool = MemoryPool::with_public_spec(&device, spec);
+    let mut allocate = |num_blocks| match are_public {
+        true => pool.allocate_public_blocks(num_blocks),
+        false => pool.allocate_private_blocks(vec![spec; num_blocks]),
+    };
+    assert!(matches!(
+        allocate(3),
+        Err(Error::Device { cause: TooLarge { requested_bytes: 1536, capacity_bytes: 1024 }, .. })
+    ));
+    Ok(allocate(2)?)
+}
