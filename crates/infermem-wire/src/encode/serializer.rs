@@ -73,6 +73,8 @@ impl<'e> Serializer<'e> {
             return self.tensor_frame(tensor);
         }
         self.out.ext_header(TENSOR_CODE, len_bytes)?;
+        // Before the copy, since clones and broadcasts can be far larger than their storage.
+        self.check_limits(len_bytes)?;
         match tensor.as_bytes() {
             Some(data) => self.out.raw(data),
             None => self.gather_inline(tensor)?,
@@ -82,7 +84,6 @@ impl<'e> Serializer<'e> {
 
     fn gather_inline(&mut self, tensor: &Tensor) -> Result<()> {
         let len_bytes = tensor.len_bytes();
-        self.check_limits(len_bytes)?;
         let bytes = &mut self.out.bytes;
         let start = bytes.len();
         bytes.try_reserve(len_bytes).map_err(|_| ErrorKind::OutOfMemory { len_bytes })?;

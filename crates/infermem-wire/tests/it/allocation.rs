@@ -5,7 +5,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use infermem_wire::{Bytes, Decoder, Encoder, ErrorKind, Tensor, Value};
+use infermem_wire::{Bytes, Decoder, Encoder, ErrorKind, Limit, Limits, Tensor, Value};
 use serde::Deserialize;
 
 use crate::counting;
@@ -75,4 +75,16 @@ fn a_round_trip_allocates_nothing_in_proportion_to_its_tensors() {
     });
     assert_eq!(decoded, value);
     assert!(bytes < 256, "{bytes} bytes");
+}
+
+#[test]
+fn inline_tensors_past_the_header_limit_are_refused_before_they_are_copied() {
+    let mut limits = Limits::default();
+    limits.max_header_bytes = 1 << 10;
+    let mut encoder = Encoder::new().with_threshold_bytes(usize::MAX).with_limits(limits);
+    let clones = vec![counting(&[1 << 16]); 64];
+    let (len_bytes, result) = allocated_bytes(|| encoder.encode(&clones));
+    let error = result.unwrap_err();
+    assert!(matches!(error.kind(), ErrorKind::LimitExceeded { limit: Limit::HeaderBytes, .. }));
+    assert!(len_bytes < 1 << 12, "{len_bytes} bytes");
 }
