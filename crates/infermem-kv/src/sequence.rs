@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use smallvec::{SmallVec, smallvec};
+
 use crate::{
     BlockId, KvError,
     index::{NodeId, Visit},
@@ -86,9 +88,12 @@ pub(crate) struct State {
     pub(crate) phase: Phase,
     /// False when a commit has more to do than note the tokens.
     pub(crate) is_plain: bool,
+    /// The last batch that listed it.
+    pub(crate) batch: u64,
+    pub(crate) tables: SmallVec<[Table; 1]>,
     /// Slots from here on belong to a step that may still wait for copies.
     pub(crate) copies_before: Option<CopyFence>,
-    pub(crate) tables: Vec<Table>,
+
     pub(crate) last: NodeId,
     /// After truncation into an indexed block, the run that keeps that block alive to be copied.
     pub(crate) lender: Option<NodeId>,
@@ -103,8 +108,6 @@ pub(crate) struct State {
     /// Duplicates of indexed blocks that a step under way may still read, each with the length
     /// at which that step ends.
     pub(crate) retired: Vec<(BlockId, u32)>,
-    /// The last batch that listed it.
-    pub(crate) batch: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -126,7 +129,7 @@ impl State {
             phase: Phase::Waiting,
             is_plain: false,
             copies_before: None,
-            tables: vec![Table::default(); num_groups],
+            tables: smallvec![Table::default(); num_groups],
             last: NodeId::ROOT,
             lender: None,
             keys: Keys::default(),

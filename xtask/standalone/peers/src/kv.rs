@@ -1,6 +1,9 @@
 //! The KV manager's comparisons.
 
-use std::{hint::black_box, time::{Duration, Instant}};
+use std::{
+    hint::black_box,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use infermem_cli::{
@@ -24,10 +27,16 @@ pub fn run(requests: &[Request], mut report: impl FnMut(Comparison)) -> Result<(
         &mut || kvbm::replay(requests, CAPACITY_TOKENS),
         &mut || replay(requests, CAPACITY_TOKENS, Policy::Lru),
         &mut || replay(requests, CAPACITY_TOKENS, Policy::Adaptive),
-&mut || replay(requests, 10 * CAPACITY_TOKENS, Policy::Lru),
+        &mut || replay(requests, 10 * CAPACITY_TOKENS, Policy::Lru),
     ])?;
     report(Comparison { name: "kv/replay", peer: KVBM, unit: "block", ours: lru, theirs });
-report(Comparison { name: "kv/replay-adaptive", peer: KVBM, unit: "block", ours: adaptive, theirs });
+    report(Comparison {
+        name: "kv/replay-adaptive",
+        peer: KVBM,
+        unit: "block",
+        ours: adaptive,
+        theirs,
+    });
     report(Comparison {
         name: "kv/replay-30M",
         peer: "infermem at 3M",
@@ -39,8 +48,15 @@ report(Comparison { name: "kv/replay-adaptive", peer: KVBM, unit: "block", ours:
     let [theirs, ours] = medians([&mut decode::<kvbm::Batch>, &mut decode::<Batch>])?;
     report(Comparison { name: "kv/decode-step", peer: KVBM, unit: "step", ours, theirs });
 
-    let [theirs, ours] = metadata()?;
+    let [theirs, by_table, ours] = metadata()?;
     report(Comparison { name: "kv/metadata", peer: "memcpy", unit: "step", ours, theirs });
+    report(Comparison {
+        name: "kv/metadata-by-table",
+        peer: "memcpy of each table",
+        unit: "step",
+        ours,
+        theirs: by_table,
+    });
     Ok(())
 }
 
@@ -69,12 +85,16 @@ pub trait Decoder: Sized {
 struct Batch {
     kv: KvManager,
     sequences: Vec<Sequence>,
- now: Duration,
+    now: Duration,
 }
 
 impl Decoder for Batch {
     fn new(num_blocks: usize) -> Result<Self> {
-        Ok(Self { kv: KvManager::new(num_blocks, BLOCK_SIZE)?, sequences: Vec::new(), now: Duration::ZERO })
+        Ok(Self {
+            kv: KvManager::new(num_blocks, BLOCK_SIZE)?,
+            sequences: Vec::new(),
+            now: Duration::ZERO,
+        })
     }
 
     fn add(&mut self, prompt: &[u32]) -> Result<()> {
@@ -87,8 +107,8 @@ impl Decoder for Batch {
 
     fn step(&mut self, token: u32) -> Result<()> {
         self.now += Duration::from_millis(20);
-self.kv.advance(self.now);
-self.sequences.iter().try_for_each(|sequence| self.kv.reserve(sequence, 1))?;
+        self.kv.advance(self.now);
+        self.sequences.iter().try_for_each(|sequence| self.kv.reserve(sequence, 1))?;
         Ok(self.sequences.iter().try_for_each(|sequence| self.kv.commit(sequence, &[token]))?)
     }
 
@@ -121,8 +141,9 @@ fn decode<D: Decoder>() -> Result<Sample> {
     })
 }
 
-/// A decode step's metadata for sequences of 8,000 tokens, beside one copy of as many table entries.
-fn metadata() -> Result<[Sample; 2]> {
+/// A decode step's metadata for sequences of 8,000 tokens, beside a copy of the tables alone: first
+/// as if they were one array, then a table at a time.
+fn metadata() -> Result<[Sample; 3]> {
     const CONTEXT: usize = 8000;
     const WIDTH: usize = CONTEXT / BLOCK_SIZE;
     const REPEATS: u32 = 2000;
@@ -133,6 +154,7 @@ fn metadata() -> Result<[Sample; 2]> {
 
     let (source, mut copy, mut tables) =
         (vec![1i32; BATCH * WIDTH], vec![0; BATCH * WIDTH], vec![0; BATCH * WIDTH]);
+    let (separate, mut rows) = (vec![vec![1i32; WIDTH]; BATCH], vec![0; BATCH * WIDTH]);
     let (mut slots, mut positions, mut lens, mut cu_seqlens) =
         ([0; BATCH], [0; BATCH], [0; BATCH], [0; BATCH + 1]);
     let mut metadata = Metadata::new()
@@ -145,6 +167,14 @@ fn metadata() -> Result<[Sample; 2]> {
         &mut || {
             let start = Instant::now();
             (0..REPEATS).for_each(|_| black_box(&mut copy).copy_from_slice(black_box(&source)));
+            Ok(sample(start.elapsed().as_nanos()))
+        },
+        &mut || {
+            let start = Instant::now();
+            for _ in 0..REPEATS {
+                let rows = black_box(&mut rows).chunks_mut(WIDTH);
+                rows.zip(black_box(&separate)).for_each(|(row, table)| row.copy_from_slice(table));
+            }
             Ok(sample(start.elapsed().as_nanos()))
         },
         &mut || {
