@@ -7,8 +7,8 @@ use infermem::dtype::Element;
 use infermem::kv::Metadata;
 use infermem::pool::MemoryPool;
 
+use crate::blocks::allocate;
 use crate::scheduler::Running;
-use crate::weights::private_block;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {
@@ -26,7 +26,8 @@ pub struct Mirrored<T> {
 
 impl<T: Element> Mirrored<T> {
     fn new(pool: &mut MemoryPool, len: usize) -> Result<Self> {
-        Ok(Self { host: Vec::new(), device: private_block(pool, len, T::DTYPE)? })
+        let [device] = allocate(pool, T::DTYPE, [len])?;
+        Ok(Self { host: Vec::new(), device })
     }
 
     fn resize(&mut self, len: usize) -> &mut [T] {

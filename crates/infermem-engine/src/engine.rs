@@ -29,7 +29,7 @@ pub struct Engine {
     pub stream: Stream,
     cache: KvCache,
     batch: Batch,
-    forward: Forward,
+    pub forward: Forward,
     scheduler: Scheduler,
     encoder: Encoder,
     epoch: Instant,

@@ -8,9 +8,10 @@ use infermem::graph::{GraphBatchExecutor, HostGraphs, HostKernel, Launch, Update
 use infermem::pool::MemoryPool;
 
 use crate::batch::{Batch, Sizes};
+use crate::blocks::allocate;
 use crate::config::Config;
 use crate::operators::Operators;
-use crate::weights::{Matrix, Weights, private_block};
+use crate::weights::{Matrix, Weights};
 
 /// An argument that changes from step to step.
 #[derive(Clone, Copy, Debug)]
@@ -43,15 +44,18 @@ impl Forward {
     ) -> Result<Self> {
         let Config { hidden_size, mlp_size, vocab_size, heads, .. } = *config;
         let Sizes { num_tokens, num_sequences, .. } = batch.capacity;
-        let mut activation = |rows: usize, len| private_block(pool, rows * len, DType::F32);
-        let hidden = &activation(num_tokens, hidden_size)?;
-        let normed = &activation(num_tokens, hidden_size)?;
-        let qkv = &activation(num_tokens, heads.qkv_size())?;
-        let attended = &activation(num_tokens, heads.query_size())?;
-        let gate_up = &activation(num_tokens, 2 * mlp_size)?;
-        let gated = &activation(num_tokens, mlp_size)?;
-        let last = &activation(num_sequences, hidden_size)?;
-        let logits = &activation(num_sequences, vocab_size)?;
+        let lens = [
+            num_tokens * hidden_size,
+            num_tokens * hidden_size,
+            num_tokens * heads.qkv_size(),
+            num_tokens * heads.query_size(),
+            num_tokens * 2 * mlp_size,
+            num_tokens * mlp_size,
+            num_sequences * hidden_size,
+            num_sequences * vocab_size,
+        ];
+        let [hidden, normed, qkv, attended, gate_up, gated, last, logits] =
+            &allocate(pool, DType::F32, lens)?;
         let (positions, cu_seqlens) = (&batch.positions.device, &batch.cu_seqlens.device);
 
         let op = Operators::new(config, cache.block_size());
@@ -64,8 +68,7 @@ impl Forward {
             let (slots, tables) = (&batch.slots.device, &batch.block_tables.device);
             step.launch(&op.rms_norm, &[Tokens], &[hidden, &layer.attention_norm], &[normed]);
             step.matmul(&op.matmul, Tokens, normed, &layer.qkv, qkv, false);
-            step.launch(&op.rope, &[Tokens], &[positions], &[qkv]);
-            step.launch(&op.store_kv, &[Tokens], &[qkv, slots], &[keys, values]);
+            step.launch(&op.rope_and_store, &[Tokens], &[positions, slots], &[qkv, keys, values]);
             let inputs = [qkv, keys, values, tables, cu_seqlens, positions];
             step.launch(&op.attention, &[Tokens, Sequences, TableWidth], &inputs, &[attended]);
             step.matmul(&op.matmul, Tokens, attended, &layer.attention_out, hidden, true);
@@ -82,6 +85,10 @@ impl Forward {
 
         let graphs = GraphBatchExecutor::new(HostGraphs::new(stream), step.launches)?;
         Ok(Self { graphs, values: [0; 3], uses: step.uses })
+    }
+
+    pub fn num_launches(&self) -> usize {
+        self.graphs.launches().len()
     }
 
     /// Replays the step, updating only the arguments that differ from the last.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError, split_id};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -12,10 +12,11 @@ use crate::config::Config;
 
 /// The folder that holds the model `owner/name`. A model in the cache needs no network.
 pub fn fetch(model: &str) -> Result<PathBuf> {
-    fetch_files(model, true).or_else(|_| fetch_files(model, false)).with_context(|| {
-        format!(
-            "cannot fetch {model} from the Hugging Face hub \
-             (to use a model that is on disk, pass --model DIR)"
+    fetch_files(model, true).or_else(|_| fetch_files(model, false)).map_err(|error| {
+        anyhow!(
+            "cannot fetch {model} from the Hugging Face hub: {}\n\
+             To use a model that is on disk, pass --model DIR.",
+            error.root_cause()
         )
     })
 }

@@ -5,10 +5,11 @@
 //! ```
 //!
 //! The [`frontend`] sends token ids to the core in [`engine`]. There, each step has the
-//! [`scheduler`] reserve KV slots, uploads the [`batch`], and replays the recorded [`forward`] pass.
+//! [`scheduler`] reserve KV slots, uploads the [`batch`], and replays the [`forward`] pass.
 
 mod args;
 mod batch;
+mod blocks;
 mod checkpoint;
 mod config;
 mod engine;
@@ -23,6 +24,7 @@ mod protocol;
 mod report;
 mod requests;
 mod scheduler;
+mod stopwatch;
 mod weights;
 
 use std::fmt::Display;

@@ -3,21 +3,19 @@
 //! Buffers are sized for the largest step, so each operator's first argument is the number of
 //! rows in use. What is fixed for the model is captured.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
-
 use infermem::dtype::bf16;
 use infermem::graph::HostKernel;
 
 use crate::config::Config;
 use crate::kernels::{self, Paged};
+use crate::stopwatch;
 
 /// Makes a kernel of something like a closure, whose parameters are the launch's arguments.
 macro_rules! operator {
     ($name:literal, |$($arg:ident: $type:ty),*| $body:expr) => {
         HostKernel::new($name, move |args| {
             let ($($arg,)*): ($($type,)*) = args.unpack()?;
-            KERNEL_TIME.measure(|| $body);
+            stopwatch::measure(|| $body);
             Ok(())
         })
     };
@@ -28,8 +26,7 @@ pub struct Operators {
     pub embed: HostKernel,
     pub rms_norm: HostKernel,
     pub matmul: HostKernel,
-    pub rope: HostKernel,
-    pub store_kv: HostKernel,
+    pub rope_and_store: HostKernel,
     pub attention: HostKernel,
     pub swiglu: HostKernel,
     pub last_rows: HostKernel,
@@ -58,16 +55,16 @@ impl Operators {
                 let (x, out) = (&x[..rows * inputs], &mut out[..rows * outputs]);
                 kernels::matmul(x, packed, out, inputs, add);
             }),
-            rope: operator!("rope", |rows: usize, positions: &[i64], qkv: &mut [f32]| {
+            rope_and_store: operator!("rope_and_store",
+                |rows: usize, positions: &[i64], slots: &[i64],
+                 qkv: &mut [f32], keys: &mut [f32], values: &mut [f32]| {
                 kernels::rope(qkv, &positions[..rows], &frequencies, heads);
-            }),
-            store_kv: operator!("store_kv",
-                |rows: usize, qkv: &[f32], slots: &[i64], keys: &mut [f32], values: &mut [f32]| {
                 kernels::store_kv(qkv, &slots[..rows], keys, values, heads);
             }),
             attention: operator!("attention",
                 |rows: usize, sequences: usize, table_width: usize, qkv: &[f32], keys: &[f32],
-                 values: &[f32], tables: &[i32], starts: &[i32], positions: &[i64], out: &mut [f32]| {
+                 values: &[f32], tables: &[i32], starts: &[i32], positions: &[i64],
+                 out: &mut [f32]| {
                 let block_tables = &tables[..sequences * table_width];
                 let cu_seqlens = &starts[..=sequences];
                 let kv = Paged { keys, values, block_size, block_tables, cu_seqlens, positions };
@@ -83,32 +80,6 @@ impl Operators {
             argmax: operator!("argmax", |rows: usize, logits: &[f32], out: &mut [u32]| {
                 kernels::argmax(logits, &mut out[..rows], vocab_size);
             }),
-        }
-    }
-}
-
-/// The time spent in the bodies of kernels, which `--profile` subtracts from a step's.
-pub static KERNEL_TIME: Stopwatch =
-    Stopwatch { enabled: AtomicBool::new(false), nanos: AtomicU64::new(0) };
-
-#[derive(Debug)]
-pub struct Stopwatch {
-    enabled: AtomicBool,
-    nanos: AtomicU64,
-}
-
-impl Stopwatch {
-    /// The time measured since the last call. Nothing is measured before the first.
-    pub fn lap(&self) -> Duration {
-        self.enabled.store(true, Relaxed);
-        Duration::from_nanos(self.nanos.swap(0, Relaxed))
-    }
-
-    fn measure(&self, work: impl FnOnce()) {
-        let start = self.enabled.load(Relaxed).then(Instant::now);
-        work();
-        if let Some(start) = start {
-            self.nanos.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
         }
     }
 }

@@ -11,18 +11,19 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::engine::Engine;
-use crate::operators::KERNEL_TIME;
 use crate::protocol::Reply;
+use crate::stopwatch;
 
-/// Requests to decode. Reads of memory come between them, so both see the same machine.
-const ROUNDS: usize = 5;
-const READS_PER_ROUND: usize = 4;
+/// A shared machine's bandwidth drifts, so each round is compared with reads made just before it.
+const ROUNDS: usize = 9;
+const READS_PER_ROUND: usize = 5;
 const PROMPT_TOKENS: u32 = 32;
 
-#[derive(Debug, Serialize)]
+/// The figures of the median round.
+#[derive(Clone, Debug, Serialize)]
 pub struct Profile {
     threads: usize,
-    decode_steps: usize,
+    launches: usize,
     weight_bytes: usize,
     /// The median decode step.
     step_ms: f64,
@@ -30,8 +31,8 @@ pub struct Profile {
     /// The fastest read of a buffer as large as the weights.
     memory_bytes_per_s: f64,
     bandwidth_fraction: f64,
-    /// The part of all decode steps that was spent outside kernel bodies. That bounds infermem's
-    /// part from above, since it includes the scheduler and the stopwatch.
+    /// The median part of a step that is spent outside kernel bodies. That bounds infermem's part
+    /// from above, since it includes the scheduler too.
     infermem_share: f64,
 }
 
@@ -42,38 +43,52 @@ pub fn profile(engine: &mut Engine, max_tokens: usize) -> Result<Profile> {
     // Pages that were never written would all map to one page of zeros.
     engine.stream.memset(&buffer, 1)?;
 
-    let (mut steps, mut in_kernels, mut best_read) = (Vec::new(), Duration::ZERO, Duration::MAX);
-    for round in 0..ROUNDS {
-        for _ in 0..READS_PER_ROUND {
-            best_read = best_read.min(buffer.map(time_read)?);
-        }
-        engine.submit(round, (0..PROMPT_TOKENS).collect(), max_tokens)?;
-        let mut is_prefilled = false;
-        while !engine.is_idle() {
-            KERNEL_TIME.lap();
-            let start = Instant::now();
-            let reply = engine.step()?;
-            if is_prefilled {
-                steps.push(start.elapsed());
-                in_kernels += KERNEL_TIME.lap();
-            } else if let Reply::Step(step) = Decoder::new().decode(&reply)? {
-                is_prefilled = !step.progress.is_empty();
-            }
+    let launches = engine.forward.num_launches();
+    let mut rounds = Vec::new();
+    for _ in 0..ROUNDS {
+        let best_read = |words: &[u64]| (0..READS_PER_ROUND).map(|_| time_read(words)).min();
+        let read = buffer.map(best_read)?.unwrap_or_default().as_secs_f64();
+        let (steps, shares) = decode(engine, max_tokens)?;
+        let step = median(steps, |&step| step);
+        rounds.push(Profile {
+            threads: rayon::current_num_threads(),
+            launches,
+            weight_bytes,
+            step_ms: step * 1e3,
+            decode_bytes_per_s: weight_bytes as f64 / step,
+            memory_bytes_per_s: weight_bytes as f64 / read,
+            bandwidth_fraction: read / step,
+            infermem_share: median(shares, |&share| share),
+        });
+    }
+    let infermem_share = median(rounds.clone(), |round| round.infermem_share).infermem_share;
+    Ok(Profile { infermem_share, ..median(rounds, |round| round.bandwidth_fraction) })
+}
+
+/// Runs one request, and gives each decode step's seconds and its share outside kernel bodies.
+fn decode(engine: &mut Engine, max_tokens: usize) -> Result<(Vec<f64>, Vec<f64>)> {
+    let stopwatch_cost = stopwatch::own_cost(engine.forward.num_launches());
+    let (mut steps, mut shares, mut is_prefilled) = (Vec::new(), Vec::new(), false);
+    engine.submit(0, (0..PROMPT_TOKENS).collect(), max_tokens)?;
+    while !engine.is_idle() {
+        stopwatch::lap();
+        let start = Instant::now();
+        let reply = engine.step()?;
+        let step = start.elapsed();
+        if is_prefilled {
+            steps.push(step.as_secs_f64());
+            shares.push(1.0 - (stopwatch::lap() + stopwatch_cost).div_duration_f64(step));
+        } else if let Reply::Step(step) = Decoder::new().decode(&reply)? {
+            is_prefilled = !step.progress.is_empty();
         }
     }
-    ensure!(!steps.is_empty(), "no request got past its first token; raise --max-tokens");
-    steps.sort();
-    let step = steps[steps.len() / 2].as_secs_f64();
-    Ok(Profile {
-        threads: rayon::current_num_threads(),
-        decode_steps: steps.len(),
-        weight_bytes,
-        step_ms: step * 1e3,
-        decode_bytes_per_s: weight_bytes as f64 / step,
-        memory_bytes_per_s: weight_bytes as f64 / best_read.as_secs_f64(),
-        bandwidth_fraction: best_read.as_secs_f64() / step,
-        infermem_share: 1.0 - in_kernels.div_duration_f64(steps.iter().sum()),
-    })
+    ensure!(!steps.is_empty(), "the request ended at its first token; raise --max-tokens");
+    Ok((steps, shares))
+}
+
+fn median<T>(mut items: Vec<T>, key: fn(&T) -> f64) -> T {
+    items.sort_by(|a, b| key(a).total_cmp(&key(b)));
+    items.swap_remove(items.len() / 2)
 }
 
 /// Reads `words` on every thread, in four streams each, which is faster than one.
@@ -91,12 +106,12 @@ fn time_read(words: &[u64]) -> Duration {
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { threads, decode_steps, step_ms, .. } = self;
+        let Self { threads, launches, step_ms, .. } = self;
         let (decode, memory) = (self.decode_bytes_per_s / 1e9, self.memory_bytes_per_s / 1e9);
         let (fraction, share) = (100.0 * self.bandwidth_fraction, 100.0 * self.infermem_share);
         writeln!(
             f,
-            "Batch-1 decode: {step_ms:.2} ms a step ({decode_steps} steps, {threads} threads)."
+            "Batch-1 decode: {step_ms:.2} ms a step ({launches} launches, {threads} threads)."
         )?;
         writeln!(
             f,

@@ -16,8 +16,8 @@ const SYSTEM_PROMPT: &str = include_str!("system_prompt.txt");
 const QUESTIONS: [&str; 4] = [
     "How long does the crossing take?",
     "How much is a return ticket for an adult?",
-    "Can I bring my dog?",
-    "What can I see on the island?",
+    "Where does the ferry leave from?",
+    "How long is lost property kept?",
 ];
 
 /// One request, as the user gave it.
@@ -99,9 +99,8 @@ impl Prompt {
 fn chat(tokenizer: &Tokenizer, question: &str) -> String {
     let system = SYSTEM_PROMPT.trim_end();
     let turns = |open, body, close| {
-        format!(
-            "{open}system{body}{system}{close}{open}user{body}{question}{close}{open}assistant{body}"
-        )
+        let turn = |role, text| format!("{open}{role}{body}{text}{close}");
+        format!("{}{}{open}assistant{body}", turn("system", system), turn("user", question))
     };
     if tokenizer.token_to_id("<|im_start|>").is_some() {
         turns("<|im_start|>", "\n", "<|im_end|>\n")

@@ -1,19 +1,14 @@
-//! The model's weights, each in a private block of the pool.
+//! The model's weights, with one private block of the pool for each layer.
 
 use anyhow::Result;
 use infermem::device::{Buffer, Stream};
 use infermem::dtype::{DType, bf16};
-use infermem::pool::{BlockSpec, MemoryPool};
+use infermem::pool::MemoryPool;
 
+use crate::blocks::allocate;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::kernels::pack;
-
-/// Adds a block to the pool and takes it. It lives as long as any clone of its buffer.
-pub fn private_block(pool: &mut MemoryPool, num_elements: usize, dtype: DType) -> Result<Buffer> {
-    pool.allocate_private_blocks([BlockSpec::new(num_elements, dtype)])?;
-    Ok(pool.get_private_block(num_elements, dtype)?.payload().clone())
-}
 
 /// A bf16 matrix, packed for the product kernel.
 #[derive(Clone, Debug)]
@@ -48,15 +43,15 @@ impl Weights {
         pool: &mut MemoryPool,
         stream: &Stream,
     ) -> Result<Self> {
-        let Config { hidden_size, vocab_size, .. } = *config;
         let mut loader = Loader { checkpoint, config, pool, stream };
-        let embedding = loader.matrix("model.", &[("embed_tokens", vocab_size)], hidden_size)?;
+        let embedding = loader.vocabulary("model.embed_tokens")?;
         let head = match config.tied_embeddings {
             true => embedding.clone(),
-            false => loader.matrix("", &[("lm_head", vocab_size)], hidden_size)?,
+            false => loader.vocabulary("lm_head")?,
         };
         let layers = (0..config.num_layers).map(|i| loader.layer(i)).collect::<Result<_>>()?;
-        Ok(Self { embedding, layers, norm: loader.norm("model.norm")?, head })
+        let [norm] = loader.upload([loader.norm("model.norm")?])?;
+        Ok(Self { embedding, layers, norm, head })
     }
 
     /// The bytes of weights that a step reads in full, without padding.
@@ -76,50 +71,57 @@ struct Loader<'a> {
 }
 
 impl Loader<'_> {
+    fn vocabulary(&mut self, name: &str) -> Result<Matrix> {
+        let Config { hidden_size, vocab_size, .. } = *self.config;
+        let [packed] = self.upload([self.matrix("", &[(name, vocab_size)], hidden_size)?])?;
+        Ok(Matrix { packed, num_inputs: hidden_size, num_outputs: vocab_size })
+    }
+
     fn layer(&mut self, index: usize) -> Result<Layer> {
         let Config { hidden_size: hidden, mlp_size: mlp, heads, .. } = *self.config;
         let (query, kv) = (heads.query_size(), heads.kv_size());
         let layer = format!("model.layers.{index}");
         let (attention, dense) = (&format!("{layer}.self_attn."), &format!("{layer}.mlp."));
+        let [qkv, attention_out, gate_up, down, attention_norm, mlp_norm] = self.upload([
+            self.matrix(attention, &[("q_proj", query), ("k_proj", kv), ("v_proj", kv)], hidden)?,
+            self.matrix(attention, &[("o_proj", hidden)], query)?,
+            self.matrix(dense, &[("gate_proj", mlp), ("up_proj", mlp)], hidden)?,
+            self.matrix(dense, &[("down_proj", hidden)], mlp)?,
+            self.norm(&format!("{layer}.input_layernorm"))?,
+            self.norm(&format!("{layer}.post_attention_layernorm"))?,
+        ])?;
+        let matrix = |packed, num_inputs, num_outputs| Matrix { packed, num_inputs, num_outputs };
         Ok(Layer {
-            attention_norm: self.norm(&format!("{layer}.input_layernorm"))?,
-            qkv: self.matrix(
-                attention,
-                &[("q_proj", query), ("k_proj", kv), ("v_proj", kv)],
-                hidden,
-            )?,
-            attention_out: self.matrix(attention, &[("o_proj", hidden)], query)?,
-            mlp_norm: self.norm(&format!("{layer}.post_attention_layernorm"))?,
-            gate_up: self.matrix(dense, &[("gate_proj", mlp), ("up_proj", mlp)], hidden)?,
-            down: self.matrix(dense, &[("down_proj", hidden)], mlp)?,
+            attention_norm,
+            qkv: matrix(qkv, hidden, heads.qkv_size()),
+            attention_out: matrix(attention_out, query, hidden),
+            mlp_norm,
+            gate_up: matrix(gate_up, hidden, 2 * mlp),
+            down: matrix(down, mlp, hidden),
         })
     }
 
-    /// Stacks matrices that take the same input, each given by its name and number of outputs.
-    fn matrix(
-        &mut self,
-        prefix: &str,
-        parts: &[(&str, usize)],
-        num_inputs: usize,
-    ) -> Result<Matrix> {
+    /// Stacks and packs matrices that take the same input, each given by its name and outputs.
+    fn matrix(&self, prefix: &str, parts: &[(&str, usize)], inputs: usize) -> Result<Vec<bf16>> {
         let mut rows = Vec::new();
         for &(name, outputs) in parts {
-            let weight =
-                self.checkpoint.weight(&format!("{prefix}{name}"), &[outputs, num_inputs])?;
-            rows.extend(weight.chunks(num_inputs));
+            let weight = self.checkpoint.weight(&format!("{prefix}{name}"), &[outputs, inputs])?;
+            rows.extend(weight.chunks(inputs));
         }
-        let packed = self.upload(bytemuck::cast_slice(&pack(&rows, num_inputs)))?;
-        Ok(Matrix { packed, num_inputs, num_outputs: rows.len() })
+        Ok(pack(&rows, inputs))
     }
 
-    fn norm(&mut self, name: &str) -> Result<Buffer> {
+    fn norm(&self, name: &str) -> Result<Vec<bf16>> {
         let weight = self.checkpoint.weight(name, &[self.config.hidden_size])?;
-        self.upload(&weight.iter().copied().map(bf16::from_le_bytes).collect::<Vec<_>>())
+        Ok(weight.iter().copied().map(bf16::from_le_bytes).collect())
     }
 
-    fn upload(&mut self, values: &[bf16]) -> Result<Buffer> {
-        let buffer = private_block(self.pool, values.len(), DType::BF16)?;
-        self.stream.upload(values, &buffer)?;
-        Ok(buffer)
+    /// Puts tensors one after another in a new block.
+    fn upload<const N: usize>(&mut self, tensors: [Vec<bf16>; N]) -> Result<[Buffer; N]> {
+        let buffers = allocate(self.pool, DType::BF16, tensors.each_ref().map(Vec::len))?;
+        for (values, buffer) in tensors.iter().zip(&buffers) {
+            self.stream.upload(values, buffer)?;
+        }
+        Ok(buffers)
     }
 }

@@ -7,6 +7,7 @@
 
 use std::array;
 
+use infermem::dtype::bf16;
 use ndarray::{ArrayViewMut2, Axis};
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
@@ -17,16 +18,19 @@ const PANEL_WORDS: usize = PANEL_OUTPUTS / 2;
 const TILE_TOKENS: usize = 6;
 /// Tokens in one thread's unit of work.
 const TASK_TOKENS: usize = 16 * TILE_TOKENS;
+/// How far ahead of its use a weight is asked for.
+const PREFETCH_INPUTS: usize = 32;
 
-/// Packs a matrix, given as one row of little-endian bf16 values for each output.
-pub fn pack(rows: &[&[[u8; 2]]], num_inputs: usize) -> Vec<u32> {
-    let mut packed = vec![0; rows.len().div_ceil(PANEL_OUTPUTS) * PANEL_WORDS * num_inputs];
-    let panels = packed.par_chunks_mut(PANEL_WORDS * num_inputs);
+/// Packs a matrix, given as one row of little-endian values for each output. The other functions
+/// take the result as words.
+pub fn pack(rows: &[&[[u8; 2]]], num_inputs: usize) -> Vec<bf16> {
+    let mut packed = vec![bf16::ZERO; rows.len().next_multiple_of(PANEL_OUTPUTS) * num_inputs];
+    let panels = packed.par_chunks_mut(PANEL_OUTPUTS * num_inputs);
     panels.zip(rows.par_chunks(PANEL_OUTPUTS)).for_each(|(panel, rows)| {
         for (output, row) in rows.iter().enumerate() {
-            for (words, &weight) in panel.chunks_exact_mut(PANEL_WORDS).zip(*row) {
-                let bits = u32::from(u16::from_le_bytes(weight));
-                words[output % PANEL_WORDS] |= bits << (output / PANEL_WORDS * 16);
+            let place = output % PANEL_WORDS * 2 + output / PANEL_WORDS;
+            for (weights, &weight) in panel.chunks_exact_mut(PANEL_OUTPUTS).zip(*row) {
+                weights[place] = bf16::from_le_bytes(weight);
             }
         }
     });
@@ -51,7 +55,8 @@ pub fn matmul(x: &[f32], packed: &[u32], out: &mut [f32], num_inputs: usize, add
         .expect("the shape comes from the slice's length");
     let panels = packed.par_chunks(PANEL_WORDS * num_inputs);
     let columns = out.axis_chunks_iter_mut(Axis(1), PANEL_OUTPUTS).into_par_iter();
-    columns.zip(panels).for_each(|(mut out, panel)| {
+    // A product can be over in microseconds, so threads finish together only if they steal singly.
+    columns.zip(panels).with_max_len(1).for_each(|(mut out, panel)| {
         let tasks = out.axis_chunks_iter_mut(Axis(0), TASK_TOKENS).into_par_iter();
         tasks.zip(x.par_chunks(TASK_TOKENS * num_inputs)).for_each(|(out, x)| {
             Arch::new().dispatch(PanelProduct { x, panel, out, add });
@@ -110,6 +115,9 @@ fn tile<S: Simd, const TOKENS: usize, const VECTORS: usize>(
     for first in (0..num_vectors / VECTORS).map(|strip| strip * VECTORS) {
         let mut registers = [[[simd.splat_f32s(0.0); 2]; VECTORS]; TOKENS];
         for input in 0..len {
+            if TOKENS <= 2 {
+                prefetch(panel.as_ptr().wrapping_add(input + PREFETCH_INPUTS));
+            }
             let words = &S::as_simd_u32s(&panel[input]).0[first..first + VECTORS];
             for (vector, &words) in words.iter().enumerate() {
                 let low = simd.wrapping_dyn_shl_u32s(words, simd.splat_u32s(16));
@@ -131,10 +139,20 @@ fn tile<S: Simd, const TOKENS: usize, const VECTORS: usize>(
     }
 }
 
+/// Starts to fetch weights that are used once, so that they displace little from the caches.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn prefetch(words: *const [u32; PANEL_WORDS]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(sse) = pulp::core_arch::x86::Sse::try_new() {
+        for line in [words.cast::<i8>(), words.cast::<i8>().wrapping_add(64)] {
+            sse._mm_prefetch::<{ std::arch::x86_64::_MM_HINT_NTA }>(line);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use infermem::dtype::bf16;
-
     use super::*;
 
     const INPUTS: usize = 19;
@@ -146,6 +164,8 @@ mod tests {
             (0..num_outputs * INPUTS).map(|_| bf16::from_f32(rng.f32() - 0.5)).collect();
         let bytes: Vec<_> = weights.iter().map(|weight| weight.to_le_bytes()).collect();
         let packed = pack(&bytes.chunks(INPUTS).collect::<Vec<_>>(), INPUTS);
+        let packed =
+            packed.chunks(2).map(bytemuck::cast_slice).map(bytemuck::pod_read_unaligned).collect();
         let x = (0..num_tokens * INPUTS).map(|_| rng.f32() - 0.5).collect();
         (x, weights.iter().map(|weight| weight.to_f32()).collect(), packed)
     }

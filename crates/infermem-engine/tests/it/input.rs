@@ -28,7 +28,7 @@ fn with_no_prompts_it_answers_questions_that_share_a_system_prompt() {
     let model = Tiny::with(json!({ "max_position_embeddings": 1024 }));
     let output = model.command("--max-tokens 2").output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
-    assert!(text.contains("> Can I bring my dog?"), "{text}");
+    assert!(text.contains("> Where does the ferry leave from?"), "{text}");
     assert!(text.contains("The cache saved") && !text.contains("saved 0 "), "{text}");
 }
 

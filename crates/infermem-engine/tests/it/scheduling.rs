@@ -71,6 +71,11 @@ fn a_long_prompt_is_prefilled_in_chunks(#[case] chunk: usize, #[case] num_chunks
 }
 
 #[test]
+fn a_context_of_many_blocks_gives_the_reference_tokens() {
+    run(&[tokens(8, 230)], "");
+}
+
+#[test]
 fn a_finished_request_makes_room_for_the_next_at_once() {
     let model = Tiny::new();
     let lines = [(1, 10), (2, 3), (3, 7)]
@@ -97,7 +102,7 @@ fn a_small_pool_preempts_and_recomputes(
 
 #[test]
 fn a_pool_that_just_fits_the_longest_request_finishes_them_all() {
-    let mut rng = fastrand::Rng::with_seed(4);
+    let mut rng = fastrand::Rng::with_seed(5);
     for _ in 0..8 {
         let prompts: Vec<_> = (0..6)
             .map(|_| [tokens(rng.u64(..2), rng.usize(..24)), tokens(rng.u64(..4), rng.usize(1..9))])
