@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use infermem::kv::{self, KvError, KvManager, Prompt, Sequence, Stats};
+use infermem::kv::{self, KvError, KvManager, Prompt, Sequence};
 use serde::Serialize;
 
 use crate::{
@@ -62,7 +62,7 @@ impl Options {
 }
 
 /// Tokens are counted once a request, at its first admission. Rejected requests add none.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Report {
     pub requests: usize,
     pub input_tokens: u64,
@@ -74,14 +74,14 @@ pub struct Report {
     pub ns_per_block: f64,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Misses {
     pub cold: u64,
     pub evicted: u64,
     pub unaligned: u64,
 }
 
-/// Replays `requests` in order, with up to `options.concurrency` in flight.
+/// Replays `requests` in order on a new manager, with up to `options.concurrency` in flight.
 pub fn replay(kv: &mut KvManager, requests: &[Request], options: &Options) -> Result<Report> {
     let mut engine = Engine {
         kv,
@@ -90,7 +90,8 @@ pub fn replay(kv: &mut KvManager, requests: &[Request], options: &Options) -> Re
         waiting: (0..requests.len()).map(|index| Job { index, num_decoded: None }).collect(),
         running: Vec::new(),
         tokens: Vec::new(),
-        report: Report { requests: requests.len(), ..Report::default() },
+        preemptions: 0,
+        rejected: 0,
         prompt_blocks: 0,
         in_manager: Duration::ZERO,
     };
@@ -100,10 +101,21 @@ pub fn replay(kv: &mut KvManager, requests: &[Request], options: &Options) -> Re
         engine.decode()?;
         engine.in_manager += start.elapsed();
     }
-    let Engine { mut report, prompt_blocks, in_manager, .. } = engine;
-    report.hit_rate = report.hit_tokens as f64 / report.input_tokens.max(1) as f64;
-    report.ns_per_block = in_manager.as_nanos() as f64 / prompt_blocks.max(1) as f64;
-    Ok(report)
+    let stats = engine.kv.stats();
+    Ok(Report {
+        requests: requests.len(),
+        input_tokens: stats.prompt_tokens,
+        hit_tokens: stats.hit_tokens,
+        hit_rate: stats.hit_rate(),
+        miss_tokens: Misses {
+            cold: stats.cold_tokens,
+            evicted: stats.evicted_tokens,
+            unaligned: stats.unaligned_tokens,
+        },
+        preemptions: engine.preemptions,
+        rejected: engine.rejected,
+        ns_per_block: engine.in_manager.as_nanos() as f64 / engine.prompt_blocks.max(1) as f64,
+    })
 }
 
 #[derive(Clone, Copy)]
@@ -126,7 +138,8 @@ struct Engine<'a> {
     waiting: VecDeque<Job>,
     running: Vec<Running>,
     tokens: Vec<u32>,
-    report: Report,
+    preemptions: u64,
+    rejected: u64,
     prompt_blocks: usize,
     in_manager: Duration,
 }
@@ -148,7 +161,7 @@ impl Engine<'_> {
         {
             let (request, num_steps) = (&self.requests[job.index], self.num_steps(job.index));
             if request.input_tokens + num_steps > self.kv.num_blocks() * self.kv.block_size() {
-                self.report.rejected += 1;
+                self.rejected += 1;
                 continue;
             }
             let num_decoded = job.num_decoded.unwrap_or(0);
@@ -156,9 +169,10 @@ impl Engine<'_> {
             self.tokens
                 .resize(request.input_tokens + num_decoded, trace::generated_token(job.index));
 
-            let (before, start) = (self.kv.stats(), Instant::now());
+            let start = Instant::now();
             self.kv.advance(request.arrival);
-            let prefilled = prefill(self.kv, &self.tokens)?;
+            let prefilled =
+                prefill(self.kv, Prompt::new(&self.tokens).resumed(job.num_decoded.is_some()))?;
             self.in_manager += start.elapsed();
 
             let Some(sequence) = prefilled else {
@@ -172,7 +186,6 @@ impl Engine<'_> {
             });
             if job.num_decoded.is_none() {
                 self.prompt_blocks += request.input_tokens.div_ceil(self.kv.block_size());
-                self.report.count(before, self.kv.stats());
             }
         }
         Ok(())
@@ -207,29 +220,19 @@ impl Engine<'_> {
             self.kv.release(sequence)?;
             self.waiting
                 .push_front(Job { index, num_decoded: Some(self.num_steps(index) - steps_left) });
-            self.report.preemptions += 1;
+            self.preemptions += 1;
         }
         Ok(())
     }
 }
 
 /// Runs a whole prompt, or gives `None` if there is no room for it now.
-fn prefill(kv: &mut KvManager, tokens: &[u32]) -> Result<Option<Sequence>, KvError> {
-    let sequence = kv.admit(Prompt::new(tokens))?;
-    let new = &tokens[kv.num_committed(&sequence)?..];
+fn prefill(kv: &mut KvManager, prompt: Prompt<'_>) -> Result<Option<Sequence>, KvError> {
+    let sequence = kv.admit(prompt)?;
+    let new = &prompt.tokens()[kv.num_committed(&sequence)?..];
     match kv.reserve(&sequence, new.len()) {
         Err(error) if error.is_retryable() => Ok(kv.release(sequence).map(|()| None)?),
         reserved => reserved.and_then(|()| kv.commit(&sequence, new)).map(|()| Some(sequence)),
-    }
-}
-
-impl Report {
-    fn count(&mut self, before: Stats, after: Stats) {
-        self.input_tokens += after.prompt_tokens - before.prompt_tokens;
-        self.hit_tokens += after.hit_tokens - before.hit_tokens;
-        self.miss_tokens.cold += after.cold_tokens - before.cold_tokens;
-        self.miss_tokens.evicted += after.evicted_tokens - before.evicted_tokens;
-        self.miss_tokens.unaligned += after.unaligned_tokens - before.unaligned_tokens;
     }
 }
 

@@ -64,6 +64,17 @@ pub enum KvError {
         /// Blocks in the pool.
         num_blocks: usize,
     },
+    /// Not like this: the reservation would not fit even with the pool to itself, though the
+    /// sequence may. A window needs fewer blocks for smaller steps; failing that, release the
+    /// sequence and admit it again.
+    #[error("the step needs {needed_blocks} blocks at once, but the whole pool has {num_blocks}")]
+    #[non_exhaustive]
+    StepTooLarge {
+        /// Blocks that the sequence would hold during the step.
+        needed_blocks: usize,
+        /// Blocks in the pool.
+        num_blocks: usize,
+    },
     /// The sequence would pass [`MAX_SEQUENCE_TOKENS`](crate::MAX_SEQUENCE_TOKENS).
     #[error("{num_tokens} tokens is past the limit of {}", crate::MAX_SEQUENCE_TOKENS)]
     #[non_exhaustive]

@@ -35,6 +35,7 @@ pub struct Metadata<'a> {
     slot_mapping: Option<&'a mut [i64]>,
     positions: Option<&'a mut [i64]>,
     context_lens: Option<&'a mut [i32]>,
+    has_initial_state: Option<&'a mut [u8]>,
     cu_seqlens_q: Option<&'a mut [i32]>,
     cu_seqlens_k: Option<&'a mut [i32]>,
     indptr: Option<&'a mut [i32]>,
@@ -114,6 +115,12 @@ impl<'a> Metadata<'a> {
         Self { context_lens: Some(out), ..self }
     }
 
+    /// For each sequence, 1 if it has tokens before this step and otherwise 0, as is padding. At 0,
+    /// a recurrent kernel must start from zeros: its block holds another sequence's stale state.
+    pub fn has_initial_state(self, out: &'a mut [u8]) -> Self {
+        Self { has_initial_state: Some(out), ..self }
+    }
+
     /// 0, then the running total of tokens in this step. Padding repeats the total. This is also
     /// FlashInfer's `qo_indptr`.
     pub fn cu_seqlens_q(self, out: &'a mut [i32]) -> Self {
@@ -171,6 +178,7 @@ impl<'a> Metadata<'a> {
             ("slot_mapping", len(&self.slot_mapping), num_tokens),
             ("positions", len(&self.positions), num_tokens),
             ("context_lens", len(&self.context_lens), num_rows),
+            ("has_initial_state", len(&self.has_initial_state), num_rows),
             ("cu_seqlens_q", len(&self.cu_seqlens_q), num_rows + 1),
             ("cu_seqlens_k", len(&self.cu_seqlens_k), num_rows + 1),
             ("indptr", len(&self.indptr), num_rows + 1),
@@ -209,6 +217,9 @@ impl<'a> Metadata<'a> {
                     .zip(row.start..)
                     .for_each(|(out, at)| *out = at.into());
             }
+            if let Some(out) = &mut self.has_initial_state {
+                out[num_rows] = (row.start > 0).into();
+            }
             set(&mut self.context_lens, num_rows, row.end as usize);
             set(&mut self.cu_seqlens_q, num_rows, num_tokens);
             set(&mut self.cu_seqlens_k, num_rows, num_context);
@@ -232,6 +243,7 @@ impl<'a> Metadata<'a> {
         }
         pad(&mut self.slot_mapping, num_tokens, Self::PADDING_SLOT);
         pad(&mut self.positions, num_tokens, 0);
+        pad(&mut self.has_initial_state, num_rows, 0);
         pad(&mut self.context_lens, num_rows, 0);
         pad(&mut self.cu_seqlens_q, num_rows, num_tokens as i32);
         pad(&mut self.cu_seqlens_k, num_rows, num_context as i32);

@@ -21,12 +21,13 @@ pub struct Prompt<'a> {
     adapter: Option<&'a Adapter>,
     salt: Option<&'a [u8]>,
     media: &'a [Media],
+    pub(crate) is_resumed: bool,
 }
 
 impl<'a> Prompt<'a> {
     /// A prompt of these token ids, with no keys.
     pub fn new(tokens: &'a [u32]) -> Self {
-        Self { tokens, adapter: None, salt: None, media: &[] }
+        Self { tokens, adapter: None, salt: None, media: &[], is_resumed: false }
     }
 
     /// The adapter (such as a LoRA) that the request runs under.
@@ -41,8 +42,16 @@ impl<'a> Prompt<'a> {
     }
 
     /// The spans whose tokens are placeholders for an image, a sound or an embedding.
+    ///
+    /// Media has a key only if it is listed here, so a sequence that gains more must be admitted anew.
     pub fn media(self, media: &'a [Media]) -> Self {
         Self { media, ..self }
+    }
+
+    /// Marks a preempted request that is admitted again. The [statistics](crate::Stats) leave it
+    /// out, since finding its own blocks is no saving.
+    pub fn resumed(self, is_resumed: bool) -> Self {
+        Self { is_resumed, ..self }
     }
 
     /// The token ids.
@@ -62,7 +71,7 @@ impl<'a> Prompt<'a> {
         let mut keys = Vec::new();
         if self.adapter.is_some() || self.salt.is_some() {
             let (adapter, salt) = (self.adapter.cloned(), self.salt.map(Arc::from));
-            keys.push((0, BlockKeys { adapter, salt, media: Vec::new() }));
+            keys.push((0, BlockKeys { adapter, salt, media: Vec::new(), nonce: 0 }));
         }
         let mut media: Vec<&Media> = self.media.iter().collect();
         media.sort_by_key(|&media| (media.span.start, media.span.end, &media.digest));
@@ -76,7 +85,7 @@ impl<'a> Prompt<'a> {
                 Some((last, keys)) if *last == position => keys.media.push(media.clone()),
                 _ => {
                     let media = vec![media.clone()];
-                    keys.push((position, BlockKeys { adapter: None, salt: None, media }));
+                    keys.push((position, BlockKeys { adapter: None, salt: None, media, nonce: 0 }));
                 }
             }
         }
@@ -141,6 +150,8 @@ pub struct BlockKeys {
     adapter: Option<Adapter>,
     salt: Option<Arc<[u8]>>,
     media: Vec<Media>,
+    /// If not 0, this makes the block and all after it unlike any other.
+    nonce: u64,
 }
 
 impl BlockKeys {
@@ -165,6 +176,29 @@ impl BlockKeys {
 pub(crate) struct Keys(Vec<(u32, Arc<BlockKeys>)>);
 
 impl Keys {
+    pub(crate) fn is_private(&self) -> bool {
+        self.0.iter().any(|(_, keys)| keys.nonce != 0)
+    }
+
+    /// Whether a media span ends after `num_tokens`, or may.
+    pub(crate) fn has_media_after(&self, num_tokens: usize) -> bool {
+        self.is_private()
+            || self
+                .0
+                .iter()
+                .flat_map(|(_, keys)| &keys.media)
+                .any(|media| media.span.end > num_tokens)
+    }
+
+    /// Keeps the blocks from `position` on from being shared with any other sequence.
+    pub(crate) fn make_private(&mut self, position: u32, nonce: u64) {
+        self.0.retain(|(at, _)| *at < position);
+        self.0.push((
+            position,
+            Arc::new(BlockKeys { adapter: None, salt: None, media: Vec::new(), nonce }),
+        ));
+    }
+
     /// The keys at `position`, and how many blocks there are from it to the next that has any.
     #[inline]
     pub(crate) fn at(&self, position: u32) -> (Option<&Arc<BlockKeys>>, u32) {

@@ -25,7 +25,7 @@ pub struct Sequence {
 #[derive(Debug)]
 #[must_use = "a prefix stays pinned until it is unpinned"]
 pub struct PinnedPrefix {
-    pub(crate) sequence: Sequence,
+    pub(crate) sequences: [Sequence; 2],
     pub(crate) num_tokens: usize,
 }
 
@@ -99,6 +99,7 @@ pub(crate) struct State {
     pub(crate) lender: Option<NodeId>,
     pub(crate) keys: Keys,
     pub(crate) visit: Visit,
+    pub(crate) is_resumed: bool,
     pub(crate) hit_tokens: u32,
     /// The blocks of the prompt that were indexed at admission, served or not.
     pub(crate) matched_blocks: u32,
@@ -134,6 +135,7 @@ impl State {
             lender: None,
             keys: Keys::default(),
             visit: Visit::default(),
+            is_resumed: false,
             hit_tokens: 0,
             matched_blocks: 0,
             num_drafts: 0,

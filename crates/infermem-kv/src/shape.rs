@@ -1,6 +1,6 @@
 //! The fixed shape of a pool: its size, its block size and its layer groups.
 
-use crate::ConfigError;
+use crate::{ConfigError, KvError};
 
 /// The most blocks that a pool may have.
 pub const MAX_BLOCKS: usize = 1 << 26;
@@ -26,6 +26,9 @@ pub enum Group {
     },
     /// A fixed-size state that each step updates in place, as in Mamba. It takes one block, and
     /// a prefix can be reused only up to a checkpoint, which is a copy of that block.
+    ///
+    /// A new state's block holds stale bytes: kernels must go by
+    /// [`has_initial_state`](crate::Metadata::has_initial_state).
     Recurrent {
         /// A step that starts at a multiple of this takes a checkpoint first. It must be a
         /// multiple of the block size. See also
@@ -108,11 +111,19 @@ impl Shape {
     /// The blocks that a sequence holds at once while it computes the positions `start..end`.
     pub(crate) fn footprint(&self, start: u32, end: u32) -> usize {
         let of_group = |&group: &Group| match group {
-            // The state, and the checkpoint that it is copied from.
-            Group::Recurrent { .. } => 2,
+            Group::Recurrent { .. } => 1,
             _ => (end - self.first_needed(group, start)) as usize,
         };
         self.groups.iter().map(of_group).sum()
+    }
+
+    /// The least that a sequence of `end` blocks must hold at once, unless the pool is smaller.
+    pub(crate) fn check_fits(&self, end: u32) -> Result<usize, KvError> {
+        let (needed_blocks, num_blocks) = (self.footprint(end - 1, end), self.num_blocks as usize);
+        if needed_blocks > num_blocks {
+            return Err(KvError::NeverFits { needed_blocks, num_blocks });
+        }
+        Ok(needed_blocks)
     }
 
     /// The intervals at which recurrent groups take checkpoints.

@@ -122,7 +122,8 @@ impl EvictionPolicy for Lru {
 /// What the engine knows about a sequence's future, given to
 /// [`release_with`](crate::KvManager::release_with).
 ///
-/// A prefix that several sequences used gets the highest priority and the latest expiry of any.
+/// A prefix that several sequences used stays until the last of their terms expires, at the highest
+/// priority that has not.
 ///
 /// ```
 /// use std::time::Duration;
@@ -145,7 +146,8 @@ impl Retention {
         Self::default()
     }
 
-    /// Blocks of a lower priority are all evicted first.
+    /// Blocks of a lower priority are all evicted first, however old these get. So give a raised
+    /// priority a time to live, unless it is meant to last.
     pub fn priority(self, priority: i8) -> Self {
         Self { priority, ..self }
     }
@@ -156,8 +158,8 @@ impl Retention {
         Self { time_to_live: Some(time_to_live), ..self }
     }
 
-    /// The conversation is over. Its blocks, back to where it parted from any other, are evicted
-    /// before all else.
+    /// The conversation is over. Its blocks, back to where it parted from any other or to a raised
+    /// priority, are evicted before all else.
     pub fn will_not_return(self) -> Self {
         Self { will_not_return: true, ..self }
     }

@@ -72,17 +72,19 @@ impl LeafQueue {
                 places.resize(node.index() + 1, 0);
             }
         }
-        let queued =
-            Queued { class: standing.mark.class, expires: standing.expires_micros < u64::MAX };
+        let queued = Queued {
+            class: standing.mark.class,
+            expires: standing.highest.expires_micros < u64::MAX,
+        };
         if self.classes.len() <= usize::from(queued.class) {
             self.classes.resize_with(usize::from(queued.class) + 1, Class::default);
         }
         let class = &mut self.classes[usize::from(queued.class)];
-        let key = u64::from(standing.level) << TICK_BITS | standing.tick;
+        let key = u64::from(standing.highest.level) << TICK_BITS | standing.tick;
         class.oldest.insert(key, node, &mut self.oldest_places);
         class.youngest.insert(key ^ TICK_MASK, node, &mut self.youngest_places);
         if queued.expires {
-            self.expiring.insert(standing.expires_micros, node, &mut self.expiring_places);
+            self.expiring.insert(standing.highest.expires_micros, node, &mut self.expiring_places);
         }
         self.queued[node.index()] = Some(queued);
         self.victim = None;
@@ -131,7 +133,12 @@ impl LeafQueue {
                 let standing = &tree[node].standing;
                 let age =
                     Duration::from_micros(now_micros.saturating_sub(standing.released_micros));
-                (standing.level, policy.value(standing.mark.class, age), standing.tick, node)
+                (
+                    standing.highest.level,
+                    policy.value(standing.mark.class, age),
+                    standing.tick,
+                    node,
+                )
             });
             let least =
                 ranked.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)).then(a.2.cmp(&b.2)));

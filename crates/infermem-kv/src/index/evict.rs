@@ -59,17 +59,19 @@ impl Index {
     fn shrink(&mut self, mut id: NodeId, wanted: usize) {
         let rank = |index: &Self, id| {
             let standing = &index.tree[id].standing;
-            (standing.tick, standing.mark.class, standing.level)
+            (standing.tick, standing.mark.class, standing.highest.level)
         };
         let victim_rank = rank(self, id);
         let now = usage::micros(self.now);
         while self.tree[id].is_idle_leaf() {
+            if self.tree[id].standing.highest.has_expired(now) {
+                self.leaves.remove(id);
+                self.tree[id].standing.lapse(now);
+            }
             let run = &self.tree[id];
             let (parent, start, end) = (run.parent, run.start, run.end);
             let missing = wanted.saturating_sub(self.blocks.free.len());
-            let new_end = if run.standing.expires_micros <= now
-                && run.standing.expires_micros < u64::MAX
-            {
+            let new_end = if run.standing.highest.has_expired(now) {
                 start
             } else {
                 self.end_after_freeing(id, if rank(self, id) == victim_rank { missing } else { 0 })

@@ -82,11 +82,7 @@ impl Index {
         let mut node = last;
         if !continues {
             self.tree[last].standing.is_junction |= self.tree[last].num_children > 0;
-            node = self.tree.start_run(
-                last,
-                keys.cloned(),
-                Standing { num_uses, ..Standing::default() },
-            );
+            node = self.tree.start_run(last, keys.cloned(), Standing::new(num_uses));
             // The caller's hold on `last` becomes the new run's.
             self.tree[node].holds = 1;
         }

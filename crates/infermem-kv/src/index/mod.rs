@@ -71,6 +71,12 @@ impl Index {
         self.blocks.free.len() + self.num_idle()
     }
 
+    /// A number greater than any before it, and than 0.
+    pub(crate) fn next_tick(&mut self) -> u64 {
+        self.tick += 1;
+        self.tick
+    }
+
     /// Keeps `id` and everything before it from being evicted.
     ///
     /// A held run counts as one hold on its parent, so the walk stops at the first that is held.

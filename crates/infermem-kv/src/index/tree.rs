@@ -299,8 +299,9 @@ impl Tree {
         self.unlink(id);
         let keys = self[id].keys.take();
         let Node { parent, start, holds, standing, .. } = self[id];
-        let head = self.allocate(parent, start, keys, Standing { is_junction: false, ..standing });
+        let head = self.allocate(parent, start, keys, standing);
         self[head].end = position;
+        self[head].standing.is_junction = false;
         self[head].holds = holds.min(1);
 
         fn copy<T: Copy>(arena: &mut [T], from: Range<usize>, to: Range<usize>) {
@@ -397,6 +398,12 @@ impl Tree {
             return 0;
         }
         self.hasher.hash_one((parent.0, block, keys))
+    }
+
+    /// Gives an empty tree the short runs that large blocks would.
+    #[cfg(test)]
+    pub(crate) fn limit_runs(&mut self, run_blocks: usize) {
+        self.run_blocks = run_blocks;
     }
 
     /// Every run but the root.

@@ -1,9 +1,31 @@
 //! How runs have been used, and what that earns them.
 
-use std::time::Duration;
+use std::{cmp, time::Duration};
 
 use super::{Index, NodeId, history::Legacy};
 use crate::{EvictionPolicy, Mark, Released, Retention};
+
+/// What one release asked for.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Terms {
+    /// Lower levels are evicted first. Zero is below every [`Retention::priority`].
+    pub(crate) level: u16,
+    /// [`u64::MAX`] is never.
+    pub(crate) expires_micros: u64,
+}
+
+impl Terms {
+    fn new(retention: Retention, now_micros: u64) -> Self {
+        let expires_micros =
+            retention.time_to_live.map_or(u64::MAX, |ttl| now_micros.saturating_add(micros(ttl)));
+        Self { level: (i16::from(retention.priority) + 129) as u16, expires_micros }
+    }
+
+    #[inline]
+    pub(crate) fn has_expired(self, now_micros: u64) -> bool {
+        self.expires_micros <= now_micros
+    }
+}
 
 /// A run's claim to stay cached. Both halves of a split run inherit it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -11,13 +33,13 @@ pub(crate) struct Standing {
     /// When it was last released, in microseconds and in [`Index::tick`]s.
     pub(crate) released_micros: u64,
     pub(crate) tick: u64,
-    /// When it is dropped. Zero until a release claims it, so an unclaimed run goes once unheld.
-    pub(crate) expires_micros: u64,
+    /// Of all its claims, the one with the highest level, which holds until it expires, and the one
+    /// that expires last. Both start out expired, so an unclaimed run goes once it is unheld.
+    pub(crate) highest: Terms,
+    longest: Terms,
     pub(crate) mark: Mark,
     /// Sequences that have used it, counting those before an eviction that history recalls.
     pub(crate) num_uses: u32,
-    /// Lower levels are evicted first. Zero is below every [`Retention::priority`].
-    pub(crate) level: u16,
     /// Whether the policy waits to hear what becomes of `mark`.
     pub(crate) awaited: bool,
     /// Whether sequences have gone different ways from its end.
@@ -25,6 +47,24 @@ pub(crate) struct Standing {
 }
 
 impl Standing {
+    pub(super) fn new(num_uses: u32) -> Self {
+        Self { num_uses, ..Self::default() }
+    }
+
+    /// Falls back on the longest claim if the highest has expired.
+    #[inline]
+    pub(super) fn lapse(&mut self, now_micros: u64) {
+        if self.highest.has_expired(now_micros) {
+            self.highest = self.longest;
+        }
+    }
+
+    fn grant(&mut self, terms: Terms, now_micros: u64) {
+        self.longest = cmp::max_by_key(self.longest, terms, |t| (t.expires_micros, t.level));
+        self.lapse(now_micros);
+        self.highest = cmp::max_by_key(self.highest, terms, |t| (t.level, t.expires_micros));
+    }
+
     #[inline]
     pub(super) fn legacy(&self) -> Legacy {
         Legacy { awaited: self.awaited.then_some(self.mark), num_uses: self.num_uses }
@@ -44,8 +84,9 @@ pub(crate) struct Visit {
     pub(crate) started: Duration,
 }
 
+/// Stops short of the value that means never.
 pub(crate) fn micros(time: Duration) -> u64 {
-    time.as_secs().saturating_mul(1_000_000).saturating_add(time.subsec_micros().into())
+    time.as_micros().min(u128::from(u64::MAX - 1)) as u64
 }
 
 /// Tells `policy` about blocks whose fate it will never learn.
@@ -94,11 +135,9 @@ impl Index {
         num_tokens: u32,
         retention: Retention,
     ) {
-        self.tick += 1;
+        let tick = self.next_tick();
         let (now, block_size) = (micros(self.now), self.shape.block_size);
-        let expires =
-            retention.time_to_live.map_or(u64::MAX, |ttl| now.saturating_add(micros(ttl)));
-        let level = (i16::from(retention.priority) + 129) as u16;
+        let (terms, usual) = (Terms::new(retention, now), Terms::new(Retention::new(), now));
         let prompt_blocks = visit.prompt_tokens / block_size;
         let mut is_last_use = retention.will_not_return;
 
@@ -128,10 +167,14 @@ impl Index {
                 forget(&mut *self.policy)(node.standing.legacy(), node.len() as u32);
                 let shared = node.num_children > u32::from(id != last) || node.holds > 1;
                 let standing = &mut node.standing;
-                is_last_use &= !shared && !standing.is_junction;
-                standing.level = if is_last_use { 0 } else { standing.level.max(level) };
-                standing.expires_micros = standing.expires_micros.max(expires);
-                (standing.released_micros, standing.tick) = (now, self.tick);
+                standing.lapse(now);
+                is_last_use &=
+                    !shared && !standing.is_junction && standing.highest.level <= usual.level;
+                standing.grant(terms, now);
+                if is_last_use {
+                    (standing.highest.level, standing.longest.level) = (0, 0);
+                }
+                (standing.released_micros, standing.tick) = (now, tick);
                 (standing.mark, standing.awaited) = (mark, true);
                 id = node.parent;
             }

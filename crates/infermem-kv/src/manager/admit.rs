@@ -19,14 +19,17 @@ impl KvManager {
     /// the whole prompt, since the last token must be computed to get logits. Nothing is allocated
     /// or evicted yet, so the only lack of room that this reports is [`KvError::NeverFits`].
     pub fn admit(&mut self, prompt: Prompt<'_>) -> Result<Sequence, KvError> {
-        let (shape, tokens) = (&self.index.shape, prompt.tokens());
-        let keys = prompt.keys(shape.block_size)?;
-        let end = (tokens.len() as u32).div_ceil(shape.block_size);
-        let (needed_blocks, num_blocks) = (shape.footprint(end - 1, end), self.num_blocks());
-        if needed_blocks > num_blocks {
-            return Err(KvError::NeverFits { needed_blocks, num_blocks });
-        }
-        Ok(self.open(&tokens[..tokens.len() - 1], tokens.len(), keys))
+        let keys = prompt.keys(self.index.shape.block_size)?;
+        Ok(self.open(prompt, self.reusable(prompt.tokens())?, keys))
+    }
+
+    /// The tokens of a prompt that may come from the cache, unless it can never fit.
+    fn reusable<'a>(&self, tokens: &'a [u32]) -> Result<&'a [u32], KvError> {
+        let shape = &self.index.shape;
+        let needed_blocks = shape.check_fits((tokens.len() as u32).div_ceil(shape.block_size))?;
+        // To start from checkpoints, there must be room for them beside their copies.
+        let has_room = needed_blocks + shape.num_recurrent <= self.num_blocks();
+        Ok(if has_room { &tokens[..tokens.len() - 1] } else { &[] })
     }
 
     /// Repeats the lookup for a sequence that has not reserved anything yet, and tells how many
@@ -36,7 +39,11 @@ impl KvManager {
     /// once it has committed the common prefix.
     pub fn refresh(&mut self, sequence: &Sequence, prompt: Prompt<'_>) -> Result<usize, KvError> {
         let state = self.sequences.get(sequence)?;
-        if state.phase != Phase::Waiting || state.num_uncommitted() > 0 {
+        if state.phase != Phase::Waiting
+            || state.writable > 0
+            || state.num_uncommitted() > 0
+            || state.copies_before.is_some()
+        {
             return Err(KvError::AlreadyStarted);
         }
         let other = self.admit(prompt)?;
@@ -45,34 +52,41 @@ impl KvManager {
         self.num_committed(sequence)
     }
 
-    /// How many tokens [`admit`](Self::admit) would find cached. This changes nothing, so a
-    /// scheduler or a router can ask about any number of requests.
+    /// How many tokens [`admit`](Self::admit) would find cached, or why it would refuse. This changes
+    /// nothing, so a scheduler or a router can ask about any number of requests.
     pub fn probe(&self, prompt: Prompt<'_>) -> Result<usize, KvError> {
-        let (keys, tokens) = (prompt.keys(self.index.shape.block_size)?, prompt.tokens());
-        Ok(self.index.lookup(&tokens[..tokens.len() - 1], &keys).hit as usize * self.block_size())
+        let keys = prompt.keys(self.index.shape.block_size)?;
+        let found = self.index.lookup(self.reusable(prompt.tokens())?, &keys);
+        Ok(found.hit as usize * self.block_size())
     }
 
     /// Keeps whatever is now cached of `prompt` from being evicted or expiring.
     pub fn pin(&mut self, prompt: Prompt<'_>) -> Result<PinnedPrefix, KvError> {
         let keys = prompt.keys(self.index.shape.block_size)?;
-        let sequence = self.open(prompt.tokens(), prompt.tokens().len(), keys);
+        // The prompt itself stops a token short of a longer one, and so may need an earlier window
+        // or checkpoint.
+        let len = prompt.tokens().len();
+        let sequences =
+            [len, len - 1].map(|len| self.open(prompt, &prompt.tokens()[..len], keys.clone()));
         self.num_pins += 1;
-        Ok(PinnedPrefix { num_tokens: self.num_committed(&sequence)?, sequence })
+        Ok(PinnedPrefix { num_tokens: self.num_committed(&sequences[0])?, sequences })
     }
 
     /// Lets a pinned prefix be evicted again.
     pub fn unpin(&mut self, pinned: PinnedPrefix) -> Result<(), Foreign<PinnedPrefix>> {
-        if self.sequences.get(&pinned.sequence).is_err() {
+        if self.sequences.get(&pinned.sequences[0]).is_err() {
             return Err(Foreign(pinned));
         }
         self.num_pins -= 1;
-        self.close(pinned.sequence, Retention::new());
+        for sequence in pinned.sequences {
+            self.close(sequence, Retention::new());
+        }
         Ok(())
     }
 
-    /// Makes a sequence that holds the cached prefix of `tokens`.
-    fn open(&mut self, tokens: &[u32], prompt_tokens: usize, keys: Keys) -> Sequence {
-        let index = &mut self.index;
+    /// Makes a sequence for `prompt` that holds what is cached of its first `tokens`.
+    fn open(&mut self, prompt: Prompt<'_>, tokens: &[u32], keys: Keys) -> Sequence {
+        let (index, prompt_tokens) = (&mut self.index, prompt.tokens().len());
         let found = index.lookup(tokens, &keys);
         let sequence = self.sequences.insert();
         let state = &mut self.sequences.states[sequence.slot as usize];
@@ -81,6 +95,7 @@ impl KvManager {
         last.standing.is_junction |= last.num_children > 0;
 
         state.rest_at(found.hit * index.shape.block_size);
+        state.is_resumed = prompt.is_resumed;
         state.visit = Visit { prompt_tokens: prompt_tokens as u32, ..Visit::default() };
         (state.hit_tokens, state.matched_blocks, state.keys) =
             (state.committed, found.matched, keys);

@@ -76,8 +76,8 @@ impl KvManagerBuilder {
         Self { events, ..self }
     }
 
-    /// About how many evicted tokens to remember, at 7 bytes a block, so as to tell evicted
-    /// prefixes from cold ones and to let the policy learn from them.
+    /// About how many evicted tokens to remember, so as to tell evicted prefixes from cold ones
+    /// and to let the policy learn from them. Each 16 blocks or 256 tokens take about 100 bytes.
     ///
     /// The default is 32 times the pool, up to 28 million tokens or the size of the pool,
     /// whichever is more. The limit is [`MAX_BLOCKS`](crate::MAX_BLOCKS) blocks.

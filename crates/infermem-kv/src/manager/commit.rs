@@ -176,7 +176,7 @@ pub(super) fn settle_drafts(state: &mut State, index: &mut Index) {
     if num_drafts == 0 {
         return;
     }
-    let accepted = num_drafts - state.num_uncommitted();
+    let accepted = num_drafts.saturating_sub(state.num_uncommitted());
     for (group, table) in index.shape.groups.iter().zip(&mut state.tables) {
         if group.is_recurrent() {
             table.blocks.swap(0, accepted);
@@ -191,6 +191,9 @@ pub(super) fn count_prompt(state: &mut State, block_size: u32, stats: &mut Stats
         return;
     }
     state.phase = Phase::Decode;
+    if state.is_resumed {
+        return;
+    }
     let total = state.visit.prompt_tokens.min(state.committed);
     let servable = (state.visit.prompt_tokens - 1) / block_size * block_size;
     let servable = servable.min(total);
@@ -200,7 +203,7 @@ pub(super) fn count_prompt(state: &mut State, block_size: u32, stats: &mut Stats
     let indexed = (state.matched_blocks * block_size).min(servable - evicted);
     let outside_window = indexed.saturating_sub(hit);
     let explained = hit + evicted + outside_window;
-    let unaligned = if explained >= servable { total - explained } else { 0 };
+    let unaligned = if explained >= servable.max(1) { total - explained } else { 0 };
 
     stats.prompt_tokens += u64::from(total);
     stats.hit_tokens += u64::from(hit);

@@ -21,10 +21,14 @@ impl KvManager {
         child.rest_at(parent.committed);
         child.tail.extend_from_slice(&parent.tail);
         child.keys.clone_from(&parent.keys);
+        if child.keys.is_private() {
+            child.keys.make_private(index.tree[parent.last].end, index.next_tick());
+        }
         // The prompt is counted once, by the parent.
         child.phase = if parent.phase == Phase::Waiting { Phase::Waiting } else { Phase::Decode };
         (child.visit, child.copies_before) = (parent.visit, parent.copies_before);
         (child.hit_tokens, child.matched_blocks) = (parent.hit_tokens, parent.matched_blocks);
+        child.is_resumed = parent.is_resumed;
         (child.last, child.lender) = (parent.last, parent.lender);
         index.hold(child.last);
         child.lender.inspect(|&lender| index.hold(lender));

@@ -120,13 +120,15 @@ impl KvManager {
     pub fn reset(&mut self) -> Result<(), KvError> {
         if self.sequences.len() > 0 {
             let num_pins = self.num_pins;
-            return Err(KvError::InUse {
-                num_sequences: self.sequences.len() - num_pins,
-                num_pins,
-            });
+            return Err(KvError::InUse { num_sequences: self.num_sequences(), num_pins });
         }
         self.index.clear();
         Ok(())
+    }
+
+    /// The engine's sequences, without the two that make up each pin.
+    fn num_sequences(&self) -> usize {
+        self.sequences.len() - 2 * self.num_pins
     }
 }
 
@@ -136,7 +138,7 @@ impl fmt::Debug for KvManager {
             .field("block_size", &self.block_size())
             .field("groups", &self.groups())
             .field("blocks", &self.block_counts())
-            .field("num_sequences", &(self.sequences.len() - self.num_pins))
+            .field("num_sequences", &self.num_sequences())
             .field("num_pins", &self.num_pins)
             .finish_non_exhaustive()
     }

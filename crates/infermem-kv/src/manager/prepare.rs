@@ -96,7 +96,7 @@ impl KvManager {
     }
 
     /// Hands out the pending copies, for engines that build their own metadata and so never call
-    /// [`prepare`](Self::prepare). They must run before the next step.
+    /// [`prepare`](Self::prepare). Call it for every step, and run them before the step.
     #[must_use = "the next step reads wrong bytes unless these are copied"]
     pub fn take_copies(&mut self) -> &[BlockCopy] {
         self.copy_round += 1;

@@ -67,6 +67,7 @@ impl KvManager {
 
     /// As [`reserve`](Self::reserve), for speculative decoding.
     pub fn reserve_with(&mut self, sequence: &Sequence, slots: Slots) -> Result<(), KvError> {
+        let is_alone = self.sequences.len() == 1;
         let (state, index) = (self.sequences.get_mut(sequence)?, &mut self.index);
         let num_slots = slots.certain.saturating_add(slots.drafts);
         let num_tokens =
@@ -84,7 +85,7 @@ impl KvManager {
         let end = (num_tokens as u32).div_ceil(index.shape.block_size);
         let needed_blocks = count_new_blocks(state, index, end, slots.drafts);
         if needed_blocks > index.num_available() {
-            return Err(refusal(state, index, end, slots.drafts, needed_blocks));
+            return Err(refusal(state, index, is_alone, end, slots.drafts, needed_blocks));
         }
 
         // A checkpoint is a luxury: it is skipped rather than refuse the step.
@@ -184,7 +185,9 @@ fn take_blocks(
     num_drafts: usize,
     checkpoint: bool,
 ) -> bool {
-    let (blocks, mut waits_for_copies) = (&mut index.blocks, false);
+    // A recurrent step always counts as waiting, so that `truncate` can tell one that was never
+    // handed out, and has left the state as it was.
+    let (blocks, mut waits_for_copies) = (&mut index.blocks, index.shape.num_recurrent > 0);
     for (group_index, &group) in index.shape.groups.iter().enumerate() {
         let continued =
             block_to_continue(state, group, &state.tables[group_index], index.shape.block_size);
@@ -200,7 +203,6 @@ fn take_blocks(
                     group: group_index,
                     block,
                 });
-                waits_for_copies = true;
             }
             waits_for_copies |= blocks.copies.involves(*block);
         }
@@ -209,21 +211,30 @@ fn take_blocks(
     waits_for_copies
 }
 
+/// Says why a reservation up to `end` blocks does not fit.
 #[cold]
 fn refusal(
     state: &State,
     index: &Index,
+    is_alone: bool,
     end: u32,
     num_drafts: usize,
     needed_blocks: usize,
 ) -> KvError {
-    let shape = &index.shape;
-    // Steps under way will move the windows on before this one has to fit.
-    let alone =
-        shape.footprint(state.reserved / shape.block_size, end) + shape.num_recurrent * num_drafts;
-    if alone > shape.num_blocks as usize {
-        KvError::NeverFits { needed_blocks: alone, num_blocks: shape.num_blocks as usize }
+    let (shape, available_blocks) = (&index.shape, index.num_available());
+    let num_blocks = shape.num_blocks as usize;
+    if let Err(never_fits) = shape.check_fits(end) {
+        return never_fits;
+    }
+    let at_once = if is_alone && state.num_uncommitted() == 0 {
+        num_blocks - available_blocks + needed_blocks
     } else {
-        KvError::OutOfBlocks { needed_blocks, available_blocks: index.num_available() }
+        // Steps under way will move the windows on before this one has to fit.
+        shape.footprint(state.reserved / shape.block_size, end) + shape.num_recurrent * num_drafts
+    };
+    if at_once > num_blocks {
+        KvError::StepTooLarge { needed_blocks: at_once, num_blocks }
+    } else {
+        KvError::OutOfBlocks { needed_blocks, available_blocks }
     }
 }

@@ -1,12 +1,17 @@
 //! Taking tokens back.
 
 use super::{KvManager, admit, commit, release};
-use crate::{Group, KvError, Sequence, index::Index, sequence::State};
+use crate::{
+    Group, KvError, Sequence,
+    index::Index,
+    sequence::{CopyFence, State},
+};
 
 impl KvManager {
     /// Gives back the slots that were reserved but not committed, such as rejected drafts.
     ///
-    /// A recurrent state can be rolled back only over [drafts](crate::Slots::drafts).
+    /// A recurrent state can be rolled back only over [drafts](crate::Slots::drafts), or before the
+    /// next [`prepare`](Self::prepare).
     pub fn rollback(&mut self, sequence: &Sequence) -> Result<(), KvError> {
         self.truncate(sequence, self.num_committed(sequence)?)
     }
@@ -16,23 +21,32 @@ impl KvManager {
     ///
     /// With full attention any length will do. A window needs its earlier blocks to be still
     /// cached, and a recurrent state needs a checkpoint; failing that, the error gives the nearest
-    /// length that works.
+    /// length that works. After a cut before the end of a media span, the sequence's new blocks are
+    /// its own.
     pub fn truncate(&mut self, sequence: &Sequence, num_tokens: usize) -> Result<(), KvError> {
         let (state, index) = (self.sequences.get_mut(sequence)?, &mut self.index);
-        let possible =
-            longest_possible(state, index, num_tokens.min(state.committed as usize) as u32);
+        let possible = longest_possible(
+            state,
+            index,
+            self.copy_round,
+            num_tokens.min(state.committed as usize) as u32,
+        );
         if possible as usize != num_tokens {
             return Err(KvError::CannotTruncate { num_tokens, possible_tokens: possible as usize });
         }
 
         let block_size = index.shape.block_size;
         let (end, in_tail) = (possible / block_size, (possible % block_size) as usize);
-        let keeps_states = has_state_after(state, index, possible);
+        let keeps_states = has_state_after(state, index, self.copy_round, possible);
         if possible < state.committed {
             commit::count_prompt(state, block_size, &mut self.stats);
             state.hit_tokens = state.hit_tokens.min(possible);
             state.matched_blocks = state.matched_blocks.min(end);
             state.visit.known_blocks = state.visit.known_blocks.min(end);
+            // What is computed in the place of the media may or may not be the same.
+            if state.keys.has_media_after(possible as usize) {
+                state.keys.make_private(end, index.next_tick());
+            }
         }
         if keeps_states {
             commit::settle_drafts(state, index);
@@ -57,16 +71,20 @@ impl KvManager {
 }
 
 /// Whether the sequence's own recurrent states, if it has any, include that after `num_tokens`.
-fn has_state_after(state: &State, index: &Index, num_tokens: u32) -> bool {
+fn has_state_after(state: &State, index: &Index, copy_round: u64, num_tokens: u32) -> bool {
+    let is_untouched =
+        |fence: CopyFence| fence.round == copy_round && fence.num_tokens == state.committed;
+    let is_saved = state.num_uncommitted() <= state.num_drafts as usize;
     index.shape.num_recurrent == 0
-        || num_tokens == state.committed && state.num_uncommitted() <= state.num_drafts as usize
+        || num_tokens == state.committed
+            && (is_saved || state.copies_before.is_some_and(is_untouched))
 }
 
 /// The greatest length up to `num_tokens` that the sequence can continue from.
-fn longest_possible(state: &State, index: &Index, num_tokens: u32) -> u32 {
+fn longest_possible(state: &State, index: &Index, copy_round: u64, num_tokens: u32) -> u32 {
     let block_size = index.shape.block_size;
     let end = num_tokens / block_size;
-    let has_state = has_state_after(state, index, num_tokens);
+    let has_state = has_state_after(state, index, copy_round, num_tokens);
     if has_state && end == index.tree[state.last].end {
         return num_tokens;
     }

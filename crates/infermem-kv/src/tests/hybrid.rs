@@ -10,7 +10,10 @@ fn a_window_runs_far_past_the_size_of_the_pool() {
     let mut kv = Pool::with_groups(3, [window(8)]);
     let prompt = tokens(1, 201);
     let seq = kv.admit(Prompt::new(&prompt)).unwrap();
-    assert_eq!(kv.reserve(&seq, 16), Err(KvError::NeverFits { needed_blocks: 4, num_blocks: 3 }));
+    assert_eq!(
+        kv.reserve(&seq, 16),
+        Err(KvError::StepTooLarge { needed_blocks: 4, num_blocks: 3 })
+    );
     for chunk in prompt.chunks(4) {
         kv.step(&seq, chunk);
     }
@@ -91,6 +94,7 @@ fn accepting_drafts_picks_the_state_after_the_last_accepted() {
     kv.reserve_with(&seq, Slots::new(1).drafts(3)).unwrap();
     let states = kv.table(&seq, 0);
     assert_eq!(kv.reserve(&seq, 1), Err(KvError::Uncommitted { reserved_slots: 4 }));
+    assert_eq!(kv.take_copies(), []);
     kv.commit(&seq, &P[2..5]).unwrap();
     kv.rollback(&seq).unwrap();
     assert_eq!((kv.table(&seq, 0), kv.block_counts().held), (vec![states[2]], 1));
@@ -103,8 +107,32 @@ fn a_recurrent_state_goes_back_only_to_a_checkpoint() {
     let refusal =
         |num_tokens, possible_tokens| Err(KvError::CannotTruncate { num_tokens, possible_tokens });
     kv.reserve(&seq, 1).unwrap();
+    assert_eq!(kv.rollback(&seq), Ok(()), "the step was never handed out");
+    kv.reserve(&seq, 1).unwrap();
+    assert_eq!(kv.take_copies(), []);
     assert_eq!(kv.rollback(&seq), refusal(30, 28));
     assert_eq!(kv.truncate(&seq, 21), refusal(21, 16));
     kv.truncate(&seq, 16).unwrap();
     assert_eq!(kv.block_counts().held, 5);
+}
+
+#[test]
+fn a_pin_protects_the_prompt_itself_and_longer_ones() {
+    for group in [window(4), RECURRENT] {
+        let mut kv = Pool::with_groups(10, [Group::Full, group]);
+        let prompt = tokens(1, 17);
+        kv.cache(&prompt[..16]);
+        let _pinned = kv.pin(Prompt::new(&prompt[..16])).unwrap();
+        let other = kv.admit(Prompt::new(&[100])).unwrap();
+        while kv.reserve(&other, 4).is_ok() {}
+        assert_eq!((kv.block_counts().idle, kv.hit(&prompt[..16]), kv.hit(&prompt)), (0, 12, 16));
+    }
+}
+
+#[test]
+fn a_prompt_that_fills_the_pool_runs_without_its_checkpoint() {
+    let mut kv = Pool::with_groups(4, [Group::Full, RECURRENT]);
+    kv.cache(&P[..8]);
+    assert_eq!(kv.hit(P), 0);
+    kv.cache(P);
 }

@@ -5,6 +5,7 @@ use std::{
     sync::Arc,
 };
 
+use super::model::least_blocks;
 use crate::{BlockKeys, EntryId, Event, Group, KvManager, Prompt};
 
 type Name = (Option<EntryId>, Vec<u32>, Option<Arc<BlockKeys>>);
@@ -57,8 +58,14 @@ impl Mirror {
         }
     }
 
-    /// The hit that `prompt` ought to get, by trying every length.
+    /// The hit that `prompt` ought to get: none if there is no room to copy checkpoints.
     pub(super) fn hit(&self, kv: &KvManager, prompt: Prompt<'_>) -> usize {
+        let needed = least_blocks(kv, prompt.tokens().len()) + kv.index.shape.num_recurrent;
+        if needed > kv.num_blocks() { 0 } else { self.longest(kv, prompt) }
+    }
+
+    /// The longest prefix that every group can serve, by trying every length.
+    pub(super) fn longest(&self, kv: &KvManager, prompt: Prompt<'_>) -> usize {
         let (block_size, tokens) = (kv.block_size(), prompt.tokens());
         let keys = prompt.keys(block_size as u32).unwrap();
         let mut path: Vec<EntryId> = Vec::new();

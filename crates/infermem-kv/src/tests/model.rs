@@ -14,6 +14,19 @@ pub(super) fn digest(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
+/// The fewest blocks in which a sequence can reach `num_tokens`.
+pub(super) fn least_blocks(kv: &KvManager, num_tokens: usize) -> usize {
+    let size = kv.block_size();
+    let of_group = |group: &Group| match *group {
+        Group::Full => num_tokens.div_ceil(size),
+        Group::Window { window_tokens } => {
+            num_tokens.div_ceil(size).min((window_tokens - 1).div_ceil(size) + 1)
+        }
+        Group::Recurrent { .. } => 1,
+    };
+    kv.groups().iter().map(of_group).sum()
+}
+
 /// One sequence's part in a step.
 pub(super) struct Work<'a> {
     pub(super) sequence: &'a Sequence,

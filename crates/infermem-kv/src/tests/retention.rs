@@ -96,3 +96,27 @@ fn reset_forgets_everything_or_says_what_is_in_use() {
         [Event::Stored { .. }, Event::Cleared]
     ));
 }
+
+#[test]
+fn a_priority_ends_with_its_own_time_to_live() {
+    for (now, expected) in [(9, (8, 0)), (10, (0, 8))] {
+        let (mut kv, other) = (Pool::new(5), tokens(100, 9));
+        kv.cache_with(Prompt::new(P), Retention::new().priority(1).time_to_live(seconds(10)));
+        kv.cache(P);
+        kv.cache(&other);
+        kv.advance(seconds(now));
+        assert_eq!(kv.hit(P), 8);
+        kv.cache(&tokens(200, 12));
+        assert_eq!((kv.hit(P), kv.hit(&other)), expected, "at {now} s");
+    }
+}
+
+#[test]
+fn a_finished_conversation_leaves_a_raised_priority_alone() {
+    let mut kv = Pool::new(4);
+    kv.cache_with(Prompt::new(&P[..4]), Retention::new().priority(1));
+    kv.cache_with(Prompt::new(P), Retention::new().will_not_return());
+    kv.cache(&tokens(100, 4));
+    kv.cache(&tokens(200, 12));
+    assert_eq!(kv.hit(P), 4);
+}

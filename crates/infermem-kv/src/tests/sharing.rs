@@ -1,7 +1,7 @@
 //! Sequences that share blocks: requests that arrive together, forks and truncation.
 
 use super::harness::*;
-use crate::{BlockCopy, BlockId, KvError, Prompt, Slots};
+use crate::{BlockCopy, BlockId, KvError, Media, Prompt, Slots};
 
 fn copy(source: u32, destination: u32) -> BlockCopy {
     BlockCopy { source: BlockId(source), destination: BlockId(destination) }
@@ -118,4 +118,27 @@ fn lookahead_takes_blocks_but_no_slots() {
     kv.reserve_with(&seq, Slots::new(2).lookahead(7)).unwrap();
     assert_eq!((kv.num_reserved(&seq), kv.num_available_blocks()), (Ok(2), 0));
     kv.reserve(&seq, 7).unwrap();
+
+    kv.rollback(&seq).unwrap();
+    kv.reserve_with(&seq, Slots::new(0).lookahead(9)).unwrap();
+    assert_eq!(kv.refresh(&seq, Prompt::new(P)), Err(KvError::AlreadyStarted));
+}
+
+#[test]
+fn a_sequence_alone_is_never_told_to_wait() {
+    let mut kv = Pool::new(3);
+    let seq = kv.prefill(Prompt::new(&tokens(1, 12)));
+    kv.truncate(&seq, 10).unwrap();
+    assert_eq!(kv.reserve(&seq, 1), Err(KvError::StepTooLarge { needed_blocks: 4, num_blocks: 3 }));
+}
+
+#[test]
+fn what_replaces_truncated_media_is_never_taken_for_it() {
+    let (mut kv, cat) = (Pool::new(8), [Media::new(4..8, b"cat")]);
+    let parent = kv.prefill(Prompt::new(P).media(&cat));
+    let fork = kv.fork(&parent).unwrap();
+    kv.truncate(&fork, 4).unwrap();
+    kv.step(&fork, &P[4..]);
+    assert_ne!(kv.table(&fork, 0)[1], kv.table(&parent, 0)[1]);
+    assert_eq!(kv.hit(P), 4);
 }

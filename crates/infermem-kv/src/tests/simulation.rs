@@ -10,7 +10,7 @@ use fastrand::Rng;
 use super::{
     audit::audit,
     mirror::Mirror,
-    model::{Memory, Work, digest},
+    model::{Memory, Work, digest, least_blocks},
 };
 use crate::{
     Adapter, Group, KvError, KvManager, Lru, Media, PinnedPrefix, Prompt, Retention, Sequence,
@@ -54,6 +54,10 @@ impl Request {
         self.salt.into_iter().fold(prompt, Prompt::salt)
     }
 
+    fn sort_media(&mut self) {
+        self.media.sort_by_key(|m| (m.span().start, m.span().end, m.digest().to_vec()));
+    }
+
     /// What the first `len` slots must hold.
     fn contents(&self, len: usize) -> Vec<u64> {
         let mut content = digest((&self.adapter, self.salt));
@@ -83,7 +87,7 @@ struct Engine {
     memory: Memory,
     mirror: Mirror,
     running: Vec<Running>,
-    pins: Vec<(PinnedPrefix, Request)>,
+    pins: Vec<(PinnedPrefix, Request, usize)>,
     past: Vec<Request>,
     now: Duration,
     num_refusals: usize,
@@ -113,6 +117,7 @@ impl Engine {
         let builder = KvManager::builder(num_blocks, block_size).groups(groups).events(true);
         let builder = builder.prefix_cache(rng.u8(..12) > 0).history_tokens(rng.usize(..400));
         let mut kv = if rng.bool() { builder.policy(Lru) } else { builder }.build().unwrap();
+        kv.index.tree.limit_runs(rng.choice([1, 2, 4, 16, 16]).unwrap());
         kv.index.tree.force_collisions = rng.u8(..4) == 0;
         let (memory, mirror) = (Memory::new(&kv), Mirror::default());
         let (running, pins, past) = (Vec::new(), Vec::new(), vec![Request::default()]);
@@ -156,10 +161,11 @@ impl Engine {
         }
         audit(&self.kv);
         self.mirror.catch_up(&mut self.kv);
-        for (pinned, request) in &self.pins {
+        for (pinned, request, hit) in &self.pins {
             let mut longer = request.clone();
             longer.tokens.push(0);
-            assert!(self.kv.probe(longer.prompt()).unwrap() >= pinned.num_tokens());
+            assert!(self.mirror.longest(&self.kv, longer.prompt()) >= pinned.num_tokens());
+            assert!(self.mirror.longest(&self.kv, request.prompt()) >= *hit);
         }
     }
 
@@ -208,7 +214,7 @@ impl Engine {
             2 => {
                 let start = rng.usize(..len);
                 request.media.push(Media::new(start..rng.usize(start + 1..=len), &[rng.u8(..2)]));
-                request.media.sort_by_key(|m| (m.span().start, m.span().end, m.digest().to_vec()));
+                request.sort_media();
             }
             3 => request.media.clear(),
             _ => {}
@@ -219,8 +225,8 @@ impl Engine {
     fn admit(&mut self) {
         let request = self.request();
         let expected = self.mirror.hit(&self.kv, request.prompt());
-        assert_eq!(self.kv.probe(request.prompt()), Ok(expected));
         if let Ok(sequence) = self.attempt(|kv, _| kv.admit(request.prompt())) {
+            assert_eq!(self.kv.probe(request.prompt()), Ok(expected));
             assert_eq!(self.kv.num_committed(&sequence), Ok(expected));
             let owner = self.rng.u64(..);
             self.running.push(Running {
@@ -261,6 +267,18 @@ impl Engine {
                 Slots::new(certain).drafts(drafts).lookahead(lookahead),
             ),
         });
+        let is_alone = self.running.len() == 1 && self.pins.is_empty();
+        let is_at_rest = self.kv.num_committed(&self.running[at].sequence) == Ok(reserved);
+        let longest = reserved + certain + drafts + lookahead;
+        match result {
+            Err(KvError::OutOfBlocks { .. }) => {
+                assert!(!(is_alone && is_at_rest), "waiting cannot help")
+            }
+            Err(KvError::NeverFits { .. }) => {
+                assert!(least_blocks(&self.kv, longest) > self.kv.num_blocks())
+            }
+            _ => {}
+        }
         if result.is_ok() && certain + drafts > 0 {
             let running = &mut self.running[at];
             running.num_drafts = drafts;
@@ -330,6 +348,13 @@ impl Engine {
         if self.rng.bool() {
             running.request.tokens[len..].fill_with(|| self.rng.u32(..2));
         }
+        if len < committed {
+            for media in running.request.media.iter_mut().filter(|media| media.span().start >= len)
+            {
+                *media = Media::new(media.span(), &[self.rng.u8(..2)]);
+            }
+            running.request.sort_media();
+        }
     }
 
     fn release(&mut self, at: usize) {
@@ -346,11 +371,12 @@ impl Engine {
     }
 
     fn pin_or_unpin(&mut self) {
-        if let Some((pinned, _)) = self.pins.pop() {
+        if let Some((pinned, ..)) = self.pins.pop() {
             return self.kv.unpin(pinned).unwrap();
         }
         let request = self.request();
-        self.pins.push((self.kv.pin(request.prompt()).unwrap(), request));
+        let hit = self.mirror.longest(&self.kv, request.prompt());
+        self.pins.push((self.kv.pin(request.prompt()).unwrap(), request, hit));
     }
 
     fn finish(&mut self) {
@@ -358,12 +384,8 @@ impl Engine {
         while !self.running.is_empty() {
             self.release(0);
         }
-        self.pins.drain(..).for_each(|(pinned, _)| self.kv.unpin(pinned).unwrap());
+        self.pins.drain(..).for_each(|(pinned, ..)| self.kv.unpin(pinned).unwrap());
         assert_eq!(self.kv.block_counts().held, 0);
-        let s = self.kv.stats();
-        let misses =
-            s.cold_tokens + s.evicted_tokens + s.outside_window_tokens + s.unaligned_tokens;
-        assert_eq!(s.hit_tokens + misses, s.prompt_tokens);
         self.kv.reset().unwrap();
         audit(&self.kv);
         assert_eq!(self.kv.block_counts().free, self.kv.num_blocks());

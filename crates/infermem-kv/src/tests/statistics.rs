@@ -66,3 +66,18 @@ fn events_are_not_recorded_unless_asked_for() {
     kv.cache(&tokens(100, 12));
     assert_eq!(kv.drain_events().len(), 0);
 }
+
+#[test]
+fn a_new_prompt_shorter_than_a_block_is_cold() {
+    assert_eq!(outcome(&mut Pool::new(3), &P[..3]), [0, 3, 0, 0, 0]);
+}
+
+#[test]
+fn a_preempted_request_is_counted_once() {
+    let mut kv = Pool::new(3);
+    kv.cache(&P[..5]);
+    let before = kv.stats();
+    let resumed = kv.prefill(Prompt::new(P).resumed(true));
+    kv.release(resumed).unwrap();
+    assert_eq!(kv.stats(), before);
+}

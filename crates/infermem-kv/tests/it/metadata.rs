@@ -4,6 +4,7 @@ use infermem_kv::{Group, KvError, KvManager, Metadata, Prompt, Sequence, Slots};
 fn running(kv: &mut KvManager, token: u32, num_committed: usize, num_slots: usize) -> Sequence {
     let seq = kv.admit(Prompt::new(&[token])).unwrap();
     kv.reserve(&seq, num_committed).unwrap();
+    assert_eq!(kv.take_copies(), []);
     kv.commit(&seq, &vec![token; num_committed]).unwrap();
     kv.reserve(&seq, num_slots).unwrap();
     seq
@@ -90,4 +91,15 @@ fn a_refused_batch_writes_nothing_and_can_be_prepared_again() {
 
     kv.prepare([&seq], &mut Metadata::new().slot_mapping(&mut slots)).unwrap();
     assert_eq!(slots, [4, 5, 6, 7, 8]);
+}
+
+#[test]
+fn a_new_sequence_has_no_initial_state() {
+    let mut kv = KvManager::builder(4, 4)
+        .groups([Group::Recurrent { checkpoint_tokens: 64 }])
+        .build()
+        .unwrap();
+    let (batch, mut flags) = ([running(&mut kv, 1, 0, 3), running(&mut kv, 2, 1, 1)], [9; 3]);
+    kv.prepare(&batch, &mut Metadata::new().has_initial_state(&mut flags)).unwrap();
+    assert_eq!(flags, [0, 1, 0]);
 }
