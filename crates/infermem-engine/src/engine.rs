@@ -45,7 +45,7 @@ impl Engine {
 
         let Config { num_layers, heads, max_positions, .. } = config;
         let layout = KvLayout::new(num_layers, heads.num_kv, heads.dim, DType::F32)
-            .block_size(limits.block_size);
+            .with_block_size(limits.block_size);
         let builder = KvCache::builder(&device, layout)
             .streams([stream.clone()])
             .prefix_cache(!limits.no_prefix_cache);

@@ -27,7 +27,7 @@ pub struct KvCacheBuilder {
 
 impl KvCacheBuilder {
     pub(crate) fn new(devices: &[Device], layout: KvLayout) -> Self {
-        let manager = KvManager::builder(0, layout.block_size);
+        let manager = KvManager::builder(0, layout.block_size());
         Self { devices: devices.to_vec(), layout, size: None, streams: None, manager }
     }
 
@@ -100,7 +100,7 @@ impl KvCacheBuilder {
             shards.push(Shard::new(stream, buffers, &layout, &grouping, num_blocks + 1)?);
         }
         let layer_groups = grouping.places.iter().map(|&(group, _)| group).collect();
-        Ok(KvCache { manager, shards, layer_groups })
+        Ok(KvCache { manager, shards, layer_groups, layout: self.layout })
     }
 }
 

@@ -19,6 +19,7 @@ pub struct KvCache {
     pub(crate) manager: KvManager,
     pub(crate) shards: Vec<Shard>,
     pub(crate) layer_groups: Vec<usize>,
+    pub(crate) layout: KvLayout,
 }
 
 impl Deref for KvCache {
@@ -39,6 +40,11 @@ impl KvCache {
     /// manager serves them all, so a block has the same id on each.
     pub fn sharded(devices: &[Device], layout: KvLayout) -> KvCacheBuilder {
         KvCacheBuilder::new(devices, layout)
+    }
+
+    /// The whole model's layout.
+    pub fn layout(&self) -> &KvLayout {
+        &self.layout
     }
 
     /// How many devices it spans.

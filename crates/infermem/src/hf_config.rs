@@ -90,7 +90,7 @@ impl KvLayout {
             let (num_kv_heads, head_dim) = config.heads()?;
             Self::new(num_layers, num_kv_heads, head_dim, dtype)
         };
-        let layout = layout.layers(layers);
+        let layout = layout.with_layers(layers);
         layout.validate()?;
         Ok(layout)
     }
@@ -188,10 +188,14 @@ impl Config<'_> {
             "attn_layer_period",
         ])?;
         let (period, offset) = (period.or(usual_period), self.count(&["attn_layer_offset"])?);
-        let first_partial =
-            self.count(&["max_window_layers"])?.filter(|_| recurrent.is_none()).unwrap_or(0);
+        let first_partial = self.count(&["max_window_layers"])?.filter(|_| recurrent.is_none());
+        // Some layers of an unknown model may look past the window, and keeping all is always right.
+        let is_uniform = ["mistral", "mixtral", "phi3", "starcoder2"].contains(&self.model_type());
+        if recurrent.is_none() && period.is_none() && first_partial.is_none() && !is_uniform {
+            return Ok(vec![Layer::Full]);
+        }
         let is_full = |index: usize| {
-            index < first_partial
+            index < first_partial.unwrap_or(0)
                 || period.is_some_and(|n| n > 0 && index % n == offset.unwrap_or(n - 1))
         };
         Ok((0..num_layers)

@@ -53,20 +53,20 @@ pub enum Layer {
 /// ```
 /// use infermem::{DType, KvFormat, KvLayout, Layer};
 ///
-/// let llama_8b = KvLayout::new(32, 8, 128, DType::BF16).format(KvFormat::Hnd);
+/// let llama_8b = KvLayout::new(32, 8, 128, DType::BF16).with_format(KvFormat::Hnd);
 /// assert_eq!(llama_8b.bytes_per_token()?, 128 << 10);
 /// assert_eq!(llama_8b.num_blocks_in(8 << 30)?, 4095);
 ///
 /// let local = Layer::Window { window_tokens: 128 };
-/// let alternating = KvLayout::new(24, 8, 64, DType::BF16).layers([local, Layer::Full]);
+/// let alternating = KvLayout::new(24, 8, 64, DType::BF16).with_layers([local, Layer::Full]);
 /// assert_eq!(alternating.bytes_per_token()?, 24 << 10);
 /// # Ok::<(), infermem::LayoutError>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct KvLayout {
-    pub(crate) num_layers: usize,
-    pub(crate) block_size: usize,
+    num_layers: usize,
+    block_size: usize,
     num_kv_heads: usize,
     head_dim: usize,
     dtype: DType,
@@ -106,26 +106,26 @@ impl KvLayout {
     /// Multi-head latent attention, which keeps one vector of `latent_dim` a token and layer: the
     /// compressed KV and its rotary part.
     pub fn mla(num_layers: usize, latent_dim: usize, dtype: DType) -> Self {
-        Self::new(num_layers, 1, latent_dim, dtype).format(KvFormat::Mla)
+        Self::new(num_layers, 1, latent_dim, dtype).with_format(KvFormat::Mla)
     }
 
     /// Sets the tokens in a block.
-    pub fn block_size(self, block_size: usize) -> Self {
+    pub fn with_block_size(self, block_size: usize) -> Self {
         Self { block_size, ..self }
     }
 
     /// Sets the order of dimensions.
-    pub fn format(self, format: KvFormat) -> Self {
+    pub fn with_format(self, format: KvFormat) -> Self {
         Self { format, ..self }
     }
 
     /// Sets the element type of K and V.
-    pub fn dtype(self, dtype: DType) -> Self {
+    pub fn with_dtype(self, dtype: DType) -> Self {
         Self { dtype, ..self }
     }
 
     /// Sets what each layer keeps. A list shorter than the model repeats.
-    pub fn layers(self, pattern: impl IntoIterator<Item = Layer>) -> Self {
+    pub fn with_layers(self, pattern: impl IntoIterator<Item = Layer>) -> Self {
         let pattern: Vec<_> = pattern.into_iter().take(MAX_DIMENSION + 1).collect();
         // Spelled out in full, so that equal models have equal layouts.
         let len = self.num_layers.min(MAX_DIMENSION).max(pattern.len());
@@ -134,8 +134,38 @@ impl KvLayout {
 
     /// Sets how often recurrent layers take a checkpoint, rounded up to whole blocks. The default
     /// is 2,048.
-    pub fn checkpoint_tokens(self, checkpoint_tokens: usize) -> Self {
+    pub fn with_checkpoint_tokens(self, checkpoint_tokens: usize) -> Self {
         Self { checkpoint_tokens, ..self }
+    }
+
+    /// What each layer keeps.
+    pub fn layers(&self) -> &[Layer] {
+        &self.pattern
+    }
+
+    /// KV heads in a layer; 1 under MLA.
+    pub fn num_kv_heads(&self) -> usize {
+        self.num_kv_heads
+    }
+
+    /// Elements in a head, or in the latent.
+    pub fn head_dim(&self) -> usize {
+        self.head_dim
+    }
+
+    /// Tokens in a block.
+    pub fn block_size(&self) -> usize {
+        self.block_size
+    }
+
+    /// The order of dimensions.
+    pub fn format(&self) -> KvFormat {
+        self.format
+    }
+
+    /// The element type of K and V.
+    pub fn dtype(&self) -> DType {
+        self.dtype
     }
 
     /// What one of `num_shards` tensor-parallel devices holds. Heads and recurrent states are
@@ -157,9 +187,10 @@ impl KvLayout {
     }
 
     /// What each further token of a long sequence costs: its K and V in the full-attention layers.
+    /// That is 0 for a model with none.
     pub fn bytes_per_token(&self) -> Result<usize, LayoutError> {
         self.validate()?;
-        let num_full = self.each_layer().filter(|layer| *layer == Layer::Full).count();
+        let num_full = self.layers().iter().copied().filter(|layer| *layer == Layer::Full).count();
         Ok(num_full * (self.layer_bytes(Layer::Full) / self.block_size))
     }
 
@@ -187,13 +218,9 @@ impl KvLayout {
         Ok(of_one_layer.repeat(self.grouping().layers_per_group))
     }
 
-    pub(crate) fn each_layer(&self) -> impl Iterator<Item = Layer> {
-        self.pattern.iter().copied()
-    }
-
     pub(crate) fn grouping(&self) -> Grouping {
         let checkpoint_tokens = self.checkpoint_tokens.next_multiple_of(self.block_size);
-        Grouping::new(self.each_layer().map(|layer| match layer {
+        Grouping::new(self.layers().iter().copied().map(|layer| match layer {
             Layer::Full => kv::Group::Full,
             Layer::Window { window_tokens } => kv::Group::Window { window_tokens },
             Layer::Recurrent { .. } => kv::Group::Recurrent { checkpoint_tokens },
@@ -203,8 +230,8 @@ impl KvLayout {
     /// A state must be contiguous and may land in any block, so with recurrent layers all of a
     /// layer's block is one page of this size.
     pub(crate) fn page_bytes(&self) -> Option<usize> {
-        self.each_layer().find(|layer| matches!(layer, Layer::Recurrent { .. }))?;
-        let largest = self.each_layer().map(|layer| self.layer_bytes(layer)).max()?;
+        self.layers().iter().copied().find(|layer| matches!(layer, Layer::Recurrent { .. }))?;
+        let largest = self.layers().iter().copied().map(|layer| self.layer_bytes(layer)).max()?;
         Some(largest.next_multiple_of(VECTOR_BYTES))
     }
 

@@ -59,8 +59,8 @@ impl Shard {
         num_ids: usize,
     ) -> device::Result<Self> {
         let per_layer = buffers.len() / grouping.layers_per_group;
-        let mut layers = Vec::with_capacity(layout.num_layers);
-        for (layer, &(_, place)) in layout.each_layer().zip(&grouping.places) {
+        let mut layers = Vec::with_capacity(layout.layers().len());
+        for (layer, &(_, place)) in layout.layers().iter().copied().zip(&grouping.places) {
             let (mut tensors, mut offset) = (Vec::new(), 0);
             for (index, piece) in layout.pieces(layer).into_iter().enumerate() {
                 let (buffer, block_stride_bytes) = &buffers[place * per_layer + index % per_layer];

@@ -50,10 +50,10 @@ fn failing_each_device_call_in_turn_leaks_nothing() {
 #[case(layout(), 1, 8191, "8191 bytes a device is too little: the smallest cache takes 8192")]
 #[case(layout(), 3, 1 << 20, "4 KV heads cannot be spread evenly over 3 shards")]
 #[case(layout(), 0, 1 << 20, "the number of shards is 0")]
-#[case(layout().block_size(0), 1, 1 << 20, "the block size is 0")]
-#[case(layout().layers([]), 1, 1 << 20, "the length of the layer pattern is 0")]
+#[case(layout().with_block_size(0), 1, 1 << 20, "the block size is 0")]
+#[case(layout().with_layers([]), 1, 1 << 20, "the length of the layer pattern is 0")]
 #[case(KvLayout::new(usize::MAX, 1, 1, DType::F16), 1, 1 << 20, "the number of layers is")]
-#[case(KvLayout::new(1, 1, 12, DType::F16).format(KvFormat::Split), 1, 1 << 20, "not 12 × float16")]
+#[case(KvLayout::new(1, 1, 12, DType::F16).with_format(KvFormat::Split), 1, 1 << 20, "not 12 × float16")]
 fn what_cannot_be_built_says_why(
     #[case] layout: KvLayout,
     #[case] num_shards: usize,
@@ -119,7 +119,7 @@ fn the_engines_memory_is_used_as_it_is() {
 fn layers_are_grouped_so_that_full_attention_wastes_nothing() {
     let (window_tokens, mut pattern) = (512, vec![Layer::Window { window_tokens: 512 }; 5]);
     pattern.push(Layer::Full);
-    let layout = KvLayout::new(26, 1, 8, DType::F16).layers(pattern);
+    let layout = KvLayout::new(26, 1, 8, DType::F16).with_layers(pattern);
     assert_eq!((layout.bytes_per_token(), layout.bytes_per_block()), (Ok(4 * 32), Ok(4 * 32 * 16)));
 
     let cache = KvCache::builder(&Device::host(), layout).num_blocks(8).build().unwrap();

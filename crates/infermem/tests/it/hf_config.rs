@@ -25,36 +25,37 @@ const DELTA: Layer = Layer::Recurrent { state_bytes: (2 * 64 + 64) * 3 * 2 + 4 *
 #[rstest]
 #[case::plain(json!({}), layout(8, 64))]
 #[case::llama(json!({"num_key_value_heads": 2, "head_dim": null}), layout(2, 64))]
-#[case::qwen3(json!({"head_dim": 128.0, "dtype": "float16"}), layout(8, 128).dtype(DType::F16))]
+#[case::qwen3(json!({"head_dim": 128.0, "dtype": "float16"}), layout(8, 128).with_dtype(DType::F16))]
 #[case::falcon(json!({"multi_query": true, "num_kv_heads": 8}), layout(1, 64))]
 #[case::falcon_40b(json!({"multi_query": true, "new_decoder_architecture": true, "num_kv_heads": 2}), layout(2, 64))]
 #[case::deepseek(json!({"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 128}), KvLayout::mla(4, 576, DType::BF16))]
-#[case::mistral(json!({"sliding_window": 128}), layout(8, 64).layers([WINDOW]))]
-#[case::window_never_reached(json!({"sliding_window": 128, "max_position_embeddings": 128}), layout(8, 64))]
+#[case::unknown_pattern(json!({"sliding_window": 128}), layout(8, 64))]
+#[case::mistral(json!({"model_type": "mistral", "sliding_window": 128}), layout(8, 64).with_layers([WINDOW]))]
+#[case::window_never_reached(json!({"model_type": "phi3", "sliding_window": 128, "max_position_embeddings": 128}), layout(8, 64))]
 #[case::qwen2(json!({"sliding_window": 128, "use_sliding_window": false}), layout(8, 64))]
 #[case::qwen2_sliding(
     json!({"sliding_window": 128, "use_sliding_window": true, "max_window_layers": 3}),
-    layout(8, 64).layers([FULL, FULL, FULL, WINDOW]),
+    layout(8, 64).with_layers([FULL, FULL, FULL, WINDOW]),
 )]
-#[case::gemma2(json!({"model_type": "gemma2", "sliding_window": 128}), layout(8, 256).layers([WINDOW, FULL]))]
+#[case::gemma2(json!({"model_type": "gemma2", "sliding_window": 128}), layout(8, 256).with_layers([WINDOW, FULL]))]
 #[case::layer_types(
     json!({"sliding_window": 128, "layer_types": ["full_attention", "sliding_attention", "sliding_attention", "full_attention"]}),
-    layout(8, 64).layers([FULL, WINDOW, WINDOW]),
+    layout(8, 64).with_layers([FULL, WINDOW, WINDOW]),
 )]
 #[case::mamba(
     json!({"model_type": "mamba", "state_size": 16, "conv_kernel": 4, "intermediate_size": 1024}),
-    layout(1, 1).layers([MAMBA]),
+    layout(1, 1).with_layers([MAMBA]),
 )]
 #[case::jamba(
     json!({"model_type": "jamba", "mamba_d_state": 16, "mamba_d_conv": 4, "mamba_expand": 2, "attn_layer_period": 4, "attn_layer_offset": 1}),
-    layout(8, 64).layers([MAMBA, FULL, MAMBA]),
+    layout(8, 64).with_layers([MAMBA, FULL, MAMBA]),
 )]
 #[case::qwen3_next(
     json!({
         "model_type": "qwen3_next", "linear_num_key_heads": 2, "linear_key_head_dim": 32,
         "linear_num_value_heads": 4, "linear_value_head_dim": 16, "linear_conv_kernel_dim": 4,
     }),
-    layout(8, 64).layers([DELTA, DELTA, DELTA, FULL]),
+    layout(8, 64).with_layers([DELTA, DELTA, DELTA, FULL]),
 )]
 fn a_config_gives_its_models_layout(#[case] changes: Value, #[case] expected: KvLayout) {
     assert_eq!(KvLayout::from_hf_config(&config(changes).to_string()).unwrap(), expected);

@@ -37,10 +37,10 @@ impl Model {
     ) -> Self {
         let (layout, num_heads) = match format {
             KvFormat::Mla => (KvLayout::mla(NUM_LAYERS, DIM, dtype), 1),
-            _ => (KvLayout::new(NUM_LAYERS, 4, DIM, dtype).format(format), 4 / num_shards),
+            _ => (KvLayout::new(NUM_LAYERS, 4, DIM, dtype).with_format(format), 4 / num_shards),
         };
         let devices: Vec<_> = (0..num_shards).map(|_| Device::host()).collect();
-        let layout = layout.block_size(block_size).layers(layers.iter().copied());
+        let layout = layout.with_block_size(block_size).with_layers(layers.iter().copied());
         let cache = KvCache::sharded(&devices, layout).num_blocks(24).build().unwrap();
         Self { cache, format, element_bytes: dtype.size_in_bytes(), num_heads }
     }

@@ -6,7 +6,7 @@ use infermem::{
 };
 
 fn layout() -> KvLayout {
-    KvLayout::new(1, 1, 1, DType::F32).block_size(2)
+    KvLayout::new(1, 1, 1, DType::F32).with_block_size(2)
 }
 
 /// Queues the first token's K and V, as 7, and gives a fork that has reserved the second.
