@@ -24,19 +24,42 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = up_to(1 << 24))]
     pub max_tokens: usize,
     #[command(flatten)]
+    pub sampling: Sampling,
+    #[command(flatten)]
     pub limits: Limits,
     /// Measure batch-1 decode against the machine's memory bandwidth, instead of answering
-    #[arg(long, conflicts_with_all = ["prompt", "requests"])]
+    #[arg(long, conflicts_with_all = ["prompt", "requests", "n"])]
     pub profile: bool,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
 }
 
+/// How tokens are chosen.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Sampling {
+    /// Samples of each prompt, which is computed once for them all
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(1024))]
+    pub n: usize,
+    /// What the logits are divided by before a token is drawn; 0 takes the likeliest
+    #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = temperature)]
+    #[arg(allow_hyphen_values = true)]
+    pub temperature: f64,
+    /// The same seed gives the same samples, however they are batched or cached
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    pub seed: u64,
+}
+
+impl Sampling {
+    pub fn is_greedy(self) -> bool {
+        self.temperature == 0.0
+    }
+}
+
 /// How the core batches and caches.
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Limits {
-    /// The most requests in flight
+    /// The most sequences in one step; each sample is a sequence
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = up_to(4096))]
     pub max_batch: usize,
     /// The most tokens in one step; a longer prompt is prefilled in chunks
@@ -51,6 +74,11 @@ pub struct Limits {
     /// Compute every prompt in full
     #[arg(long)]
     pub no_prefix_cache: bool,
+}
+
+fn temperature(text: &str) -> Result<f64, &'static str> {
+    let is_valid = |value: &f64| value.is_finite() && *value >= 0.0;
+    text.parse().ok().filter(is_valid).ok_or("expected a finite number, 0 or more")
 }
 
 fn up_to(max: u64) -> RangedU64ValueParser<usize> {

@@ -7,7 +7,9 @@ use infermem::dtype::Element;
 use infermem::kv::Metadata;
 use infermem::pool::MemoryPool;
 
+use crate::args::Sampling;
 use crate::blocks::allocate;
+use crate::sampler::Outcome;
 use crate::scheduler::Running;
 
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +40,12 @@ impl<T: Element> Mirrored<T> {
     fn upload(&self, stream: &Stream) -> Result<()> {
         Ok(stream.upload(&self.host, &self.device)?)
     }
+
+    fn download(&mut self, len: usize, stream: &Stream) -> Result<&[T]> {
+        self.resize(len);
+        stream.download(&self.device, &mut self.host)?;
+        Ok(&self.host)
+    }
 }
 
 #[derive(Debug)]
@@ -49,11 +57,14 @@ pub struct Batch {
     pub slots: Mirrored<i64>,
     pub cu_seqlens: Mirrored<i32>,
     pub block_tables: Mirrored<i32>,
+    /// Sampling turns each row into running totals of its tokens' weights.
+    pub logits: Mirrored<f32>,
     pub next_ids: Mirrored<u32>,
+    vocab_size: usize,
 }
 
 impl Batch {
-    pub fn new(pool: &mut MemoryPool, capacity: Sizes) -> Result<Self> {
+    pub fn new(pool: &mut MemoryPool, capacity: Sizes, vocab_size: usize) -> Result<Self> {
         let Sizes { num_tokens, num_sequences, table_width } = capacity;
         Ok(Self {
             capacity,
@@ -62,7 +73,9 @@ impl Batch {
             slots: Mirrored::new(pool, num_tokens)?,
             cu_seqlens: Mirrored::new(pool, num_sequences + 1)?,
             block_tables: Mirrored::new(pool, num_sequences * table_width)?,
+            logits: Mirrored::new(pool, num_sequences * vocab_size)?,
             next_ids: Mirrored::new(pool, num_sequences)?,
+            vocab_size,
         })
     }
 
@@ -94,10 +107,18 @@ impl Batch {
         Ok(Sizes { num_tokens, num_sequences, table_width })
     }
 
-    /// Waits for the step, and gives the token that follows each of its rows.
-    pub fn download(&mut self, sizes: Sizes, stream: &Stream) -> Result<&[u32]> {
-        self.next_ids.resize(sizes.num_sequences);
-        stream.download(&self.next_ids.device, &mut self.next_ids.host)?;
-        Ok(&self.next_ids.host)
+    /// Waits for the step, and gives what follows each of its rows.
+    pub fn download(
+        &mut self,
+        sizes: Sizes,
+        sampling: Sampling,
+        stream: &Stream,
+    ) -> Result<Outcome<'_>> {
+        let (rows, vocab_size) = (sizes.num_sequences, self.vocab_size);
+        if sampling.is_greedy() {
+            return Ok(Outcome::Greedy(self.next_ids.download(rows, stream)?));
+        }
+        let totals = self.logits.download(rows * vocab_size, stream)?;
+        Ok(Outcome::Weighted { totals, vocab_size, seed: sampling.seed })
     }
 }

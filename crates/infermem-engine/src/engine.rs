@@ -11,7 +11,7 @@ use infermem::pool::MemoryPool;
 use infermem::wire::{Decoder, Encoder, Message, Tensor};
 use infermem::{KvCache, KvLayout};
 
-use crate::args::Limits;
+use crate::args::{Limits, Sampling};
 use crate::batch::{Batch, Sizes};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
@@ -25,6 +25,7 @@ const DEFAULT_KV_BYTES: usize = 1 << 30;
 #[derive(Debug)]
 pub struct Engine {
     config: Config,
+    pub sampling: Sampling,
     pub weights: Weights,
     pub stream: Stream,
     cache: KvCache,
@@ -36,7 +37,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn load(dir: &Path, limits: Limits) -> Result<Self> {
+    pub fn load(dir: &Path, limits: Limits, sampling: Sampling) -> Result<Self> {
         let config = Config::load(dir)?;
         let device = Device::host();
         let stream = device.stream(StreamMode::Inline)?;
@@ -60,11 +61,23 @@ impl Engine {
             num_sequences: limits.max_batch,
             table_width: max_positions.div_ceil(limits.block_size).min(cache.num_blocks()),
         };
-        let batch = Batch::new(&mut pool, capacity)?;
-        let forward = Forward::record(&config, &weights, &cache, &batch, &mut pool, &stream)?;
+        let batch = Batch::new(&mut pool, capacity, config.vocab_size)?;
+        let forward =
+            Forward::record(&config, sampling, &weights, &cache, &batch, &mut pool, &stream)?;
         let scheduler = Scheduler::new(limits, config.eos_ids.clone());
         let (encoder, epoch) = (Encoder::new(), Instant::now());
-        Ok(Self { config, weights, stream, cache, batch, forward, scheduler, encoder, epoch })
+        Ok(Self {
+            config,
+            sampling,
+            weights,
+            stream,
+            cache,
+            batch,
+            forward,
+            scheduler,
+            encoder,
+            epoch,
+        })
     }
 
     /// Serves requests until the front end hangs up.
@@ -95,8 +108,8 @@ impl Engine {
         let preemptions = self.scheduler.schedule(&mut self.cache)?;
         let sizes = self.batch.upload(self.scheduler.rows(), &mut self.cache, &self.stream)?;
         self.forward.run(sizes)?;
-        let next_ids = self.batch.download(sizes, &self.stream)?;
-        let (progress, token_ids) = self.scheduler.complete(&mut self.cache, next_ids)?;
+        let outcome = self.batch.download(sizes, self.sampling, &self.stream)?;
+        let (progress, token_ids) = self.scheduler.complete(&mut self.cache, outcome)?;
 
         let token_ids = Tensor::from_vec(token_ids, &[progress.len()])?;
         let output =
@@ -134,7 +147,15 @@ impl Engine {
             "{wanted} need {needed} KV blocks, and the cache has {total}: \
              raise --kv-blocks or lower --max-tokens"
         );
-        self.scheduler.push(Request { id, tokens, max_len, cached_tokens: None });
+        let num_forks = self.sampling.n - 1;
+        self.scheduler.push(Request {
+            id,
+            sample: 0,
+            num_forks,
+            tokens,
+            max_len,
+            cached_tokens: None,
+        });
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ use infermem::dtype::DType;
 use infermem::graph::{GraphBatchExecutor, HostGraphs, HostKernel, Launch, Update};
 use infermem::pool::MemoryPool;
 
+use crate::args::Sampling;
 use crate::batch::{Batch, Sizes};
 use crate::blocks::allocate;
 use crate::config::Config;
@@ -33,16 +34,17 @@ pub struct Forward {
 }
 
 impl Forward {
-    /// Records a step that reads the buffers of `batch`, and leaves the next tokens there.
+    /// Records a step that reads the buffers of `batch`, and leaves its results there.
     pub fn record(
         config: &Config,
+        sampling: Sampling,
         weights: &Weights,
         cache: &KvCache,
         batch: &Batch,
         pool: &mut MemoryPool,
         stream: &Stream,
     ) -> Result<Self> {
-        let Config { hidden_size, mlp_size, vocab_size, heads, .. } = *config;
+        let Config { hidden_size, mlp_size, heads, .. } = *config;
         let Sizes { num_tokens, num_sequences, .. } = batch.capacity;
         let lens = [
             num_tokens * hidden_size,
@@ -52,13 +54,13 @@ impl Forward {
             num_tokens * 2 * mlp_size,
             num_tokens * mlp_size,
             num_sequences * hidden_size,
-            num_sequences * vocab_size,
         ];
-        let [hidden, normed, qkv, attended, gate_up, gated, last, logits] =
+        let [hidden, normed, qkv, attended, gate_up, gated, last] =
             &allocate(pool, DType::F32, lens)?;
         let (positions, cu_seqlens) = (&batch.positions.device, &batch.cu_seqlens.device);
+        let logits = &batch.logits.device;
 
-        let op = Operators::new(config, cache.block_size());
+        let op = Operators::new(config, cache.block_size(), sampling.temperature);
         let mut step = Recording::default();
         let embedding = &weights.embedding.packed;
         step.launch(&op.embed, &[Tokens], &[&batch.token_ids.device, embedding], &[hidden]);
@@ -81,7 +83,11 @@ impl Forward {
         step.launch(&op.last_rows, &[Sequences], &[hidden, cu_seqlens], &[last]);
         step.launch(&op.rms_norm, &[Sequences], &[last, &weights.norm], &[normed]);
         step.matmul(&op.matmul, Sequences, normed, &weights.head, logits, false);
-        step.launch(&op.argmax, &[Sequences], &[logits], &[&batch.next_ids.device]);
+        if sampling.is_greedy() {
+            step.launch(&op.argmax, &[Sequences], &[logits], &[&batch.next_ids.device]);
+        } else {
+            step.launch(&op.cumulate, &[Sequences], &[], &[logits]);
+        }
 
         let graphs = GraphBatchExecutor::new(HostGraphs::new(stream), step.launches)?;
         Ok(Self { graphs, values: [0; 3], uses: step.uses })

@@ -10,7 +10,7 @@ use tokenizers::Tokenizer;
 
 use crate::engine::Engine;
 use crate::protocol::{NewRequest, Reply};
-use crate::report::{Answer, Report};
+use crate::report::{Answer, Report, Sample};
 use crate::requests::Input;
 
 pub fn load_tokenizer(dir: &Path) -> Result<Tokenizer> {
@@ -27,11 +27,11 @@ pub fn load_tokenizer(dir: &Path) -> Result<Tokenizer> {
 /// Answers `inputs`, with the core on a thread of its own.
 pub fn generate(engine: &mut Engine, tokenizer: &Tokenizer, inputs: Vec<Input>) -> Result<Report> {
     let ((to_core, requests), (replies, from_core)) = (mpsc::channel(), mpsc::channel());
-    let mut served = Ok(());
+    let (num_samples, mut served) = (engine.sampling.n, Ok(()));
     // The core is one of rayon's threads, so a kernel starts without waking another.
     let report = rayon::in_place_scope(|scope| {
         scope.spawn(|_| served = engine.serve(requests, replies));
-        converse(tokenizer, inputs, to_core, from_core)
+        converse(tokenizer, inputs, num_samples, to_core, from_core)
     });
     served.and(report)
 }
@@ -39,6 +39,7 @@ pub fn generate(engine: &mut Engine, tokenizer: &Tokenizer, inputs: Vec<Input>) 
 fn converse(
     tokenizer: &Tokenizer,
     inputs: Vec<Input>,
+    num_samples: usize,
     to_core: Sender<Message>,
     from_core: Receiver<Message>,
 ) -> Result<Report> {
@@ -48,13 +49,14 @@ fn converse(
         let prompt_tokens = ids.len();
         let prompt_ids = Tensor::from_vec(ids, &[prompt_tokens])?;
         requests.push(NewRequest { id, prompt_ids, max_tokens });
-        report.requests.push(Answer { origin, prompt_tokens, ..Answer::default() });
+        let samples = vec![Sample::default(); num_samples];
+        report.requests.push(Answer { origin, prompt_tokens, samples, ..Answer::default() });
     }
     let submitted = Instant::now();
     let elapsed_ms = || submitted.elapsed().as_secs_f64() * 1e3;
     to_core.send(Encoder::new().encode(&requests)?)?;
 
-    let mut num_unfinished = requests.len();
+    let mut num_unfinished = requests.len() * num_samples;
     while num_unfinished > 0 {
         let step = match Decoder::new().decode(&from_core.recv()?)? {
             Reply::Refused { id, reason } => bail!("{}: {reason}", report.requests[id].origin),
@@ -65,17 +67,21 @@ fn converse(
         report.computed_tokens += step.computed_tokens;
         for (progress, &token) in step.progress.iter().zip(step.token_ids.values()?.iter()) {
             let answer = &mut report.requests[progress.id];
-            if answer.output_ids.is_empty() {
+            let sample = &mut answer.samples[progress.sample];
+            if progress.sample == 0 && sample.output_ids.is_empty() {
                 (answer.ttft_ms, answer.cached_tokens) = (elapsed_ms(), progress.cached_tokens);
             }
-            answer.output_ids.push(token);
-            answer.finish_reason = progress.finish_reason;
+            sample.output_ids.push(token);
+            sample.finish_reason = progress.finish_reason;
             num_unfinished -= usize::from(progress.finish_reason.is_some());
         }
     }
     report.elapsed_ms = elapsed_ms();
     for answer in &mut report.requests {
-        answer.text = tokenizer.decode(&answer.output_ids, true).map_err(Error::from_boxed)?;
+        for sample in &mut answer.samples {
+            sample.text = tokenizer.decode(&sample.output_ids, true).map_err(Error::from_boxed)?;
+        }
+        answer.first = answer.samples[0].clone();
     }
     Ok(report)
 }

@@ -23,6 +23,7 @@ mod profile;
 mod protocol;
 mod report;
 mod requests;
+mod sampler;
 mod scheduler;
 mod stopwatch;
 mod weights;
@@ -49,7 +50,7 @@ fn main() -> ExitCode {
 fn run(args: &Args) -> Result<()> {
     let inputs = requests::gather(args)?;
     let dir = locate(&args.model)?;
-    let mut engine = Engine::load(&dir, args.limits)?;
+    let mut engine = Engine::load(&dir, args.limits, args.sampling)?;
     if args.profile {
         return print(
             &rayon::scope(|_| profile::profile(&mut engine, args.max_tokens))?,

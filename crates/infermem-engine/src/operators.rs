@@ -31,12 +31,13 @@ pub struct Operators {
     pub swiglu: HostKernel,
     pub last_rows: HostKernel,
     pub argmax: HostKernel,
+    pub cumulate: HostKernel,
 }
 
 impl Operators {
     // Formatted by hand, so that each operator's arguments read as a signature.
     #[rustfmt::skip]
-    pub fn new(config: &Config, block_size: usize) -> Self {
+    pub fn new(config: &Config, block_size: usize, temperature: f64) -> Self {
         let Config { hidden_size: hidden, mlp_size, vocab_size, heads, norm_epsilon, .. } = *config;
         let frequencies = config.rope_frequencies.clone();
         Self {
@@ -79,6 +80,9 @@ impl Operators {
             }),
             argmax: operator!("argmax", |rows: usize, logits: &[f32], out: &mut [u32]| {
                 kernels::argmax(logits, &mut out[..rows], vocab_size);
+            }),
+            cumulate: operator!("cumulate", |rows: usize, logits: &mut [f32]| {
+                kernels::cumulate(&mut logits[..rows * vocab_size], temperature, vocab_size);
             }),
         }
     }

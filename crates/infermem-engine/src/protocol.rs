@@ -24,7 +24,7 @@ pub enum Reply {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct StepOutput {
-    /// The requests that gained a token.
+    /// The samples that gained a token.
     pub progress: Vec<Progress>,
     /// That token, for each of them.
     pub token_ids: Tensor,
@@ -35,6 +35,7 @@ pub struct StepOutput {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Progress {
     pub id: usize,
+    pub sample: usize,
     pub cached_tokens: usize,
     pub finish_reason: Option<FinishReason>,
 }

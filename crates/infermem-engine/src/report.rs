@@ -21,18 +21,32 @@ pub struct Report {
 pub struct Answer {
     #[serde(skip)]
     pub origin: String,
-    pub output_ids: Vec<u32>,
-    pub text: String,
+    #[serde(flatten)]
+    pub first: Sample,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub ttft_ms: f64,
+    pub samples: Vec<Sample>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Sample {
+    pub output_ids: Vec<u32>,
+    pub text: String,
     pub finish_reason: Option<FinishReason>,
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Answer { origin, text, prompt_tokens, cached_tokens, ttft_ms, .. } in &self.requests {
-            writeln!(out, "> {origin}\n{text}")?;
+        for Answer { origin, samples, prompt_tokens, cached_tokens, ttft_ms, .. } in &self.requests
+        {
+            writeln!(out, "> {origin}")?;
+            for (number, Sample { text, .. }) in (1..).zip(samples) {
+                match samples.len() {
+                    1 => writeln!(out, "{text}")?,
+                    _ => writeln!(out, "({number}) {text}")?,
+                }
+            }
             write!(out, "  [{cached_tokens} of {prompt_tokens} prompt tokens cached, ")?;
             writeln!(out, "first token after {ttft_ms:.0} ms]\n")?;
         }
@@ -43,7 +57,7 @@ impl fmt::Display for Report {
         writeln!(
             out,
             "Generated {} tokens in {:.2} s, with {} steps and {} preemptions.",
-            total(|a| a.output_ids.len()),
+            total(|a| a.samples.iter().map(|sample| sample.output_ids.len()).sum()),
             self.elapsed_ms / 1e3,
             self.steps,
             self.preemptions

@@ -1,10 +1,13 @@
-//! Chooses each step's tokens: continuous batching, chunked prefill and preemption.
+//! Chooses each step's tokens: continuous batching, chunked prefill, forks and preemption.
 //!
 //! Requests are served oldest first, and only ever lose their blocks to an older one. The oldest
 //! can take the whole cache, which is known to be enough, so every step makes progress.
+//!
+//! A request forks when its prompt is done. From then on each sample is a request of its own.
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::{iter, mem};
 
 use anyhow::Result;
 use infermem::KvCache;
@@ -12,16 +15,28 @@ use infermem::kv::{Prompt, Sequence, Slots};
 
 use crate::args::Limits;
 use crate::protocol::{FinishReason, Progress};
+use crate::sampler::Outcome;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Request {
     pub id: usize,
+    /// Which of its prompt's samples this is.
+    pub sample: usize,
+    /// The other samples, until they have been forked from it.
+    pub num_forks: usize,
     /// The prompt, then what has been generated.
     pub tokens: Vec<u32>,
     /// The length at which it stops.
     pub max_len: usize,
     /// The prefix that was cached when it first ran.
     pub cached_tokens: Option<usize>,
+}
+
+impl Request {
+    fn prompt(&self) -> Prompt<'_> {
+        // Having run before, it was preempted: finding its own blocks again is no sign of reuse.
+        Prompt::new(&self.tokens).resumed(self.cached_tokens.is_some())
+    }
 }
 
 /// A request that has a sequence in the cache.
@@ -46,13 +61,35 @@ impl Running {
     pub fn chunk(&self) -> &[u32] {
         &self.request.tokens[self.scheduled.clone()]
     }
+
+    fn fork(&self, sample: usize, cache: &mut KvCache) -> Result<Self> {
+        let request = Request { sample, ..self.request.clone() };
+        let sequence = cache.fork(&self.sequence)?;
+        Ok(Self { request, sequence, scheduled: self.scheduled.clone(), phase: self.phase })
+    }
+
+    /// Appends a generated token, which may be the last.
+    fn push(&mut self, token: u32, eos_ids: &[u32]) -> Progress {
+        let Request { id, sample, ref mut tokens, max_len, cached_tokens, .. } = self.request;
+        tokens.push(token);
+        let finish_reason = if eos_ids.contains(&token) {
+            Some(FinishReason::Stop)
+        } else {
+            (tokens.len() == max_len).then_some(FinishReason::Length)
+        };
+        if finish_reason.is_some() {
+            self.phase = Phase::Finished;
+        }
+        Progress { id, sample, cached_tokens: cached_tokens.unwrap_or(0), finish_reason }
+    }
 }
 
 #[derive(Debug)]
 pub struct Scheduler {
     limits: Limits,
     eos_ids: Vec<u32>,
-    /// Oldest first, as is `waiting`, whose requests are all younger.
+    /// Oldest first, as is `waiting`, whose requests are all younger. Only the first `max_batch`
+    /// run. Any beyond are forks, which hold on to their prompt until their turn.
     running: Vec<Running>,
     waiting: VecDeque<Request>,
 }
@@ -80,7 +117,10 @@ impl Scheduler {
     pub fn schedule(&mut self, cache: &mut KvCache) -> Result<usize> {
         let (mut budget, mut preemptions, mut is_full) = (self.limits.max_step_tokens, 0, false);
         let mut index = 0;
-        while budget > 0 && (index < self.running.len() || !is_full && self.admit(cache)?) {
+        while budget > 0
+            && index < self.limits.max_batch
+            && (index < self.running.len() || !is_full && self.admit(cache)?)
+        {
             if self.running[index].phase == Phase::Admitted
                 && self.should_hold_back(index, cache)?
             {
@@ -115,11 +155,10 @@ impl Scheduler {
         Ok(preemptions)
     }
 
-    /// Gives the next waiting request a sequence, if there is one and the batch has room.
+    /// Gives the next waiting request a sequence, if there is one.
     fn admit(&mut self, cache: &mut KvCache) -> Result<bool> {
-        let has_room = self.running.len() < self.limits.max_batch;
-        let Some(request) = self.waiting.pop_front_if(|_| has_room) else { return Ok(false) };
-        let sequence = cache.admit(Prompt::new(&request.tokens))?;
+        let Some(request) = self.waiting.pop_front() else { return Ok(false) };
+        let sequence = cache.admit(request.prompt())?;
         self.running.push(Running { request, sequence, scheduled: 0..0, phase: Phase::Admitted });
         Ok(true)
     }
@@ -128,10 +167,10 @@ impl Scheduler {
     /// older request is about to compute its next block.
     fn should_hold_back(&mut self, index: usize, cache: &mut KvCache) -> Result<bool> {
         let (older, younger) = self.running.split_at_mut(index);
-        let Running { request: Request { tokens, .. }, sequence, scheduled, .. } = &mut younger[0];
-        let cached = cache.refresh(sequence, Prompt::new(tokens))?;
+        let Running { request, sequence, scheduled, .. } = &mut younger[0];
+        let cached = cache.refresh(sequence, request.prompt())?;
         *scheduled = cached..cached;
-        let end = cached + self.limits.block_size;
+        let (tokens, end) = (&request.tokens, cached + self.limits.block_size);
         let will_compute = |other: &Running| {
             other.scheduled.start < end && other.request.tokens.starts_with(&tokens[..end])
         };
@@ -139,34 +178,31 @@ impl Scheduler {
         Ok(!self.limits.no_prefix_cache && end < tokens.len() && older.iter().any(will_compute))
     }
 
-    /// Commits the step, given the token that follows each row, and releases what has finished.
+    /// Commits the step, draws the tokens that follow it, and releases what has finished.
     pub fn complete(
         &mut self,
         cache: &mut KvCache,
-        next_ids: &[u32],
+        outcome: Outcome<'_>,
     ) -> Result<(Vec<Progress>, Vec<u32>)> {
-        let (mut progress, mut token_ids) = (Vec::new(), Vec::new());
+        let (mut progress, mut token_ids, mut forks) = (Vec::new(), Vec::new(), Vec::new());
         let rows = self.running.iter_mut().filter(|running| !running.scheduled.is_empty());
-        for (running, &token) in rows.zip(next_ids) {
+        for (row, running) in rows.enumerate() {
             cache.commit(&running.sequence, running.chunk())?;
             running.scheduled.start = running.scheduled.end;
-            let Request { id, tokens, max_len, cached_tokens } = &mut running.request;
-            if running.scheduled.end < tokens.len() {
+            if running.scheduled.end < running.request.tokens.len() {
                 continue;
             }
-            tokens.push(token);
-            let finish_reason = if self.eos_ids.contains(&token) {
-                Some(FinishReason::Stop)
-            } else {
-                (tokens.len() == *max_len).then_some(FinishReason::Length)
-            };
-            if finish_reason.is_some() {
-                running.phase = Phase::Finished;
+            let first_fork = forks.len();
+            for sample in 1..=mem::take(&mut running.request.num_forks) {
+                forks.push(running.fork(sample, cache)?);
             }
-            let cached_tokens = cached_tokens.unwrap_or(0);
-            progress.push(Progress { id: *id, cached_tokens, finish_reason });
-            token_ids.push(token);
+            for sample in iter::once(running).chain(&mut forks[first_fork..]) {
+                let token = outcome.token(row, &sample.request);
+                progress.push(sample.push(token, &self.eos_ids));
+                token_ids.push(token);
+            }
         }
+        self.running.append(&mut forks);
         for finished in self.running.extract_if(.., |running| running.phase == Phase::Finished) {
             cache.release(finished.sequence)?;
         }

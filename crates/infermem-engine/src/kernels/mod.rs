@@ -10,4 +10,4 @@ mod vector;
 
 pub use attention::{Paged, attention};
 pub use matmul::{matmul, pack, unpack_row};
-pub use rows::{argmax, last_rows, rms_norm, rope, store_kv, swiglu};
+pub use rows::{argmax, cumulate, last_rows, rms_norm, rope, store_kv, swiglu};

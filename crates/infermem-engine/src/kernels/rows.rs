@@ -75,3 +75,17 @@ pub fn argmax(logits: &[f32], out: &mut [u32], len: usize) {
         *out = row.iter().position(|&logit| logit == max).unwrap_or(0) as u32;
     });
 }
+
+/// Replaces each row of `logits` with the running totals of its softmax at `temperature`, scaled so
+/// that the likeliest token weighs one.
+pub fn cumulate(logits: &mut [f32], temperature: f64, len: usize) {
+    logits.par_chunks_mut(len).for_each(|row| {
+        let max = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        // An f32 total would drop the many small weights of a large vocabulary.
+        let mut total = 0.0;
+        for logit in row {
+            total += (f64::from(*logit - max) / temperature).exp();
+            *logit = total as f32;
+        }
+    });
+}

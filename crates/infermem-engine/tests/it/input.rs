@@ -57,6 +57,14 @@ fn a_bad_request_is_named_by_file_line_and_cause(#[case] line: &[u8], #[case] ca
 #[case("--requests empty.jsonl", "empty.jsonl has no requests")]
 #[case("--block-size 0", "--block-size")]
 #[case("--max-batch 0", "--max-batch")]
+#[case("--n 0", "0 is not in 1..=1024")]
+#[case("--n 1000000000", "1000000000 is not in 1..=1024")]
+#[case("--temperature -0.5", "'--temperature <T>': expected a finite number, 0 or more")]
+#[case("--temperature NaN", "expected a finite number")]
+#[case("--temperature inf", "expected a finite number")]
+#[case("--temperature warm", "expected a finite number")]
+#[case("--seed -1", "invalid value '-1' for '--seed <N>'")]
+#[case("--profile --n 2", "cannot be used with '--n <N>'")]
 #[case("--profile --max-tokens 1", "--max-tokens")]
 fn a_bad_flag_is_an_error(#[case] flags: &str, #[case] message: &str) {
     let model = Tiny::new();

@@ -3,5 +3,6 @@
 mod input;
 mod models;
 mod reference;
+mod sampling;
 mod scheduling;
 mod tiny;

@@ -8,16 +8,63 @@ type Vector = Vec<f64>;
 
 /// The greedy continuation of `prompt`.
 pub fn generate(model: &Tiny, prompt: &[u32], num_tokens: usize) -> Vec<u32> {
+    extend(model, prompt, num_tokens, |logits, _| {
+        let mut order: Vec<usize> = (0..logits.len()).collect();
+        order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+        let margin = logits[order[0]] - logits[order[1]];
+        assert!(margin > 1e-4, "f32 cannot settle a margin of {margin}: use another seed");
+        order[0]
+    })
+}
+
+/// A continuation at temperature 1, with the documented draws for a seed, a request and a sample.
+pub fn sample(model: &Tiny, prompt: &[u32], num_tokens: usize, key: [u64; 3]) -> Vec<u32> {
+    extend(model, prompt, num_tokens, |logits, position| {
+        let mut x = 0u64;
+        for part in key.into_iter().chain([position as u64]) {
+            x = (x ^ part).wrapping_add(0x9e37_79b9_7f4a_7c15);
+            for (shift, factor) in
+                [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)]
+            {
+                x = (x ^ (x >> shift)).wrapping_mul(factor);
+            }
+        }
+        let mut rest = x as f64 / 2f64.powi(64);
+        let is_drawn = |probability: &f64| {
+            rest -= probability;
+            assert!(rest.abs() > 1e-5, "f32 cannot settle a margin of {rest}: use another seed");
+            rest < 0.0
+        };
+        softmax(logits, 1.0).iter().position(is_drawn).unwrap()
+    })
+}
+
+/// The probability of each token after `prompt`.
+pub fn probabilities(model: &Tiny, prompt: &[u32], temperature: f64) -> Vector {
+    let mut past = vec![Vec::new(); model.size("num_hidden_layers")];
+    let logits = prompt.iter().fold(Vec::new(), |_, &token| forward(model, token, &mut past));
+    softmax(&logits, temperature)
+}
+
+fn softmax(logits: &[f64], temperature: f64) -> Vector {
+    let weights = logits.iter().map(|logit| (logit / temperature).exp());
+    let total: f64 = weights.clone().sum();
+    weights.map(|weight| weight / total).collect()
+}
+
+/// Continues `prompt` with what `choose` makes of the logits for each position.
+fn extend(
+    model: &Tiny,
+    prompt: &[u32],
+    num_tokens: usize,
+    choose: impl Fn(&[f64], usize) -> usize,
+) -> Vec<u32> {
     let mut past = vec![Vec::new(); model.size("num_hidden_layers")];
     let mut tokens = prompt.to_vec();
     for position in 0..prompt.len() + num_tokens - 1 {
         let logits = forward(model, tokens[position], &mut past);
         if position + 1 == tokens.len() {
-            let mut order: Vec<usize> = (0..logits.len()).collect();
-            order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-            let margin = logits[order[0]] - logits[order[1]];
-            assert!(margin > 1e-4, "f32 cannot settle a margin of {margin}: use another seed");
-            tokens.push(order[0] as u32);
+            tokens.push(choose(&logits, tokens.len()) as u32);
         }
     }
     tokens.split_off(prompt.len())
