@@ -143,13 +143,7 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn len_as<T: Element>(&self) -> Result<usize> {
-        const { assert!(size_of::<T>() == T::DTYPE.size_in_bytes()) };
-        let Self { address, len_bytes, .. } = *self;
-        if address.is_multiple_of(align_of::<T>()) && len_bytes.is_multiple_of(size_of::<T>()) {
-            Ok(len_bytes / size_of::<T>())
-        } else {
-            Err(Error::BadCast { address, len_bytes, dtype: T::DTYPE })
-        }
+        len_as::<T>(self.address, self.len_bytes)
     }
 
     #[inline]
@@ -176,6 +170,17 @@ impl fmt::Debug for Buffer {
             .field("len_bytes", &self.len_bytes)
             .field("memory_type", &self.memory_type())
             .finish()
+    }
+}
+
+/// How many `T` a range holds, if it is aligned and holds a whole number.
+#[inline]
+pub(crate) fn len_as<T: Element>(address: usize, len_bytes: usize) -> Result<usize> {
+    const { assert!(size_of::<T>() == T::DTYPE.size_in_bytes()) };
+    if address.is_multiple_of(align_of::<T>()) && len_bytes.is_multiple_of(size_of::<T>()) {
+        Ok(len_bytes / size_of::<T>())
+    } else {
+        Err(Error::BadCast { address, len_bytes, dtype: T::DTYPE })
     }
 }
 

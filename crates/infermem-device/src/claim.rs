@@ -42,33 +42,12 @@ impl Users {
     }
 }
 
-/// The distinct allocations behind some buffers, each named by the first buffer that is in it.
-struct Wanted<'a> {
-    buffers: &'a [(&'a Buffer, Access)],
-    distinct: u64,
-    written: u64,
-}
+/// Distinct allocations, each with whether it is written.
+struct Wanted<I>(I);
 
-impl<'a> Wanted<'a> {
-    fn new(buffers: &'a [(&'a Buffer, Access)]) -> Self {
-        let (mut distinct, mut written) = (0, 0);
-        for (index, (buffer, access)) in buffers.iter().enumerate() {
-            let same = |(other, _): &(&Buffer, _)| std::ptr::eq(other.users(), buffer.users());
-            let first = buffers[..index].iter().position(same).unwrap_or(index);
-            distinct |= 1 << first;
-            written |= u64::from(*access == Access::Write) << first;
-        }
-        Self { buffers, distinct, written }
-    }
-
-    fn first(&self, count: usize) -> impl Iterator<Item = (usize, &Users, bool)> {
-        (0..count)
-            .filter(|index| self.distinct >> index & 1 == 1)
-            .map(|index| (index, self.buffers[index].0.users(), self.written >> index & 1 == 1))
-    }
-
+impl<'a, I: Iterator<Item = (&'a Users, bool)> + Clone> Wanted<I> {
     fn try_enter(&self) -> bool {
-        for (index, users, writes) in self.first(self.buffers.len()) {
+        for (index, (users, writes)) in self.0.clone().enumerate() {
             if !users.try_enter(writes) {
                 self.leave(index);
                 return false;
@@ -78,7 +57,7 @@ impl<'a> Wanted<'a> {
     }
 
     fn leave(&self, count: usize) {
-        self.first(count).for_each(|(_, users, writes)| users.leave(writes));
+        self.0.clone().take(count).for_each(|(users, writes)| users.leave(writes));
     }
 
     #[cold]
@@ -112,24 +91,41 @@ fn wake_waiters() {
 
 /// Runs `work` while nothing else writes the buffers' allocations or reads the written ones.
 pub(crate) fn with_claim<R>(buffers: &[(&Buffer, Access)], work: impl FnOnce() -> R) -> Result<R> {
-    struct Held<'a>(Wanted<'a>);
+    if buffers.len() > MAX_BUFFERS {
+        return Err(Error::TooManyViews { count: buffers.len(), max: MAX_BUFFERS });
+    }
+    // Each allocation is named by the first buffer that is in it.
+    let (mut distinct, mut written) = (0u64, 0u64);
+    for (index, (buffer, access)) in buffers.iter().enumerate() {
+        let same = |(other, _): &(&Buffer, _)| std::ptr::eq(other.users(), buffer.users());
+        let first = buffers[..index].iter().position(same).unwrap_or(index);
+        distinct |= 1 << first;
+        written |= u64::from(*access == Access::Write) << first;
+    }
+    let firsts = (0..buffers.len()).filter(|index| distinct >> index & 1 == 1);
+    hold(firsts.map(|index| (buffers[index].0.users(), written >> index & 1 == 1)), work)
+}
 
-    impl Drop for Held<'_> {
+/// As [`with_claim`], for allocations that are known to be distinct.
+pub(crate) fn hold<'a, R>(
+    allocations: impl Iterator<Item = (&'a Users, bool)> + Clone,
+    work: impl FnOnce() -> R,
+) -> Result<R> {
+    struct Held<F: Fn()>(F);
+
+    impl<F: Fn()> Drop for Held<F> {
         fn drop(&mut self) {
-            self.0.leave(self.0.buffers.len());
+            self.0();
             NUM_HELD.set(NUM_HELD.get() - 1);
             wake_waiters();
         }
     }
 
-    if buffers.len() > MAX_BUFFERS {
-        return Err(Error::TooManyViews { count: buffers.len(), max: MAX_BUFFERS });
-    }
-    let wanted = Wanted::new(buffers);
+    let wanted = Wanted(allocations);
     if !wanted.try_enter() {
         wanted.wait_and_enter()?;
     }
     NUM_HELD.set(NUM_HELD.get() + 1);
-    let _held = Held(wanted);
+    let _held = Held(|| wanted.leave(usize::MAX));
     Ok(work())
 }

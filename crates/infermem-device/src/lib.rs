@@ -34,6 +34,7 @@ mod host;
 mod memory;
 mod stream;
 mod typed;
+mod view_plan;
 mod views;
 mod wrappers;
 
@@ -49,6 +50,7 @@ pub use infermem_dtype::{DType, Element};
 pub use memory::{Allocation, DeviceKind, MemoryInfo, MemoryType};
 pub use stream::{Event, Hold, HostTask, Stream, StreamMode};
 pub use typed::TypedBuffer;
+pub use view_plan::ViewPlan;
 pub use views::{Access, Views, with_views};
 pub use wrappers::{FaultSite, Faulty, LeakReport, Limited, Stats, Tracked};
 

@@ -3,10 +3,11 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::{fmt, slice};
+use std::{fmt, ptr, slice};
 
 use infermem_dtype::Element;
 
+use crate::buffer::len_as;
 use crate::claim::with_claim;
 use crate::{Buffer, Error, Result};
 
@@ -60,30 +61,68 @@ pub fn with_views<R>(
     work: impl FnOnce(&Views<'_>) -> R,
 ) -> Result<R> {
     with_claim(buffers, || {
-        for (second, &(buffer, access)) in buffers.iter().enumerate() {
-            if !buffer.is_mappable() {
-                return Err(Error::NotMappable { memory_type: buffer.memory_type() });
-            }
-            let conflicts = |&(other, other_access): &(&Buffer, Access)| {
-                (access == Access::Write || other_access == Access::Write) && buffer.overlaps(other)
-            };
-            if let Some(first) = buffers[..second].iter().position(conflicts) {
-                return Err(Error::Aliased { first, second });
-            }
-        }
-        Ok(work(&Views { buffers, taken: Cell::new(0) }))
+        check(buffers.iter().copied())?;
+        Ok(work(&Views { source: Source::Buffers(buffers), taken: Cell::new(0) }))
     })?
 }
 
-/// The buffers that [`with_views`] has borrowed, by their place in its list.
+/// Fails unless all these can be borrowed at once.
+pub(crate) fn check<'a>(buffers: impl Iterator<Item = (&'a Buffer, Access)> + Clone) -> Result<()> {
+    for (second, (buffer, access)) in buffers.clone().enumerate() {
+        if !buffer.is_mappable() {
+            return Err(Error::NotMappable { memory_type: buffer.memory_type() });
+        }
+        let conflicts = |(other, other_access): (&Buffer, Access)| {
+            (access == Access::Write || other_access == Access::Write) && buffer.overlaps(other)
+        };
+        if let Some(first) = buffers.clone().take(second).position(conflicts) {
+            return Err(Error::Aliased { first, second });
+        }
+    }
+    Ok(())
+}
+
+/// All that a view needs to know of a buffer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub(crate) address: usize,
+    len_bytes: usize,
+    access: Access,
+}
+
+impl Span {
+    #[inline]
+    pub(crate) fn new((buffer, access): (&Buffer, Access)) -> Self {
+        Self { address: buffer.address(), len_bytes: buffer.len_bytes(), access }
+    }
+}
+
+#[derive(Debug)]
+enum Source<'a> {
+    Buffers(&'a [(&'a Buffer, Access)]),
+    Spans(&'a [Span]),
+}
+
+/// The buffers that [`with_views`] or a [`ViewPlan`](crate::ViewPlan) has borrowed, by their place
+/// in its list.
 #[derive(Debug)]
 pub struct Views<'a> {
-    buffers: &'a [(&'a Buffer, Access)],
+    source: Source<'a>,
     taken: Cell<u64>,
 }
 
-impl Views<'_> {
+impl<'a> Views<'a> {
+    /// # Safety
+    ///
+    /// The spans are of at most 64 buffers that passed [`check`] together, and that stay alive and
+    /// claimed for as long as the result exists.
+    #[inline]
+    pub(crate) unsafe fn of_spans(spans: &'a [Span]) -> Self {
+        Self { source: Source::Spans(spans), taken: Cell::new(0) }
+    }
+
     /// A buffer that was listed with [`Access::Read`].
+    #[inline]
     pub fn read<T: Element>(&self, index: usize) -> Result<&[T]> {
         let (start, len) = self.parts::<T>(index, Access::Read)?;
         // SAFETY: `parts` checked alignment and length. The memory is mappable, initialised and
@@ -94,6 +133,7 @@ impl Views<'_> {
 
     /// A buffer that was listed with [`Access::Write`]. Each can be taken once.
     #[expect(clippy::mut_from_ref, reason = "`taken` hands each buffer out once")]
+    #[inline]
     pub fn write<T: Element>(&self, index: usize) -> Result<&mut [T]> {
         let (start, len) = self.parts::<T>(index, Access::Write)?;
         if self.taken.replace(self.taken.get() | 1 << index) >> index & 1 == 1 {
@@ -104,10 +144,15 @@ impl Views<'_> {
         Ok(unsafe { slice::from_raw_parts_mut(start, len) })
     }
 
+    #[inline]
     fn parts<T: Element>(&self, index: usize, access: Access) -> Result<(*mut T, usize)> {
-        match self.buffers.get(index) {
-            Some(&(buffer, listed)) if listed == access => {
-                Ok((buffer.as_ptr().cast(), buffer.len_as::<T>()?))
+        let span = match self.source {
+            Source::Buffers(buffers) => buffers.get(index).copied().map(Span::new),
+            Source::Spans(spans) => spans.get(index).copied(),
+        };
+        match span {
+            Some(Span { address, len_bytes, access: listed }) if listed == access => {
+                Ok((ptr::with_exposed_provenance_mut(address), len_as::<T>(address, len_bytes)?))
             }
             _ => Err(Error::NoSuchView { index, access }),
         }

@@ -1,6 +1,7 @@
 //! Arguments that are passed by value.
 
-use crate::{Arg, ArgError, ArgKind, Args, FromArg};
+use crate::host::Slot;
+use crate::{ArgError, ArgKind, Args, FromArg};
 
 macro_rules! scalars {
     ($($variant:ident($type:ident)),*) => {
@@ -31,7 +32,7 @@ macro_rules! scalars {
                 #[inline]
                 fn from_arg(args: &Args<'_>, position: usize) -> Result<Self, ArgError> {
                     match args.raw(position)? {
-                        Arg::Scalar(Scalar::$variant(value)) => Ok(*value),
+                        Slot::Scalar(Scalar::$variant(value)) => Ok(value),
                         other => Err(ArgError::WrongKind {
                             position,
                             recorded: other.kind(),

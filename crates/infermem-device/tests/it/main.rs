@@ -4,6 +4,7 @@ mod alloc_events;
 mod buffers;
 mod host;
 mod races;
+mod view_plan;
 mod wrappers;
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;

@@ -2,7 +2,24 @@
 
 use infermem_device::{Element, Views};
 
-use crate::{Arg, ArgKind, Dims, Launch};
+use crate::{ArgKind, Dims, Scalar};
+
+/// An argument as a running kernel sees it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Slot {
+    /// A buffer, by its place among the views, which leave the scalars out.
+    View(usize),
+    Scalar(Scalar),
+}
+
+impl Slot {
+    pub(crate) fn kind(self) -> ArgKind {
+        match self {
+            Self::View(_) => ArgKind::Buffer,
+            Self::Scalar(scalar) => ArgKind::Scalar(scalar.type_name()),
+        }
+    }
+}
 
 /// A kernel asked for an argument that its launch does not have.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -40,48 +57,48 @@ pub enum ArgError {
 ///
 /// | Recorded with | Taken as |
 /// |---|---|
-/// | [`Launch::read`] | `&[T]` |
-/// | [`Launch::write`] | `&mut [T]`, once |
-/// | [`Launch::scalar`] | the type that it was recorded with |
+/// | [`Launch::read`](crate::Launch::read) | `&[T]` |
+/// | [`Launch::write`](crate::Launch::write) | `&mut [T]`, once |
+/// | [`Launch::scalar`](crate::Launch::scalar) | the type that it was recorded with |
 #[derive(Debug)]
 pub struct Args<'a> {
-    launch: &'a Launch,
+    slots: &'a [Slot],
+    dims: Dims,
     views: &'a Views<'a>,
 }
 
 impl<'a> Args<'a> {
-    pub(super) fn new(launch: &'a Launch, views: &'a Views<'a>) -> Self {
-        Self { launch, views }
+    pub(super) fn new(slots: &'a [Slot], dims: Dims, views: &'a Views<'a>) -> Self {
+        Self { slots, dims, views }
     }
 
     /// All the arguments, as a tuple of up to 16.
+    #[inline]
     pub fn unpack<T: FromArgs<'a>>(&self) -> Result<T, ArgError> {
         T::from_args(self)
     }
 
     /// One argument.
+    #[inline]
     pub fn get<T: FromArg<'a>>(&self, position: usize) -> Result<T, ArgError> {
         T::from_arg(self, position)
     }
 
     /// The launch dimensions.
     pub fn dims(&self) -> Dims {
-        self.launch.dims
+        self.dims
     }
 
     #[inline]
-    pub(crate) fn raw(&self, position: usize) -> Result<&Arg, ArgError> {
-        let (wanted, num_args) = (position.saturating_add(1), self.launch.args.len());
-        self.launch.args.get(position).ok_or_else(|| ArgError::WrongCount { wanted, num_args })
+    pub(crate) fn raw(&self, position: usize) -> Result<Slot, ArgError> {
+        let (wanted, num_args) = (position.saturating_add(1), self.slots.len());
+        self.slots.get(position).copied().ok_or_else(|| ArgError::WrongCount { wanted, num_args })
     }
 
-    /// The place of a buffer among the views, which leave the scalars out.
     #[inline]
     fn view_index(&self, position: usize) -> Result<usize, ArgError> {
         match self.raw(position)? {
-            Arg::Buffer(..) => {
-                Ok(self.launch.args[..position].iter().filter_map(Arg::as_buffer).count())
-            }
+            Slot::View(index) => Ok(index),
             other => Err(ArgError::WrongKind {
                 position,
                 recorded: other.kind(),
@@ -98,6 +115,7 @@ pub trait FromArg<'a>: Sized {
 }
 
 impl<'a, T: Element> FromArg<'a> for &'a [T] {
+    #[inline]
     fn from_arg(args: &Args<'a>, position: usize) -> Result<Self, ArgError> {
         args.views
             .read(args.view_index(position)?)
@@ -106,6 +124,7 @@ impl<'a, T: Element> FromArg<'a> for &'a [T] {
 }
 
 impl<'a, T: Element> FromArg<'a> for &'a mut [T] {
+    #[inline]
     fn from_arg(args: &Args<'a>, position: usize) -> Result<Self, ArgError> {
         args.views
             .write(args.view_index(position)?)
@@ -123,8 +142,9 @@ macro_rules! tuples {
     ([$($done:tt)*]) => {};
     ([$($type:ident $position:literal)*] $next:ident $next_position:literal $($rest:tt)*) => {
         impl<'a, $($type: FromArg<'a>,)* $next: FromArg<'a>> FromArgs<'a> for ($($type,)* $next,) {
+            #[inline]
             fn from_args(args: &Args<'a>) -> Result<Self, ArgError> {
-                let (wanted, num_args) = ($next_position + 1, args.launch.args.len());
+                let (wanted, num_args) = ($next_position + 1, args.slots.len());
                 if wanted != num_args {
                     return Err(ArgError::WrongCount { wanted, num_args });
                 }

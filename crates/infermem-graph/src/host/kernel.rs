@@ -4,10 +4,9 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use infermem_device::{BoxError, Error, with_views};
-use smallvec::SmallVec;
+use infermem_device::{BoxError, Error};
 
-use crate::{Arg, Args, Launch, MAX_ARGS};
+use crate::Args;
 
 type Function = dyn Fn(&Args<'_>) -> Result<(), BoxError> + Send + Sync;
 
@@ -47,6 +46,13 @@ impl HostKernel {
     pub fn name(&self) -> &str {
         &self.name
     }
+
+    #[inline]
+    pub(super) fn run(&self, launch: usize, args: &Args<'_>) -> Result<(), KernelError> {
+        catch_unwind(AssertUnwindSafe(|| (self.function)(args)))
+            .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
+            .map_err(|cause| KernelError { launch, kernel: Arc::clone(&self.name), cause })
+    }
 }
 
 impl fmt::Debug for HostKernel {
@@ -76,14 +82,4 @@ impl KernelError {
             _ => None,
         }
     }
-}
-
-pub(super) fn run(index: usize, launch: &Launch) -> Result<(), KernelError> {
-    let HostKernel { name, function } = launch.kernel();
-    let mut buffers = SmallVec::<[_; MAX_ARGS]>::new();
-    buffers.extend(launch.args.iter().filter_map(Arg::as_buffer));
-    let call = || with_views(&buffers, |views| function(&Args::new(launch, views)))?;
-    catch_unwind(AssertUnwindSafe(call))
-        .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
-        .map_err(|cause| KernelError { launch: index, kernel: Arc::clone(name), cause })
 }

@@ -1,6 +1,7 @@
 //! Graphs of Rust functions, run on a stream.
 
 mod args;
+mod graph;
 mod kernel;
 
 use std::collections::VecDeque;
@@ -8,9 +9,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use infermem_device::{BoxError, Buffer, Error, HostTask, Result, Stream, StreamMode};
 
+pub(crate) use self::args::Slot;
 pub use self::args::{ArgError, Args, FromArg, FromArgs};
+use self::graph::{Edit, Graph};
 pub use self::kernel::{HostKernel, KernelError};
-use crate::{Arg, Changes, Dims, GraphBackend, Launch};
+use crate::{Changes, GraphBackend, Launch};
 
 /// The back end that runs [`HostKernel`]s on a stream, each graph as one host function.
 ///
@@ -48,34 +51,6 @@ enum Instance {
     },
 }
 
-#[derive(Clone, Debug)]
-struct Graph {
-    first_launch: usize,
-    nodes: Vec<Launch>,
-}
-
-#[derive(Debug)]
-enum Edit {
-    Arg(usize, Arg),
-    Dims(Dims),
-}
-
-impl Graph {
-    fn edit(&mut self, node: usize, edit: Edit) {
-        match edit {
-            Edit::Arg(position, arg) => self.nodes[node].args[position] = arg,
-            Edit::Dims(dims) => self.nodes[node].dims = dims,
-        }
-    }
-}
-
-impl HostTask for Graph {
-    fn run(&self) -> Result<(), BoxError> {
-        let mut launches = (self.first_launch..).zip(&self.nodes);
-        Ok(launches.try_for_each(|(index, launch)| kernel::run(index, launch))?)
-    }
-}
-
 /// A graph whose earlier launches may still be waiting. Its edits wait in line with them, so an
 /// update neither reaches those launches nor copies the graph.
 #[derive(Debug)]
@@ -95,6 +70,7 @@ impl HostTask for QueuedGraph {
         while let Some((_, node, edit)) = next_due() {
             graph.edit(node, edit);
         }
+        graph.plan()?;
         graph.run()
     }
 }
@@ -108,7 +84,7 @@ impl GraphBackend for HostGraphs {
     type Instance = HostInstance;
 
     fn create_graph(&mut self, first_launch: usize, launches: &[Launch]) -> Result<HostInstance> {
-        let graph = Graph { first_launch, nodes: launches.to_vec() };
+        let graph = Graph::new(first_launch, launches)?;
         Ok(HostInstance(if self.stream.mode() == StreamMode::Inline {
             Instance::Inline(Arc::new(graph))
         } else {
@@ -141,7 +117,10 @@ impl GraphBackend for HostGraphs {
 
     fn exec_instance(&mut self, instance: &mut HostInstance) -> Result<()> {
         match &mut instance.0 {
-            Instance::Inline(graph) => self.stream.enqueue_task(graph.clone()),
+            Instance::Inline(graph) => {
+                Arc::make_mut(graph).plan()?;
+                self.stream.enqueue_task(graph.clone())
+            }
             Instance::Queued { shared, num_launched } => {
                 self.stream.enqueue_task(shared.clone())?;
                 *num_launched += 1;
