@@ -4,9 +4,10 @@
 //! does. It is not an API, and may change in any release.
 
 #![doc(hidden)]
-#![forbid(unsafe_code)]
 
 pub mod input;
+#[cfg(target_os = "linux")]
+pub mod profile;
 pub mod replay;
 pub mod size;
 pub mod trace;

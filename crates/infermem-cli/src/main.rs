@@ -27,27 +27,34 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Run a program, and report its CUDA allocations: the peak, the leaks and the largest
+    #[cfg(target_os = "linux")]
+    Trace(infermem_cli::profile::Options),
 }
 
-fn run(command: Command) -> Result<String> {
-    let Command::Replay { trace, options, json } = command;
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Replay { trace, options, json } => run_replay(trace, &options, json),
+        #[cfg(target_os = "linux")]
+        Command::Trace(options) => infermem_cli::profile::run(&options),
+    }
+}
+
+fn run_replay(trace: Option<PathBuf>, options: &replay::Options, json: bool) -> Result<ExitCode> {
     let mut kv = options.manager()?;
     let requests = trace.map_or_else(|| Ok(workload::multi_turn()), |path| trace::read(&path))?;
-    let report = replay::replay(&mut kv, &requests, &options)?;
-    Ok(if json { serde_json::to_string(&report)? } else { report.to_string() })
+    let report = replay::replay(&mut kv, &requests, options)?;
+    let output = if json { serde_json::to_string(&report)? } else { report.to_string() };
+    match writeln!(io::stdout(), "{output}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
 }
 
 fn main() -> ExitCode {
-    let print = |output| match writeln!(io::stdout(), "{output}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    };
-    match run(Command::parse()).and_then(print) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            // There is nowhere left to report a failure to write this.
-            let _ = writeln!(io::stderr(), "error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    run(Command::parse()).unwrap_or_else(|error| {
+        // There is nowhere left to report a failure to write this.
+        let _ = writeln!(io::stderr(), "error: {error:#}");
+        ExitCode::FAILURE
+    })
 }

@@ -1,0 +1,68 @@
+//! The library that `infermem trace` preloads into a program. It has no API.
+//!
+//! ```text
+//! infermem trace --json report.json -- python3 serve.py
+//! ```
+//!
+//! It never loads the CUDA driver, and replaces no function of the C library. It waits for the
+//! program to load the driver, hooks it, and logs the events.
+
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code)]
+
+mod log;
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use infermem_hooks::AllocEventFilter;
+
+/// Whether the driver has been hooked, or the failure logged.
+static IS_SETTLED: AtomicBool = AtomicBool::new(false);
+
+/// Every library's `_init` calls this profilers' entry point if something defines it: after
+/// relocation, and before its constructors. So we hear of the driver however it is loaded, before
+/// anything can call it. Wrapping `dlopen` would be later, and would change how it searches, since
+/// it takes `RUNPATH` and `$ORIGIN` from its caller.
+#[unsafe(no_mangle)]
+extern "C" fn __gmon_start__() {
+    hook_driver();
+}
+
+/// A program built for gprof defines `__gmon_start__` itself. These still hook a driver that it
+/// links, and own up to one that it loaded later.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_START: extern "C" fn() = at_start;
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = at_exit;
+
+extern "C" fn at_start() {
+    hook_driver();
+}
+
+extern "C" fn at_exit() {
+    if hook_driver() {
+        log::error(&"the CUDA driver was loaded unnoticed, as in a program built for gprof");
+    }
+}
+
+/// Says whether this call was the one that hooked it.
+fn hook_driver() -> bool {
+    if IS_SETTLED.load(SeqCst) || !log::start() {
+        return false;
+    }
+    // Opening the driver can run its `_init`, and so get here first.
+    match infermem_hooks::install_if_loaded().transpose() {
+        Some(outcome) if !IS_SETTLED.swap(true, SeqCst) => {
+            match &outcome {
+                Ok(hooks) => {
+                    std::mem::forget(hooks.register(AllocEventFilter::Both, 0, log::event))
+                }
+                Err(error) => log::error(error),
+            }
+            outcome.is_ok()
+        }
+        _ => false,
+    }
+}
