@@ -1,0 +1,128 @@
+//! Stream and event handles.
+
+use crate::call::Call;
+use crate::error::{INVALID_HANDLE, NOT_READY, Result, failure, misuse, require};
+use crate::schedule::{Mark, Role, Stream, Work};
+use crate::state::{Event, new_handle};
+use crate::types::*;
+
+impl Call {
+    /// The key of a live stream. The default streams belong to the current context.
+    pub fn stream(&mut self, handle: CUstream) -> Result<CUstream> {
+        let role = match handle {
+            0 if self.is_per_thread() => Role::PerThread(self.thread),
+            CU_STREAM_PER_THREAD => Role::PerThread(self.thread),
+            0 | CU_STREAM_LEGACY => Role::Legacy,
+            _ => return self.created_stream(handle).map(|_| handle),
+        };
+        let context = self.current()?;
+        let known = self.streams.iter().find(|(_, s)| s.context == context && s.role == role);
+        let key = known.map_or_else(new_handle, |(&key, _)| key);
+        self.streams.entry(key).or_insert_with(|| Stream::new(context, role, true));
+        Ok(key)
+    }
+
+    fn created_stream(&mut self, handle: CUstream) -> Result<&mut Stream> {
+        let stream = self.streams.get_mut(&handle).filter(|stream| stream.role == Role::Created);
+        stream.ok_or_else(|| misuse(INVALID_HANDLE, format!("{handle:#x} is not a live stream")))
+    }
+
+    /// A stream that is about to be given work, so its context must be current.
+    pub fn stream_for_work(&mut self, handle: CUstream) -> Result<CUstream> {
+        let stream = self.stream(handle)?;
+        let (current, owner) = (self.current()?, self.streams[&stream].context);
+        require!(
+            current == owner,
+            INVALID_CONTEXT,
+            "the stream's context is {owner:#x}, but {current:#x} is current"
+        );
+        Ok(stream)
+    }
+
+    pub fn stream_context(&mut self, handle: CUstream) -> Result<CUcontext> {
+        let stream = self.stream(handle)?;
+        Ok(self.streams[&stream].context)
+    }
+
+    pub fn create_stream(&mut self, flags: u32) -> Result<CUstream> {
+        let context = self.current()?;
+        require!(flags <= CU_STREAM_NON_BLOCKING, INVALID_VALUE, "unknown flags {flags:#x}");
+        let handle = new_handle();
+        self.streams.insert(handle, Stream::new(context, Role::Created, flags == 0));
+        Ok(handle)
+    }
+
+    pub fn destroy_stream(&mut self, handle: CUstream) -> Result {
+        let stream = self.created_stream(handle)?;
+        stream.role = Role::Destroyed;
+        if stream.queue.is_empty() {
+            self.streams.remove(&handle);
+        }
+        Ok(())
+    }
+
+    /// What waiting for a stream waits for. The legacy one covers every blocking stream.
+    fn stream_end(&mut self, handle: CUstream) -> Result<Vec<Mark>> {
+        let stream = self.stream(handle)?;
+        let mut marks = self.ahead_of(stream);
+        if self.streams[&stream].role != Role::Legacy {
+            marks.retain(|mark| mark.stream == stream);
+        }
+        Ok(marks)
+    }
+
+    pub fn query_stream(&mut self, handle: CUstream) -> Result {
+        let marks = self.stream_end(handle)?;
+        if self.poll(&marks) { Ok(()) } else { Err(failure(NOT_READY)) }
+    }
+
+    pub fn synchronize_stream(&mut self, handle: CUstream) -> Result {
+        let marks = self.stream_end(handle)?;
+        self.wait(&marks)
+    }
+
+    pub fn wait_for_event(&mut self, stream: CUstream, event: CUevent, flags: u32) -> Result {
+        let stream = self.stream_for_work(stream)?;
+        require!(flags == 0, INVALID_VALUE, "flags {flags:#x} are not valid outside a capture");
+        let mark = self.event(event)?.mark;
+        self.enqueue(stream, Work::Nothing, mark).map(drop)
+    }
+
+    fn event(&mut self, handle: CUevent) -> Result<&mut Event> {
+        let event = self.events.get_mut(&handle);
+        event.ok_or_else(|| misuse(INVALID_HANDLE, format!("{handle:#x} is not a live event")))
+    }
+
+    pub fn create_event(&mut self, flags: u32) -> Result<CUevent> {
+        let context = self.current()?;
+        let known = CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING;
+        require!(flags & !known == 0, INVALID_VALUE, "flags {flags:#x} are not simulated");
+        let handle = new_handle();
+        self.events.insert(handle, Event { context, mark: None });
+        Ok(handle)
+    }
+
+    pub fn destroy_event(&mut self, handle: CUevent) -> Result {
+        self.event(handle)?;
+        self.events.remove(&handle);
+        Ok(())
+    }
+
+    pub fn record_event(&mut self, event: CUevent, stream: CUstream) -> Result {
+        let stream = self.stream_for_work(stream)?;
+        let same = self.event(event)?.context == self.streams[&stream].context;
+        require!(same, INVALID_HANDLE, "the event and the stream belong to different contexts");
+        self.event(event)?.mark = Some(self.enqueue(stream, Work::Nothing, None)?);
+        Ok(())
+    }
+
+    pub fn query_event(&mut self, handle: CUevent) -> Result {
+        let mark = self.event(handle)?.mark;
+        if self.poll(mark.as_slice()) { Ok(()) } else { Err(failure(NOT_READY)) }
+    }
+
+    pub fn synchronize_event(&mut self, handle: CUevent) -> Result {
+        let mark = self.event(handle)?.mark;
+        self.wait(mark.as_slice())
+    }
+}
