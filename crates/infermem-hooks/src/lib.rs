@@ -41,17 +41,11 @@ mod error;
 mod ledger;
 mod table;
 
-cfg_select! {
-    all(target_os = "linux", target_env = "gnu", target_arch = "x86_64") => {
-        mod install;
-        mod library;
-        mod patch;
-    }
-    _ => {
-        #[path = "unsupported.rs"]
-        mod install;
-    }
-}
+#[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
+mod install;
+#[cfg(not(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64")))]
+#[path = "unsupported.rs"]
+mod install;
 
 pub use infermem_device::{
     AllocEvent, AllocEventFilter, AllocEventKind, Allocation, MemoryType, Registration,
@@ -101,5 +95,20 @@ impl Hooks {
     /// The live allocation that contains `address`, the padding of its rows included.
     pub fn lookup(&self, address: usize) -> Option<Allocation> {
         ledger::lookup(address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_without_the_driver_is_left_alone_or_told_why() {
+        let outcome = install_if_loaded();
+        if cfg!(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64")) {
+            assert!(matches!(outcome, Ok(None)));
+        } else {
+            assert!(matches!(outcome, Err(InstallError::Unsupported { .. })));
+        }
     }
 }

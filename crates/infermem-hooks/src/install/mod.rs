@@ -2,12 +2,15 @@
 
 #![allow(unsafe_code)]
 
+mod library;
+mod patch;
+
 use std::sync::{OnceLock, atomic::Ordering::Release};
 
+use self::{library::Library, patch::Patch};
 use crate::detours::{self, Detour};
 use crate::driver::{QUERIES, Queries};
-use crate::library::{self, Library};
-use crate::{InstallError, ledger, patch::Patch};
+use crate::{InstallError, ledger};
 
 /// A failure to patch is final. The lack of a driver is not, and is never stored here.
 static OUTCOME: OnceLock<Result<(), InstallError>> = OnceLock::new();
