@@ -7,7 +7,9 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 pub use crate::copy::MergedRanges;
-use crate::{Allocation, Buffer, DeviceKind, HostTask, MemoryInfo, MemoryType, Result, StreamMode};
+use crate::{
+    Allocation, Buffer, DeviceKind, Error, HostTask, MemoryInfo, MemoryType, Result, StreamMode,
+};
 
 /// A back end's handle to a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,6 +18,18 @@ pub struct RawStream(pub usize);
 /// A back end's handle to an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RawEvent(pub usize);
+
+/// Something that the hardware's own driver has a handle for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Native {
+    /// The device's context.
+    Context,
+    /// A stream.
+    Stream(RawStream),
+    /// An event.
+    Event(RawEvent),
+}
 
 /// Which allocator of the device serves a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +48,12 @@ pub enum AllocKind {
         /// The number of rows.
         height: usize,
     },
+    /// One page of the device's own memory, mapped into a [reserved](Backend::reserve) range.
+    /// Freeing it unmaps it.
+    Page {
+        /// Where it goes: the start of a page that is reserved and not mapped.
+        address: usize,
+    },
 }
 
 /// An allocation to make.
@@ -49,7 +69,7 @@ pub struct AllocRequest<'a> {
 }
 
 /// Work for a stream. A back end answers a variant that it does not know with
-/// [`Error::Unsupported`](crate::Error::Unsupported).
+/// [`Error::Unsupported`].
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Op<'a> {
@@ -106,6 +126,8 @@ pub enum Op<'a> {
 /// - Memory for which [`is_mappable`](Self::is_mappable) is true is valid on the host, and
 ///   operations touch it only through [`with_views`](crate::with_views), or by handing the
 ///   operation to a back end that makes the same promise.
+/// - `reserve` returns addresses that nothing else uses until they are given back, and a page
+///   is allocated at the address that it asks for.
 pub unsafe trait Backend: Debug + Send + Sync + 'static {
     /// What kind of hardware this is.
     fn kind(&self) -> DeviceKind;
@@ -127,6 +149,47 @@ pub unsafe trait Backend: Debug + Send + Sync + 'static {
     ///
     /// `allocation` is as this back end's `allocate` returned it, and is never used again.
     unsafe fn free(&self, allocation: &Allocation);
+
+    /// The size of a page of virtual memory, if the device has any.
+    fn page_bytes(&self) -> Result<usize> {
+        Err(Error::Unsupported { operation: "virtual memory" })
+    }
+
+    /// Reserves addresses for a whole number of pages, never zero, and returns the first.
+    fn reserve(&self, _len_bytes: usize) -> Result<usize> {
+        Err(Error::Unsupported { operation: "virtual memory" })
+    }
+
+    /// Gives reserved addresses back.
+    ///
+    /// # Safety
+    ///
+    /// The range is one that this back end's `reserve` gave. Its pages have been freed, and it is
+    /// never used again.
+    unsafe fn unreserve(&self, _address: usize, _len_bytes: usize) {}
+
+    /// The driver's own handle, if there is a driver.
+    ///
+    /// # Safety
+    ///
+    /// A stream or event in `of` is live and belongs to this back end.
+    unsafe fn native_handle(&self, _of: Native) -> Option<usize> {
+        None
+    }
+
+    /// Makes a stream of the driver's own handle, which is never destroyed here.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is a stream of this device's context until `owner` is dropped.
+    unsafe fn adopt_stream(
+        &self,
+        _handle: usize,
+        _mode: StreamMode,
+        _owner: Box<dyn Send + Sync>,
+    ) -> Result<RawStream> {
+        Err(Error::Unsupported { operation: "adopting a stream on this device" })
+    }
 
     /// Creates a stream.
     fn create_stream(&self, mode: StreamMode) -> Result<RawStream>;

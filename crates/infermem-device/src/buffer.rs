@@ -8,12 +8,14 @@ use std::{fmt, ptr};
 use infermem_dtype::Element;
 
 use crate::claim::Users;
+use crate::reservation::Lease;
 use crate::{Access, Allocation, Device, Error, MemoryType, Result, TypedBuffer, with_views};
 
 /// Who releases a region when its last buffer is dropped.
 pub(crate) enum Owner {
     Backend,
     Other { _keep_alive: Box<dyn Send + Sync> },
+    Pages(Lease),
 }
 
 pub(crate) struct Region {
@@ -97,7 +99,8 @@ impl Buffer {
         &self.region.allocation
     }
 
-    /// Whether the host can borrow it as a slice. All memory of the host device can be.
+    /// Whether the host can borrow it as a slice. All memory of the host device can be, and the
+    /// pinned memory of a GPU.
     #[inline]
     pub fn is_mappable(&self) -> bool {
         self.region.is_mappable
@@ -158,7 +161,16 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn users(&self) -> &Users {
-        &self.region.users
+        match &self.region.owner {
+            // Buffers of one reservation may overlap, so they take turns as one allocation.
+            Owner::Pages(lease) => lease.users(),
+            _ => &self.region.users,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn keeps_alive(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.region, &other.region)
     }
 }
 

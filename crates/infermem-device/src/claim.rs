@@ -26,19 +26,24 @@ thread_local! {
 
 /// The number of readers of an allocation, or `WRITER`.
 #[derive(Debug, Default)]
-pub(crate) struct Users(AtomicUsize);
+pub(crate) struct Users {
+    count: AtomicUsize,
+    /// What a GPU has been told to do with the allocation, which no claim covers.
+    #[cfg(feature = "cuda")]
+    pub(crate) transfers: crate::cuda::Transfers,
+}
 
 impl Users {
     fn try_enter(&self, writes: bool) -> bool {
         if writes {
-            self.0.compare_exchange(0, WRITER, SeqCst, SeqCst).is_ok()
+            self.count.compare_exchange(0, WRITER, SeqCst, SeqCst).is_ok()
         } else {
-            self.0.fetch_update(SeqCst, SeqCst, |n| (n < WRITER - 1).then(|| n + 1)).is_ok()
+            self.count.fetch_update(SeqCst, SeqCst, |n| (n < WRITER - 1).then(|| n + 1)).is_ok()
         }
     }
 
     fn leave(&self, writes: bool) {
-        self.0.fetch_sub(if writes { WRITER } else { 1 }, SeqCst);
+        self.count.fetch_sub(if writes { WRITER } else { 1 }, SeqCst);
     }
 }
 
@@ -58,6 +63,24 @@ impl<'a, I: Iterator<Item = (&'a Users, bool)> + Clone> Wanted<I> {
 
     fn leave(&self, count: usize) {
         self.0.clone().take(count).for_each(|(users, writes)| users.leave(writes));
+    }
+
+    fn enter(&self) -> Result<()> {
+        if self.try_enter() { Ok(()) } else { self.wait_and_enter() }
+    }
+
+    /// Enters once no transfer of a GPU conflicts either. One starts only under a claim, so none
+    /// can while this one is held.
+    #[cfg(feature = "cuda")]
+    fn enter_between_transfers(&self) -> Result<()> {
+        loop {
+            self.enter()?;
+            let conflict = |(users, writes): (&Users, _)| users.transfers.conflict(writes);
+            let Some(transfer) = self.0.clone().find_map(conflict) else { return Ok(()) };
+            self.leave(usize::MAX);
+            wake_waiters();
+            transfer.wait()?;
+        }
     }
 
     #[cold]
@@ -87,6 +110,28 @@ fn wake_waiters() {
         let _room = lock(&WAITING_ROOM);
         RELEASED.notify_all();
     }
+}
+
+/// Runs `start` under a claim that ignores a GPU's transfers. On a conflict, it drops `lock`, which
+/// the other user may need, waits for that user, and gives `None`.
+#[cfg(feature = "cuda")]
+pub(crate) fn start_transfer<'a, L>(
+    allocations: impl Iterator<Item = (&'a Users, bool)> + Clone,
+    lock: L,
+    start: impl FnOnce(&L),
+) -> Result<Option<L>> {
+    let wanted = Wanted(allocations);
+    let kept = if wanted.try_enter() {
+        start(&lock);
+        Some(lock)
+    } else {
+        drop(lock);
+        wanted.wait_and_enter()?;
+        None
+    };
+    wanted.leave(usize::MAX);
+    wake_waiters();
+    Ok(kept)
 }
 
 /// Runs `work` while nothing else writes the buffers' allocations or reads the written ones.
@@ -122,9 +167,10 @@ pub(crate) fn hold<'a, R>(
     }
 
     let wanted = Wanted(allocations);
-    if !wanted.try_enter() {
-        wanted.wait_and_enter()?;
-    }
+    #[cfg(feature = "cuda")]
+    wanted.enter_between_transfers()?;
+    #[cfg(not(feature = "cuda"))]
+    wanted.enter()?;
     NUM_HELD.set(NUM_HELD.get() + 1);
     let _held = Held(|| wanted.leave(usize::MAX));
     Ok(work())

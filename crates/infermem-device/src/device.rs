@@ -11,7 +11,7 @@ use crate::backend::{AllocKind, AllocRequest, Backend};
 use crate::buffer::{Owner, Region};
 use crate::{
     ALIGNMENT_BYTES, AllocEvents, Allocation, Buffer, DeviceKind, Error, HostBackend, MemoryInfo,
-    MemoryType, PitchedBuffer, Result, Stream, StreamMode, TypedBuffer,
+    MemoryType, PitchedBuffer, Reservation, Result, Stream, StreamMode, TypedBuffer,
 };
 
 struct Shared {
@@ -92,6 +92,16 @@ impl Device {
         Ok(PitchedBuffer { buffer, width_bytes, height })
     }
 
+    /// Reserves addresses, rounded up to whole pages, for memory to be mapped into later.
+    pub fn reserve(&self, len_bytes: usize, label: &str) -> Result<Reservation> {
+        Reservation::new(self, len_bytes, label)
+    }
+
+    /// The size of a [`Reservation`]'s pages, or [`Error::Unsupported`] without virtual memory.
+    pub fn page_bytes(&self) -> Result<usize> {
+        self.backend().page_bytes()
+    }
+
     /// Wraps memory that something else allocated. It gives no events and is never freed here:
     /// `owner` is dropped once no buffer or queued work uses the region, or at once on an error.
     ///
@@ -118,7 +128,12 @@ impl Device {
         Ok(Buffer::new(self, allocation, len_bytes, Owner::Other { _keep_alive: Box::new(owner) }))
     }
 
-    fn allocate(&self, kind: AllocKind, size_bytes: usize, label: &str) -> Result<Buffer> {
+    pub(crate) fn allocate(
+        &self,
+        kind: AllocKind,
+        size_bytes: usize,
+        label: &str,
+    ) -> Result<Buffer> {
         if size_bytes == 0 {
             let nothing = Allocation::new(ALIGNMENT_BYTES, 0, self.kind().memory_type(kind), label);
             return Ok(Buffer::new(self, nothing, 0, Owner::Other { _keep_alive: Box::new(()) }));
@@ -146,6 +161,13 @@ impl Drop for Region {
             // SAFETY: this device's back end made the allocation, and its last buffer is gone,
             // those held by queued work included.
             unsafe { self.device.backend().free(&self.allocation) };
+        }
+        #[cfg(feature = "cuda")]
+        if crate::cuda::is_in_host_function()
+            && let Owner::Other { _keep_alive } = std::mem::replace(&mut self.owner, Owner::Backend)
+        {
+            // Dropping an engine's owner may call the driver.
+            crate::cuda::release(move || drop(_keep_alive));
         }
     }
 }

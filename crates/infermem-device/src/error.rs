@@ -104,6 +104,56 @@ pub enum Error {
         /// The length given.
         len_bytes: usize,
     },
+    /// A range to map or unmap does not start and end between pages.
+    #[error("range {start}..{end} is not whole pages of {page_bytes} bytes")]
+    NotWholePages {
+        /// The start of the range, in bytes.
+        start: usize,
+        /// The end of the range, in bytes.
+        end: usize,
+        /// The size of a page.
+        page_bytes: usize,
+    },
+    /// A buffer was asked for over a page that is not mapped.
+    #[error("the page at offset {offset_bytes} is not mapped")]
+    NotMapped {
+        /// Where the first such page starts in its reservation.
+        offset_bytes: usize,
+    },
+    /// A page cannot be unmapped while a buffer or queued work uses it.
+    #[error("the page at offset {offset_bytes} is still in use")]
+    PageInUse {
+        /// Where the first such page starts in its reservation.
+        offset_bytes: usize,
+    },
+    /// The CUDA driver is not installed, or lacks a function that every version has.
+    #[error("no usable CUDA driver: {cause}")]
+    NoDriver {
+        /// What the system's loader said.
+        cause: String,
+    },
+    /// The CUDA driver is too old. Versions are 1000 × major + 10 × minor.
+    #[error(
+        "the driver supports CUDA {}.{}, and {}.{} is needed",
+        version / 1000, version % 1000 / 10, min_version / 1000, min_version % 1000 / 10
+    )]
+    OldDriver {
+        /// The version of CUDA that the driver supports.
+        version: u32,
+        /// The oldest that will do.
+        min_version: u32,
+    },
+    /// The driver has no device of this number.
+    #[error("there is no CUDA device {ordinal}: the driver sees {num_devices}")]
+    NoDevice {
+        /// The device asked for.
+        ordinal: usize,
+        /// How many there are.
+        num_devices: usize,
+    },
+    /// A stream or memory to adopt is of another context than the device.
+    #[error("the stream or memory to adopt belongs to another context than the device")]
+    ForeignContext,
     /// A buffer belongs to another device than the stream.
     #[error("buffer `{label}` belongs to another device")]
     ForeignBuffer {

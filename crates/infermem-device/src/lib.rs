@@ -15,7 +15,8 @@
 //!
 //! A [`Device`] allocates [`Buffer`]s and creates [`Stream`]s, which [`Event`]s order against each
 //! other. [`Limited`], [`Tracked`] and [`Faulty`] wrap any [back end](backend::Backend), and
-//! [`AllocEvents`] reports allocations to handlers.
+//! [`AllocEvents`] reports allocations to handlers. A [`Reservation`] is virtual memory. The feature
+//! `cuda` adds `Device::cuda` and the module `cuda`.
 //!
 //! Safe code cannot corrupt memory here. Memory starts zeroed, queued work keeps its buffers alive,
 //! and two streams that touch one allocation with no event between them take turns: the order is
@@ -28,10 +29,13 @@ mod claim;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod copy;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod device;
 mod error;
 mod host;
 mod memory;
+mod reservation;
 mod stream;
 mod typed;
 mod view_plan;
@@ -48,6 +52,7 @@ pub use error::{BoxError, Error, Result};
 pub use host::HostBackend;
 pub use infermem_dtype::{DType, Element};
 pub use memory::{Allocation, DeviceKind, MemoryInfo, MemoryType};
+pub use reservation::Reservation;
 pub use stream::{Event, Hold, HostTask, Stream, StreamMode};
 pub use typed::TypedBuffer;
 pub use view_plan::ViewPlan;

@@ -93,6 +93,8 @@ pub struct Allocation {
     pub pitch_bytes: Option<usize>,
     /// Where it lives.
     pub memory_type: MemoryType,
+    /// Whether it is a page of a [`Reservation`](crate::Reservation).
+    pub is_page: bool,
     /// What it is for.
     pub label: Arc<str>,
 }
@@ -101,6 +103,14 @@ impl Allocation {
     /// A record with no padding and no pitch. Set those fields afterwards where they apply.
     pub fn new(address: usize, size_bytes: usize, memory_type: MemoryType, label: &str) -> Self {
         let (reserved_bytes, label) = (size_bytes, label.into());
-        Self { address, size_bytes, reserved_bytes, pitch_bytes: None, memory_type, label }
+        Self {
+            address,
+            size_bytes,
+            reserved_bytes,
+            pitch_bytes: None,
+            memory_type,
+            is_page: false,
+            label,
+        }
     }
 }

@@ -79,7 +79,17 @@ pub struct Stream(Arc<OwnedStream>);
 impl Stream {
     pub(crate) fn new(device: &Device, mode: StreamMode) -> Result<Self> {
         let raw = device.backend().create_stream(mode)?;
-        Ok(Self(Arc::new(OwnedStream { device: device.clone(), raw, mode })))
+        Ok(Self::owning(device, raw, mode))
+    }
+
+    /// `raw` is a new stream of the device's back end.
+    pub(crate) fn owning(device: &Device, raw: RawStream, mode: StreamMode) -> Self {
+        Self(Arc::new(OwnedStream { device: device.clone(), raw, mode }))
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn raw(&self) -> RawStream {
+        self.0.raw
     }
 
     /// The device that it belongs to.
@@ -156,7 +166,11 @@ impl Stream {
             let _ = receiver.recv();
             Ok(())
         })?;
-        Ok(Hold { _sender: sender })
+        Ok(Hold {
+            _sender: sender,
+            #[cfg(feature = "cuda")]
+            _pause: crate::cuda::Pause::new(),
+        })
     }
 
     /// An event that completes with the work submitted so far.
@@ -202,6 +216,9 @@ impl Stream {
 #[must_use = "the stream goes on as soon as this is dropped"]
 pub struct Hold {
     _sender: mpsc::Sender<()>,
+    // After the sender, so that the stream is moving again when this is dropped.
+    #[cfg(feature = "cuda")]
+    _pause: crate::cuda::Pause,
 }
 
 #[derive(Debug)]
@@ -232,6 +249,11 @@ impl Event {
     /// Waits until the work before it is done.
     pub fn synchronize(&self) -> Result<()> {
         self.poll(true).map(drop)
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn parts(&self) -> (&Device, RawEvent) {
+        (&self.0.device, self.0.raw)
     }
 
     fn poll(&self, block: bool) -> Result<bool> {

@@ -35,6 +35,8 @@ pub struct ViewPlan {
     lens: Vec<u8>,
     /// A buffer of each allocation, and whether any list writes to it, in order of identity.
     allocations: Vec<(Buffer, bool)>,
+    /// Buffers of a reservation that `allocations` claims, but whose pages it may not hold.
+    leases: Vec<Buffer>,
 }
 
 impl ViewPlan {
@@ -63,7 +65,12 @@ impl ViewPlan {
         for (buffer, access) in buffers {
             let (identity, writes) = (ptr::from_ref(buffer.users()), access == Access::Write);
             match self.allocations.binary_search_by_key(&identity, |(known, _)| known.users()) {
-                Ok(index) => self.allocations[index].1 |= writes,
+                Ok(index) => {
+                    self.allocations[index].1 |= writes;
+                    if !self.allocations[index].0.keeps_alive(buffer) {
+                        self.leases.push(buffer.clone());
+                    }
+                }
                 Err(index) => self.allocations.insert(index, (buffer.clone(), writes)),
             }
         }
@@ -80,6 +87,7 @@ impl ViewPlan {
         self.lens.clear();
         self.spans.clear();
         self.allocations.clear();
+        self.leases.clear();
     }
 
     /// Lends each list to `work` in turn, with its index, until `work` fails. The rules of
@@ -105,7 +113,7 @@ impl ViewPlan {
                 }
                 let spans;
                 (spans, rest) = rest.split_at(len.into());
-                // SAFETY: `push` checked this list, and `allocations`, which is claimed, keeps it alive.
+                // SAFETY: `push` checked this list, `allocations` is claimed, and the plan keeps it alive.
                 work(index, &unsafe { Views::of_spans(spans) })
             })
         })

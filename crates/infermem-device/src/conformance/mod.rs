@@ -6,10 +6,10 @@
 
 mod memory;
 mod ordering;
+mod pages;
 mod transfers;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
+use crate::host::work::contain;
 use crate::{Device, Error, Result, Stream, StreamMode};
 
 type Check<T> = (&'static str, fn(&T) -> Result<()>);
@@ -28,27 +28,28 @@ use checks;
 /// If any check fails, with the name and the cause of each that did.
 pub fn run(new_device: impl Fn() -> Device) {
     let mut failures = Vec::new();
-    let mut attempt = |name: String, check: &dyn Fn(&Device) -> Result<()>| {
-        let outcome = catch_unwind(AssertUnwindSafe(|| check(&new_device())));
-        if let Err(error) = outcome.unwrap_or_else(|payload| Err(Error::from_panic(&*payload))) {
-            failures.push(match error {
-                Error::Panicked { message } => format!("{name}: {message}"),
-                other => format!("{name}: {other}"),
-            });
-        }
-    };
-    for (name, check) in memory::CHECKS.iter().chain(ordering::CHECKS) {
-        attempt((*name).to_owned(), check);
+    for_each(|name, check| match check(&new_device()) {
+        Ok(()) => {}
+        Err(Error::Panicked { message }) => failures.push(format!("{name}: {message}")),
+        Err(other) => failures.push(format!("{name}: {other}")),
+    });
+    assert!(failures.is_empty(), "the back end does not conform:\n{}", failures.join("\n"));
+}
+
+/// Hands each check to `visit` with its name, for a test that runs them its own way, such as many
+/// times under faults. A check returns its failed assertion as [`Error::Panicked`].
+pub fn for_each(mut visit: impl FnMut(&str, &dyn Fn(&Device) -> Result<()>)) {
+    for (name, check) in memory::CHECKS.iter().chain(ordering::CHECKS).chain(pages::CHECKS) {
+        visit(name, &|device| contain(|| check(device)));
     }
     for (name, check) in transfers::CHECKS {
         for mode in [StreamMode::Inline, StreamMode::Queued] {
-            attempt(format!("{name} ({mode:?})"), &|device| {
+            visit(&format!("{name} ({mode:?})"), &|device| {
                 let stream = device.stream(mode)?;
-                check(&stream).and(stream.synchronize())
+                contain(|| check(&stream)).and(stream.synchronize())
             });
         }
     }
-    assert!(failures.is_empty(), "the back end does not conform:\n{}", failures.join("\n"));
 }
 
 fn bytes_of(stream: &Stream, buffer: &crate::Buffer) -> Result<Vec<u8>> {

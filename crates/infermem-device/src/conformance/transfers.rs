@@ -10,6 +10,8 @@ pub(super) const CHECKS: &[Check<Stream>] = checks![
     operations_stay_inside_their_slices,
     empty_operations_succeed,
     batched_ranges_are_copied_as_if_in_order,
+    the_last_range_to_write_a_byte_wins,
+    pinned_memory_is_viewed_in_order_with_copies,
     bad_operations_change_nothing,
     another_devices_buffer_is_refused,
     host_functions_run_in_order,
@@ -63,6 +65,30 @@ fn batched_ranges_are_copied_as_if_in_order(stream: &Stream) -> Result<()> {
     let chain = [CopyRange::new(0, 2, 2), CopyRange::new(2, 4, 2), CopyRange::new(4, 6, 1)];
     stream.copy_ranges(&buffer, &buffer, &chain)?;
     assert_eq!(bytes_of(stream, &buffer)?, [1, 2, 1, 2, 1, 2, 1, 8]);
+    Ok(())
+}
+
+fn the_last_range_to_write_a_byte_wins(stream: &Stream) -> Result<()> {
+    let (src, dst) = (stream.device().alloc(8, "src")?, stream.device().alloc(4, "dst")?);
+    stream.upload(&[1u8, 2, 3, 4, 5, 6, 7, 8], &src)?;
+    let ranges = [(0, 0, 2), (6, 2, 2), (4, 1, 2), (0, 3, 1)];
+    stream.copy_ranges(&src, &dst, &ranges.map(|(src, dst, len)| CopyRange::new(src, dst, len)))?;
+    assert_eq!(bytes_of(stream, &dst)?, [1, 5, 6, 1]);
+    Ok(())
+}
+
+fn pinned_memory_is_viewed_in_order_with_copies(stream: &Stream) -> Result<()> {
+    let (pinned, own) =
+        (stream.device().alloc_pinned(4, "pinned")?, stream.device().alloc(4, "x")?);
+    for _ in 0..3 {
+        let pinned_too = pinned.clone();
+        stream.copy(&own, &pinned)?;
+        stream.enqueue(move || Ok(pinned_too.map_mut(|bytes: &mut [u8]| bytes[1] += 2)?))?;
+        stream.copy(&pinned, &own)?;
+    }
+    stream.synchronize()?;
+    assert_eq!(pinned.map(<[u8]>::to_vec)?, [0, 6, 0, 0]);
+    assert_eq!(bytes_of(stream, &own)?, [0, 6, 0, 0]);
     Ok(())
 }
 

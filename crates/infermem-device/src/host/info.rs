@@ -18,13 +18,13 @@ pub(super) fn read() -> Result<MemoryInfo> {
 }
 
 /// The size past which an allocation can never be used.
-pub(super) fn capacity_bytes() -> usize {
+pub(crate) fn capacity_bytes() -> usize {
     static CAPACITY_BYTES: OnceLock<usize> = OnceLock::new();
     let most = isize::MAX as usize;
     *CAPACITY_BYTES.get_or_init(|| read().map_or(most, |info| info.total_bytes.min(most)))
 }
 
-pub(super) fn out_of_memory(requested_bytes: usize) -> Error {
+pub(crate) fn out_of_memory(requested_bytes: usize) -> Error {
     Error::OutOfMemory { requested_bytes, free_bytes: read().map_or(0, |info| info.free_bytes) }
 }
 

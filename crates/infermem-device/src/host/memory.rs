@@ -47,7 +47,7 @@ pub(super) unsafe fn free(address: usize, reserved_bytes: usize) {
 }
 
 #[cfg(unix)]
-mod mapped {
+pub(super) mod mapped {
     use std::ptr;
 
     const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -88,8 +88,8 @@ mod mapped {
 
     /// # Safety
     ///
-    /// The range is whole pages that `allocate` mapped, and is never used again.
-    pub(super) unsafe fn unmap(address: usize, len_bytes: usize) {
+    /// The range is whole pages that this back end mapped, and is never used again.
+    pub(in crate::host) unsafe fn unmap(address: usize, len_bytes: usize) {
         let start = ptr::with_exposed_provenance_mut(address);
         // SAFETY: as the caller promises.
         if len_bytes > 0 && unsafe { libc::munmap(start, len_bytes) } != 0 {

@@ -2,10 +2,12 @@
 
 #![allow(unsafe_code)]
 
-mod info;
+pub(crate) mod info;
 mod memory;
+#[cfg(unix)]
+mod pages;
 mod queue;
-mod work;
+pub(crate) mod work;
 
 use std::ptr;
 use std::sync::Arc;
@@ -36,7 +38,7 @@ impl HostBackend {
 /// The handle of every inline stream and of its events, which are complete from the start.
 const INLINE: usize = 0;
 
-fn into_handle<T>(shared: Arc<T>) -> usize {
+pub(crate) fn into_handle<T>(shared: Arc<T>) -> usize {
     Arc::into_raw(shared).expose_provenance()
 }
 
@@ -55,7 +57,7 @@ unsafe fn from_handle<T>(handle: usize) -> Option<Arc<T>> {
 /// # Safety
 ///
 /// As for `from_handle`, and the handle is never used again.
-unsafe fn release_handle<T>(handle: usize) -> Option<Arc<T>> {
+pub(crate) unsafe fn release_handle<T>(handle: usize) -> Option<Arc<T>> {
     // SAFETY: this takes over the count that the handle owned.
     (handle != INLINE).then(|| unsafe { Arc::from_raw(ptr::with_exposed_provenance(handle)) })
 }
@@ -78,6 +80,14 @@ unsafe impl Backend for HostBackend {
 
     fn allocate(&self, request: &AllocRequest<'_>) -> Result<Allocation> {
         let (len_bytes, pitch_bytes) = match request.kind {
+            #[cfg(unix)]
+            AllocKind::Page { address } => {
+                // SAFETY: a request for a page names one that is reserved and not mapped.
+                unsafe { pages::map(address) }?;
+                let plain =
+                    Allocation::new(address, pages::PAGE_BYTES, MemoryType::Host, request.label);
+                return Ok(Allocation { is_page: true, ..plain });
+            }
             AllocKind::Pitched { width_bytes, height } => {
                 let pitch = checked_size(width_bytes.div_ceil(ALIGNMENT_BYTES), ALIGNMENT_BYTES)?;
                 (checked_size(height, pitch)?, Some(pitch))
@@ -91,8 +101,29 @@ unsafe impl Backend for HostBackend {
     }
 
     unsafe fn free(&self, allocation: &Allocation) {
+        #[cfg(unix)]
+        if allocation.is_page {
+            // SAFETY: the page is mapped, and the caller is done with it.
+            return unsafe { pages::unmap(allocation.address) };
+        }
         // SAFETY: the caller passes the record as `allocate` made it, once.
         unsafe { memory::free(allocation.address, allocation.reserved_bytes) };
+    }
+
+    #[cfg(unix)]
+    fn page_bytes(&self) -> Result<usize> {
+        Ok(pages::PAGE_BYTES)
+    }
+
+    #[cfg(unix)]
+    fn reserve(&self, len_bytes: usize) -> Result<usize> {
+        pages::reserve(len_bytes)
+    }
+
+    #[cfg(unix)]
+    unsafe fn unreserve(&self, address: usize, len_bytes: usize) {
+        // SAFETY: the caller passes a reserved range for the last time.
+        unsafe { memory::mapped::unmap(address, len_bytes) };
     }
 
     fn create_stream(&self, mode: StreamMode) -> Result<RawStream> {

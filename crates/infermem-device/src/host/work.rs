@@ -11,7 +11,7 @@ pub(super) fn upload(src: &[u8], dst: &Buffer) -> Result<()> {
     dst.map_mut(|dst: &mut [u8]| dst[..src.len()].copy_from_slice(src))
 }
 
-pub(super) fn download(src: &Buffer, dst: &mut [u8]) -> Result<()> {
+pub(crate) fn download(src: &Buffer, dst: &mut [u8]) -> Result<()> {
     src.map(|src: &[u8]| dst.copy_from_slice(&src[..dst.len()]))
 }
 
@@ -42,11 +42,11 @@ pub(super) fn copy(
     })?
 }
 
-pub(super) fn call(task: Arc<dyn HostTask>) -> Result<()> {
+pub(crate) fn call(task: Arc<dyn HostTask>) -> Result<()> {
     contain(move || task.run().map_err(|error| Error::HostFunction(error.into())))
 }
 
 /// Turns a panic into an error. What `work` owns is dropped inside, since that can panic too.
-pub(super) fn contain(work: impl FnOnce() -> Result<()>) -> Result<()> {
+pub(crate) fn contain(work: impl FnOnce() -> Result<()>) -> Result<()> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
 }

@@ -8,7 +8,7 @@ use crate::{Allocation, Error, MemoryInfo, Result, StreamMode};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FaultSite {
-    /// Allocations.
+    /// Allocations, and each page that is mapped.
     Allocate,
     /// Work put on a stream: copies, memsets, host functions and waits.
     Submit,
@@ -77,6 +77,12 @@ impl Faulty {
 // SAFETY: all memory and all work are the inner back end's.
 unsafe impl Backend for Faulty {
     forward!(kind, is_mappable, free, destroy_stream, destroy_event);
+    forward!(page_bytes, unreserve, native_handle, adopt_stream);
+
+    fn reserve(&self, len_bytes: usize) -> Result<usize> {
+        self.pass(FaultSite::Any, "reserve")?;
+        self.inner.reserve(len_bytes)
+    }
 
     fn memory_info(&self) -> Result<MemoryInfo> {
         self.pass(FaultSite::Any, "memory_info")?;

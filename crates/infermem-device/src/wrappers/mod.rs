@@ -22,6 +22,17 @@ macro_rules! forward {
         forward!(@raw poll_event(event: RawEvent, block: bool) -> crate::Result<bool>);
     };
     (@one destroy_event) => { forward!(@raw destroy_event(event: RawEvent) -> ()); };
+    (@one page_bytes) => { forward!(@safe page_bytes() -> crate::Result<usize>); };
+    (@one reserve) => { forward!(@safe reserve(len_bytes: usize) -> crate::Result<usize>); };
+    (@one unreserve) => { forward!(@raw unreserve(address: usize, len_bytes: usize) -> ()); };
+    (@one native_handle) => {
+        forward!(@raw native_handle(of: crate::backend::Native) -> Option<usize>);
+    };
+    (@one adopt_stream) => {
+        forward!(@raw adopt_stream(
+            handle: usize, mode: crate::StreamMode, owner: Box<dyn Send + Sync>
+        ) -> crate::Result<RawStream>);
+    };
     (@safe $name:ident($($arg:ident: $type:ty),*) -> $output:ty) => {
         fn $name(&self, $($arg: $type),*) -> $output {
             self.inner.$name($($arg),*)

@@ -1,9 +1,12 @@
 //! Every layout is written through index formulas of its own, forked, and read back.
 
 use infermem::{
-    DType, Device, KvCache, KvFormat, KvLayout, Layer, Metadata, Prompt, Sequence, kv::Group,
+    DType, KvCache, KvFormat, KvLayout, KvTensor, Layer, Metadata, Prompt, Sequence,
+    device::StreamMode, kv::Group,
 };
 use rstest::rstest;
+
+use crate::{device, once};
 
 const NUM_LAYERS: usize = 4;
 const DIM: usize = 32;
@@ -39,9 +42,13 @@ impl Model {
             KvFormat::Mla => (KvLayout::mla(NUM_LAYERS, DIM, dtype), 1),
             _ => (KvLayout::new(NUM_LAYERS, 4, DIM, dtype).with_format(format), 4 / num_shards),
         };
-        let devices: Vec<_> = (0..num_shards).map(|_| Device::host()).collect();
+        let devices: Vec<_> = (0..num_shards).map(|_| device()).collect();
         let layout = layout.with_block_size(block_size).with_layers(layers.iter().copied());
-        let cache = KvCache::sharded(&devices, layout).num_blocks(24).build().unwrap();
+        let mode =
+            if block_size.is_multiple_of(5) { StreamMode::Inline } else { StreamMode::Queued };
+        let streams = devices.iter().map(|device| device.stream(mode).unwrap());
+        let cache =
+            KvCache::sharded(&devices, layout).streams(streams).num_blocks(24).build().unwrap();
         Self { cache, format, element_bytes: dtype.size_in_bytes(), num_heads }
     }
 
@@ -83,16 +90,36 @@ impl Model {
         elements
     }
 
-    /// Lends the bytes of one element of the token in `slot`.
-    fn with_bytes(&self, element: Element, slot: usize, work: impl FnOnce(&mut [u8])) {
-        let (block, token) = (slot / self.cache.block_size(), slot % self.cache.block_size());
-        let (tensor, index) = self.locate(element, token);
-        let tensor = &self.cache.tensors(element.shard, element.layer)[tensor];
-        let offset = block * tensor.block_stride_bytes() + index * self.element_bytes;
-        tensor
-            .buffer()
-            .map_mut(|bytes: &mut [u8]| work(&mut bytes[offset..][..self.element_bytes]))
-            .unwrap();
+    /// Lends a copy of a tensor's bytes, and writes it back.
+    fn with_tensor(&self, shard: usize, tensor: &KvTensor, work: impl FnOnce(&mut [u8])) {
+        let stream = self.cache.stream(shard).unwrap();
+        let mut bytes = tensor.buffer().typed().unwrap().to_vec(stream).unwrap();
+        work(&mut bytes);
+        stream.upload(&bytes, tensor.buffer()).unwrap();
+    }
+
+    /// Lends the bytes of every element of some tokens, whose slots `slot` gives by group and index.
+    fn with_elements(
+        &self,
+        num_tokens: usize,
+        slot: impl Fn(usize, usize) -> usize,
+        mut work: impl FnMut(Element, usize, &mut [u8]),
+    ) {
+        let block_size = self.cache.block_size();
+        for elements in self.elements().chunks(self.num_heads * DIM) {
+            let Element { shard, layer, .. } = elements[0];
+            let tensor = &self.cache.tensors(shard, layer)[self.locate(elements[0], 0).0];
+            self.with_tensor(shard, tensor, |bytes| {
+                for at in 0..num_tokens {
+                    let slot = slot(self.cache.layer_groups()[layer], at);
+                    let block = &mut bytes[slot / block_size * tensor.block_stride_bytes()..];
+                    for &element in elements {
+                        let offset = self.locate(element, slot % block_size).1 * self.element_bytes;
+                        work(element, at, &mut block[offset..][..self.element_bytes]);
+                    }
+                }
+            });
+        }
     }
 
     /// Lends the sequence's state in every recurrent layer and shard.
@@ -107,7 +134,7 @@ impl Model {
                 let lend = |bytes: &mut [u8]| {
                     work(&mut bytes[start..][..len], (2 * layer + shard + 1) as u8)
                 };
-                tensor.buffer().map_mut(lend).unwrap();
+                self.with_tensor(shard, tensor, lend);
             }
         }
     }
@@ -119,15 +146,10 @@ impl Model {
         let mut metadata: Vec<_> =
             slots.iter_mut().map(|slots| Metadata::new().slot_mapping(slots)).collect();
         self.cache.prepare([seq], &mut metadata).unwrap();
-        for element in self.elements() {
-            for (&slot, &token) in
-                slots[self.cache.layer_groups()[element.layer]].iter().zip(tokens)
-            {
-                self.with_bytes(element, slot as usize, |bytes| {
-                    bytes.copy_from_slice(&content(element, token)[..bytes.len()])
-                });
-            }
-        }
+        let slot = |group: usize, at: usize| slots[group][at] as usize;
+        self.with_elements(tokens.len(), slot, |element, at, bytes| {
+            bytes.copy_from_slice(&content(element, tokens[at])[..bytes.len()]);
+        });
         self.with_states(seq, |state, weight| {
             state
                 .iter_mut()
@@ -138,20 +160,13 @@ impl Model {
 
     fn check(&self, seq: &Sequence, tokens: &[u32]) {
         let block_size = self.cache.block_size();
-        for element in self.elements() {
-            let table =
-                self.cache.block_table(seq, self.cache.layer_groups()[element.layer]).unwrap();
-            for (at, &token) in tokens.iter().enumerate() {
-                let slot = table[at / block_size].index() * block_size + at % block_size;
-                self.with_bytes(element, slot, |bytes| {
-                    assert_eq!(
-                        bytes,
-                        &content(element, token)[..bytes.len()],
-                        "{element:?} at {at}"
-                    );
-                });
-            }
-        }
+        let slot = |group, at: usize| {
+            let table = self.cache.block_table(seq, group).unwrap();
+            table[at / block_size].index() * block_size + at % block_size
+        };
+        self.with_elements(tokens.len(), slot, |element, at, bytes| {
+            assert_eq!(bytes, &content(element, tokens[at])[..bytes.len()], "{element:?} at {at}");
+        });
         self.with_states(seq, |state, weight| {
             assert!(state.iter().all(|&byte| byte == advance(0, tokens, weight)))
         });
@@ -203,7 +218,9 @@ fn a_fork_reads_what_its_parent_wrote(
         (DType::F8E4M3Fn, 1),
         (DType::F8E5M2, 7),
     ] {
-        Model::new(format, dtype, block_size, num_shards, &[Layer::Full]).fork_and_compare();
+        once(|| {
+            Model::new(format, dtype, block_size, num_shards, &[Layer::Full]).fork_and_compare()
+        });
     }
 }
 
@@ -218,7 +235,7 @@ fn layer_groups_share_storage_without_overwriting_each_other(
 ) {
     // A state is larger than a block of K and V at the first size, and smaller at the second.
     for block_size in [4, 20] {
-        Model::new(format, DType::BF16, block_size, num_shards, layers).fork_and_compare();
+        once(|| Model::new(format, DType::BF16, block_size, num_shards, layers).fork_and_compare());
     }
 }
 
@@ -233,11 +250,13 @@ fn tensors_are_contiguous_and_have_the_formats_shape(
     #[case] format: KvFormat,
     #[case] shapes: &[&[usize]],
 ) {
-    let Model { cache, .. } = Model::new(format, DType::F16, 5, 2, &[Layer::Full]);
-    let tensors = cache.tensors(1, 3);
-    assert_eq!(tensors.iter().map(|tensor| tensor.shape()).collect::<Vec<_>>(), shapes);
-    for tensor in tensors {
-        assert_eq!(tensor.buffer().len_bytes(), 2 * tensor.shape().iter().product::<usize>());
-    }
-    assert!(cache.tensors(2, 0).is_empty() && cache.tensors(0, NUM_LAYERS).is_empty());
+    once(|| {
+        let Model { cache, .. } = Model::new(format, DType::F16, 5, 2, &[Layer::Full]);
+        let tensors = cache.tensors(1, 3);
+        assert_eq!(tensors.iter().map(|tensor| tensor.shape()).collect::<Vec<_>>(), shapes);
+        for tensor in tensors {
+            assert_eq!(tensor.buffer().len_bytes(), 2 * tensor.shape().iter().product::<usize>());
+        }
+        assert!(cache.tensors(2, 0).is_empty() && cache.tensors(0, NUM_LAYERS).is_empty());
+    });
 }

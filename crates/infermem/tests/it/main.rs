@@ -4,3 +4,23 @@ mod building;
 mod hf_config;
 mod layouts;
 mod ordering;
+
+use infermem::{Device, device::HostBackend};
+
+// The target `cuda` runs the same modules with its own versions of these.
+
+fn backend() -> HostBackend {
+    HostBackend::new()
+}
+
+fn device() -> Device {
+    Device::new(backend())
+}
+
+fn once(test: impl FnOnce()) {
+    test();
+}
+
+fn thoroughly(test: impl Fn()) {
+    test();
+}

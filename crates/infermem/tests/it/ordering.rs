@@ -2,8 +2,10 @@
 
 use infermem::{
     DType, Device, KvCache, KvLayout, Metadata, PrepareError, Prompt, Sequence,
-    device::{FaultSite, Faulty, HostBackend, StreamMode},
+    device::{FaultSite, Faulty, StreamMode},
 };
+
+use crate::{backend, device, thoroughly};
 
 fn layout() -> KvLayout {
     KvLayout::new(1, 1, 1, DType::F32).with_block_size(2)
@@ -36,35 +38,39 @@ fn assert_copied(cache: &KvCache) {
 
 #[test]
 fn copies_wait_their_turn_on_the_engines_stream() {
-    let device = Device::host();
-    let stream = device.stream(StreamMode::Queued).unwrap();
-    let mut cache = KvCache::builder(&device, layout())
-        .num_blocks(2)
-        .streams([stream.clone()])
-        .build()
-        .unwrap();
-    let hold = stream.hold().unwrap();
-    let fork = fork_after_one_token(&mut cache);
-    cache.prepare([&fork], &mut Metadata::new()).unwrap();
-    drop(hold);
-    assert_copied(&cache);
+    thoroughly(|| {
+        let device = device();
+        let stream = device.stream(StreamMode::Queued).unwrap();
+        let mut cache = KvCache::builder(&device, layout())
+            .num_blocks(2)
+            .streams([stream.clone()])
+            .build()
+            .unwrap();
+        let hold = stream.hold().unwrap();
+        let fork = fork_after_one_token(&mut cache);
+        cache.prepare([&fork], &mut Metadata::new()).unwrap();
+        drop(hold);
+        assert_copied(&cache);
+    });
 }
 
 #[test]
 fn a_step_whose_copy_failed_can_be_prepared_again() {
     for n in 0..4 {
-        let faulty = Faulty::new(HostBackend::new());
-        let devices = [(); 2].map(|()| Device::new(faulty.clone()));
-        let mut cache = KvCache::sharded(&devices, layout()).num_blocks(2).build().unwrap();
-        let fork = fork_after_one_token(&mut cache);
+        thoroughly(|| {
+            let faulty = Faulty::new(backend());
+            let devices = [(); 2].map(|()| Device::new(faulty.clone()));
+            let mut cache = KvCache::sharded(&devices, layout()).num_blocks(2).build().unwrap();
+            let fork = fork_after_one_token(&mut cache);
 
-        faulty.fail_nth(FaultSite::Submit, n);
-        assert!(matches!(
-            cache.prepare([&fork], &mut Metadata::new()),
-            Err(PrepareError::Device(_))
-        ));
-        assert!(cache.commit(&fork, &[2]).is_err());
-        assert_eq!(cache.prepare([&fork], &mut Metadata::new()).unwrap().num_tokens, 1);
-        assert_copied(&cache);
+            faulty.fail_nth(FaultSite::Submit, n);
+            assert!(matches!(
+                cache.prepare([&fork], &mut Metadata::new()),
+                Err(PrepareError::Device(_))
+            ));
+            assert!(cache.commit(&fork, &[2]).is_err());
+            assert_eq!(cache.prepare([&fork], &mut Metadata::new()).unwrap().num_tokens, 1);
+            assert_copied(&cache);
+        });
     }
 }

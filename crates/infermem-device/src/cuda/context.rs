@@ -1,0 +1,192 @@
+//! A context, and making it current for the length of a call.
+
+use std::sync::{Arc, Mutex};
+
+use super::deferred::{self, is_in_host_function};
+use super::driver::{Driver, Handle, call};
+use crate::{Error, Result, lock};
+
+const STREAM_NON_BLOCKING: u32 = 1;
+const EVENT_DISABLE_TIMING: u32 = 2;
+const MAX_SPARE_EVENTS: usize = 256;
+
+/// What keeps a context alive.
+pub(super) enum Keeper {
+    /// A count on this device's primary context.
+    Primary(i32),
+    Engine(Box<dyn Send + Sync>),
+}
+
+/// The part of a context that is enough to release something in it.
+#[derive(Clone, Copy)]
+pub(super) struct Api {
+    pub(super) driver: Driver,
+    pub(super) handle: Handle,
+}
+
+impl Api {
+    /// Runs `work` with the context current, and then restores the thread's own.
+    pub(super) fn enter<R>(&self, work: impl FnOnce(&Driver) -> Result<R>) -> Result<R> {
+        struct Pop<'a>(&'a Driver);
+
+        impl Drop for Pop<'_> {
+            fn drop(&mut self) {
+                // SAFETY: this pops what `enter` pushed.
+                insist(|| unsafe { call!(self.0, cuCtxPopCurrent_v2(&mut 0)) });
+            }
+        }
+
+        refuse_host_function()?;
+        let (driver, mut current) = (&self.driver, 0);
+        // SAFETY: the context is live.
+        let _pop = unsafe {
+            call!(driver, cuCtxGetCurrent(&mut current))?;
+            if current == self.handle {
+                None
+            } else {
+                call!(driver, cuCtxPushCurrent_v2(self.handle))?;
+                Some(Pop(driver))
+            }
+        };
+        work(driver)
+    }
+
+    /// Gives something back to the driver, where there is nobody to tell of a failure.
+    pub(super) fn undo(&self, work: impl Fn(&Driver) -> Result<()>) {
+        insist(|| self.enter(&work));
+    }
+
+    /// Drops an engine's value. Those of cudarc make their context current as they go.
+    pub(super) fn drop_lent(&self, value: impl Sized) {
+        let (driver, mut before, mut after) = (&self.driver, 0, 0);
+        // SAFETY: this only reads the thread's context.
+        insist(|| unsafe { call!(driver, cuCtxGetCurrent(&mut before)) });
+        drop(value);
+        // SAFETY: `before` was current, and is not the context that `value` may have destroyed.
+        insist(|| unsafe {
+            call!(driver, cuCtxGetCurrent(&mut after))?;
+            if after == before || before == self.handle {
+                return Ok(());
+            }
+            call!(driver, cuCtxSetCurrent(before))
+        });
+    }
+}
+
+pub(super) fn refuse_host_function() -> Result<()> {
+    if is_in_host_function() {
+        return Err(Error::Unsupported {
+            operation: "calling the CUDA driver from a host function",
+        });
+    }
+    Ok(())
+}
+
+/// Tries twice. A call that fails again means that the context is lost, with all that it held.
+pub(super) fn insist(mut work: impl FnMut() -> Result<()>) {
+    if let Err(error) = work().or_else(|_| work()) {
+        tracing::warn!(%error, "the CUDA driver refused to clean up");
+    }
+}
+
+pub(super) struct Context {
+    pub(super) api: Api,
+    keeper: Option<Keeper>,
+    spare_events: Mutex<Vec<Handle>>,
+}
+
+impl Context {
+    pub(super) fn new(driver: Driver, handle: Handle, keeper: Keeper) -> Arc<Self> {
+        let api = Api { driver, handle };
+        Arc::new(Self { api, keeper: Some(keeper), spare_events: Mutex::default() })
+    }
+
+    /// A stream that does not wait for the legacy default stream.
+    pub(super) fn create_stream(&self) -> Result<Handle> {
+        let mut stream = 0;
+        // SAFETY: the context is current.
+        self.api.enter(|driver| unsafe {
+            call!(driver, cuStreamCreate(&mut stream, STREAM_NON_BLOCKING))
+        })?;
+        Ok(stream)
+    }
+
+    /// Records an event on `stream`. The context must be current.
+    pub(super) fn record(self: &Arc<Self>, stream: Handle) -> Result<DriverEvent> {
+        let (driver, spare) = (&self.api.driver, lock(&self.spare_events).pop());
+        let mut handle = spare.unwrap_or(0);
+        if spare.is_none() {
+            // SAFETY: the context is current.
+            unsafe { call!(driver, cuEventCreate(&mut handle, EVENT_DISABLE_TIMING)) }?;
+        }
+        let event = DriverEvent { context: Arc::clone(self), handle };
+        // SAFETY: both are live. Recording again does not affect waits that are already queued.
+        unsafe { call!(driver, cuEventRecord(handle, stream)) }?;
+        Ok(event)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let (api, keeper) = (self.api, self.keeper.take());
+        let events = std::mem::take(&mut *lock(&self.spare_events));
+        deferred::release(move || {
+            for event in events {
+                // SAFETY: the event is ours, and nothing else has it.
+                api.undo(|driver| unsafe { call!(driver, cuEventDestroy_v2(event)) });
+            }
+            match keeper {
+                Some(Keeper::Primary(device)) => {
+                    // SAFETY: this gives back the count that was taken.
+                    insist(|| unsafe { call!(api.driver, cuDevicePrimaryCtxRelease_v2(device)) })
+                }
+                Some(Keeper::Engine(owner)) => api.drop_lent(owner),
+                None => {}
+            }
+        });
+    }
+}
+
+/// A recorded event, which goes back to its context's spares.
+pub(super) struct DriverEvent {
+    pub(super) context: Arc<Context>,
+    pub(super) handle: Handle,
+}
+
+impl DriverEvent {
+    pub(super) fn poll(&self, block: bool) -> Result<bool> {
+        // SAFETY: the event is live.
+        self.context.api.enter(|driver| unsafe {
+            if block {
+                call!(driver, cuEventSynchronize(self.handle)).map(|()| true)
+            } else {
+                driver.is_ready("cuEventQuery", (driver.cuEventQuery)(self.handle))
+            }
+        })
+    }
+}
+
+impl Drop for DriverEvent {
+    fn drop(&mut self) {
+        let mut spares = lock(&self.context.spare_events);
+        if spares.len() < MAX_SPARE_EVENTS {
+            return spares.push(self.handle);
+        }
+        drop(spares);
+        let (context, event) = (Arc::clone(&self.context), self.handle);
+        deferred::release(move || {
+            // SAFETY: the event is ours, and nothing else has it.
+            context.api.undo(|driver| unsafe { call!(driver, cuEventDestroy_v2(event)) });
+        });
+    }
+}
+
+/// An engine's value, dropped where the driver may be called and with no trace on the thread.
+pub(super) struct Lent<T: Send + 'static>(pub(super) Api, pub(super) Option<T>);
+
+impl<T: Send + 'static> Drop for Lent<T> {
+    fn drop(&mut self) {
+        let (api, value) = (self.0, self.1.take());
+        deferred::release(move || api.drop_lent(value));
+    }
+}

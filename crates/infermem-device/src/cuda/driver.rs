@@ -1,0 +1,255 @@
+//! The driver's functions, resolved here because cudarc panics on a missing library or symbol.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::Arc;
+use std::{fmt, mem, ptr};
+
+use libloading::Library;
+
+use crate::{Error, Result};
+
+/// A context, stream or event of the driver.
+pub(super) type Handle = usize;
+
+pub(super) const OUT_OF_MEMORY: u32 = 2;
+pub(super) const NEEDS_NEWER_DRIVER: u32 = 36;
+const NO_DEVICE: u32 = 100;
+const NOT_READY: u32 = 600;
+pub(super) const NOT_SUPPORTED: u32 = 801;
+
+/// The oldest that cudarc supports.
+const MIN_VERSION: u32 = 11_040;
+
+/// `CUmemLocation`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Location {
+    pub(super) kind: u32,
+    pub(super) id: i32,
+}
+
+/// `CUmemAllocationProp`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct PageProperties {
+    pub(super) kind: u32,
+    pub(super) handle_types: u32,
+    pub(super) location: Location,
+    pub(super) win32_metadata: usize,
+    pub(super) flags: [u8; 8],
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub(super) struct PageAccess {
+    pub(super) location: Location,
+    pub(super) flags: u32,
+}
+
+/// `CUmemcpyAttributes`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct CopyAttributes {
+    pub(super) src_access_order: u32,
+    pub(super) hints: [Location; 2],
+    pub(super) flags: u32,
+}
+
+macro_rules! functions {
+    (
+        required { $($name:ident($($arg:ty),*);)* }
+        optional { $($optional:ident($($optional_arg:ty),*) since $version:literal;)* }
+    ) => {
+        /// Every symbol of the driver that the back end calls.
+        #[doc(hidden)]
+        pub const SYMBOLS: &[&str] = &[$(stringify!($name),)* $(stringify!($optional),)*];
+
+        #[derive(Clone, Copy)]
+        #[allow(non_snake_case, clippy::type_complexity)]
+        #[allow(dead_code, reason = "the version is read before the table is built")]
+        pub(super) struct Driver {
+            $(pub(super) $name: unsafe extern "C" fn($($arg),*) -> u32,)*
+            $(pub(super) $optional: Option<unsafe extern "C" fn($($optional_arg),*) -> u32>,)*
+        }
+
+        impl Driver {
+            fn resolve(library: &Library, version: u32) -> Result<Self> {
+                // SAFETY: each type is that of the symbol in `cuda.h`.
+                unsafe {
+                    Ok(Self {
+                        $($name: symbol(library, stringify!($name))?,)*
+                        $($optional: symbol(library, stringify!($optional))
+                            .ok()
+                            .filter(|_| version >= $version),)*
+                    })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    required {
+        cuInit(u32);
+        cuDriverGetVersion(*mut i32);
+        cuGetErrorName(u32, *mut *const c_char);
+        cuDeviceGetCount(*mut i32);
+        cuDeviceGet(*mut i32, i32);
+        cuDeviceGetName(*mut c_char, i32, i32);
+        cuDeviceGetAttribute(*mut i32, u32, i32);
+        cuDevicePrimaryCtxRetain(*mut Handle, i32);
+        cuDevicePrimaryCtxRelease_v2(i32);
+        cuCtxGetCurrent(*mut Handle);
+        cuCtxSetCurrent(Handle);
+        cuCtxPushCurrent_v2(Handle);
+        cuCtxPopCurrent_v2(*mut Handle);
+        cuCtxGetDevice(*mut i32);
+        cuMemGetInfo_v2(*mut usize, *mut usize);
+        cuMemAlloc_v2(*mut u64, usize);
+        cuMemAllocManaged(*mut u64, usize, u32);
+        cuMemAllocPitch_v2(*mut u64, *mut usize, usize, usize, u32);
+        cuMemFree_v2(u64);
+        cuMemHostAlloc(*mut *mut c_void, usize, u32);
+        cuMemFreeHost(*mut c_void);
+        cuMemGetAllocationGranularity(*mut usize, *const PageProperties, u32);
+        cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
+        cuMemAddressFree(u64, usize);
+        cuMemCreate(*mut u64, usize, *const PageProperties, u64);
+        cuMemRelease(u64);
+        cuMemMap(u64, usize, usize, u64, u64);
+        cuMemUnmap(u64, usize);
+        cuMemSetAccess(u64, usize, *const PageAccess, usize);
+        cuMemcpyAsync(u64, u64, usize, Handle);
+        cuMemsetD8Async(u64, u8, usize, Handle);
+        cuStreamCreate(*mut Handle, u32);
+        cuStreamDestroy_v2(Handle);
+        cuStreamSynchronize(Handle);
+        cuStreamWaitEvent(Handle, Handle, u32);
+        cuLaunchHostFunc(Handle, unsafe extern "C" fn(*mut c_void), *mut c_void);
+        cuEventCreate(*mut Handle, u32);
+        cuEventDestroy_v2(Handle);
+        cuEventRecord(Handle, Handle);
+        cuEventQuery(Handle);
+        cuEventSynchronize(Handle);
+    }
+    optional {
+        cuMemcpyBatchAsync(
+            *mut u64, *mut u64, *mut usize, usize,
+            *mut CopyAttributes, *mut usize, usize, *mut usize, Handle
+        ) since 12_080;
+        cuMemcpyBatchAsync_v2(
+            *mut u64, *mut u64, *mut usize, usize,
+            *mut CopyAttributes, *mut usize, usize, Handle
+        ) since 13_000;
+    }
+}
+
+/// Calls a function of the driver, and names it in the error. Use it in an `unsafe` block.
+macro_rules! call {
+    ($driver:expr, $name:ident($($arg:expr),*)) => {
+        $driver.check(stringify!($name), ($driver.$name)($($arg),*))
+    };
+}
+pub(super) use call;
+
+/// # Safety
+///
+/// `T` is the type of the function `name`.
+unsafe fn symbol<T: Copy>(library: &Library, name: &str) -> Result<T> {
+    // SAFETY: as the caller promises. The pointer stays valid, as the driver is never unloaded.
+    unsafe { library.get::<T>(name) }.map(|symbol| *symbol).map_err(no_driver)
+}
+
+fn no_driver(error: libloading::Error) -> Error {
+    let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+    Error::NoDriver { cause }
+}
+
+impl Driver {
+    /// Loads and starts the driver, and counts its devices.
+    pub(super) fn load() -> Result<(Self, usize)> {
+        // The versioned name comes first: where a toolkit is installed, the other may be a stub.
+        let [first, second] =
+            if cfg!(windows) { ["nvcuda.dll"; 2] } else { ["libcuda.so.1", "libcuda.so"] };
+        // SAFETY: the driver's initialisers may run at any time.
+        let library =
+            unsafe { Library::new(first).or_else(|error| Library::new(second).or(Err(error))) };
+        let library = mem::ManuallyDrop::new(library.map_err(no_driver)?);
+
+        // An old driver lacks other symbols, so its version is read first.
+        let mut version = 0;
+        // SAFETY: this is its type, and it works before `cuInit`.
+        let code = unsafe {
+            symbol::<unsafe extern "C" fn(*mut i32) -> u32>(&library, "cuDriverGetVersion")?(
+                &mut version,
+            )
+        };
+        let version = version.unsigned_abs();
+        if code == 0 && version < MIN_VERSION {
+            return Err(Error::OldDriver { version, min_version: MIN_VERSION });
+        }
+        let driver = Self::resolve(&library, version)?;
+        driver.check("cuDriverGetVersion", code)?;
+
+        let mut count = 0;
+        // SAFETY: these take no handle.
+        let started = unsafe {
+            call!(driver, cuInit(0)).and_then(|()| call!(driver, cuDeviceGetCount(&mut count)))
+        };
+        match started {
+            Err(error) if code_of(&error) != Some(NO_DEVICE) => Err(error),
+            _ => Ok((driver, count.unsigned_abs() as usize)),
+        }
+    }
+
+    #[inline]
+    pub(super) fn check(&self, operation: &'static str, code: u32) -> Result<()> {
+        if code == 0 { Ok(()) } else { Err(self.error(operation, code)) }
+    }
+
+    /// As `check`, for a call that may answer "not yet".
+    pub(super) fn is_ready(&self, operation: &'static str, code: u32) -> Result<bool> {
+        if code == NOT_READY { Ok(false) } else { self.check(operation, code).map(|()| true) }
+    }
+
+    #[cold]
+    fn error(&self, operation: &'static str, code: u32) -> Error {
+        let mut name = ptr::null();
+        // SAFETY: on success the driver gives a static C string.
+        let name = unsafe {
+            ((self.cuGetErrorName)(code, &mut name) == 0 && !name.is_null())
+                .then(|| CStr::from_ptr(name))
+        };
+        let name = name.and_then(|name| name.to_str().ok()).unwrap_or("CUDA error");
+        Error::Backend { operation, cause: Arc::new(DriverError { code, name }) }
+    }
+}
+
+pub(super) fn code_of(error: &Error) -> Option<u32> {
+    match error {
+        Error::Backend { cause, .. } => cause.downcast_ref().map(DriverError::code),
+        _ => None,
+    }
+}
+
+/// What the driver answered: the cause of an [`Error::Backend`] on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DriverError {
+    code: u32,
+    name: &'static str,
+}
+
+impl DriverError {
+    /// The `CUresult`.
+    pub fn code(&self) -> u32 {
+        self.code
+    }
+}
+
+impl fmt::Display for DriverError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.name, self.code)
+    }
+}
+
+impl std::error::Error for DriverError {}

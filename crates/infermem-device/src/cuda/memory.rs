@@ -1,0 +1,261 @@
+//! Allocating and freeing every kind of memory.
+
+use std::sync::{Arc, Mutex};
+use std::{mem, ptr};
+
+use super::context::{Context, insist};
+use super::deferred;
+use super::driver::{self, Driver, Handle, Location, PageAccess, PageProperties, call, code_of};
+use crate::backend::{AllocKind, AllocRequest};
+use crate::device::checked_size;
+use crate::host::info;
+use crate::{ALIGNMENT_BYTES, Allocation, DeviceKind, Error, MemoryInfo, MemoryType, Result, lock};
+
+const ATTRIBUTE_UNIFIED_ADDRESSING: u32 = 41;
+const ATTRIBUTE_VIRTUAL_MEMORY: u32 = 102;
+const HOST_ALLOC_PORTABLE: u32 = 1;
+const ATTACH_GLOBAL: u32 = 1;
+const LOCATION_DEVICE: u32 = 1;
+const ALLOCATION_PINNED: u32 = 1;
+const ACCESS_READ_WRITE: u32 = 3;
+const GRANULARITY_RECOMMENDED: u32 = 1;
+/// The widest access that kernels may make to pitched rows.
+const PITCH_ELEMENT_BYTES: u32 = 16;
+
+pub(super) struct Memory {
+    pub(super) context: Arc<Context>,
+    pub(super) device: i32,
+    total_bytes: usize,
+    page_bytes: Option<usize>,
+    /// Zeroes new memory, so that allocating waits for none of the engine's work.
+    stream: Handle,
+    /// Pages that have been freed, but whose unmapping is still deferred.
+    freed_pages: Mutex<Vec<usize>>,
+}
+
+impl Memory {
+    pub(super) fn new(context: Arc<Context>) -> Result<Arc<Self>> {
+        let (mut device, mut total_bytes, mut page_bytes) = (0, 0, 0);
+        // SAFETY: the context is current, and the pointers are to locals.
+        context.api.enter(|driver| unsafe {
+            call!(driver, cuCtxGetDevice(&mut device))?;
+            call!(driver, cuMemGetInfo_v2(&mut 0, &mut total_bytes))?;
+            let has = |attribute| {
+                let mut value = 0;
+                call!(driver, cuDeviceGetAttribute(&mut value, attribute, device))
+                    .map(|()| value != 0)
+            };
+            if !has(ATTRIBUTE_UNIFIED_ADDRESSING)? {
+                return Err(Error::Unsupported { operation: "a GPU without unified addressing" });
+            }
+            if has(ATTRIBUTE_VIRTUAL_MEMORY)? {
+                let (page, which) = (page_properties(device), GRANULARITY_RECOMMENDED);
+                call!(driver, cuMemGetAllocationGranularity(&mut page_bytes, &page, which))?;
+            }
+            Ok(())
+        })?;
+        let (stream, page_bytes) =
+            (context.create_stream()?, (page_bytes > 0).then_some(page_bytes));
+        let freed_pages = Mutex::default();
+        Ok(Arc::new(Self { context, device, total_bytes, page_bytes, stream, freed_pages }))
+    }
+
+    pub(super) fn info(&self) -> Result<MemoryInfo> {
+        let mut info = MemoryInfo::new(0, 0);
+        // SAFETY: the context is current.
+        self.context.api.enter(|driver| unsafe {
+            call!(driver, cuMemGetInfo_v2(&mut info.free_bytes, &mut info.total_bytes))
+        })?;
+        Ok(info)
+    }
+
+    pub(super) fn allocate(self: &Arc<Self>, request: &AllocRequest<'_>) -> Result<Allocation> {
+        let (requested_bytes, capacity_bytes) = match request.kind {
+            AllocKind::Pinned => (request.size_bytes, info::capacity_bytes()),
+            AllocKind::Managed => {
+                (request.size_bytes, info::capacity_bytes().saturating_add(self.total_bytes))
+            }
+            AllocKind::Pitched { width_bytes, height } => {
+                let pitch = checked_size(width_bytes.div_ceil(ALIGNMENT_BYTES), ALIGNMENT_BYTES)?;
+                (checked_size(height, pitch)?, self.total_bytes)
+            }
+            _ => (request.size_bytes, self.total_bytes),
+        };
+        if requested_bytes > capacity_bytes {
+            return Err(Error::TooLarge { requested_bytes, capacity_bytes });
+        }
+        let allocate = |driver: &Driver| {
+            let allocation = self.obtain(driver, request)?;
+            self.prepare(driver, &allocation).inspect_err(|_| self.free(&allocation))?;
+            Ok(allocation)
+        };
+        self.context.api.enter(allocate).map_err(|error| match (code_of(&error), request.kind) {
+            (Some(driver::OUT_OF_MEMORY), AllocKind::Pinned) => {
+                info::out_of_memory(requested_bytes)
+            }
+            (Some(driver::OUT_OF_MEMORY), _) => {
+                let free_bytes = self.info().map_or(0, |info| info.free_bytes);
+                Error::OutOfMemory { requested_bytes, free_bytes }
+            }
+            _ => error,
+        })
+    }
+
+    fn obtain(&self, driver: &Driver, request: &AllocRequest<'_>) -> Result<Allocation> {
+        let &AllocRequest { kind, size_bytes, label } = request;
+        let mut allocation =
+            Allocation::new(0, size_bytes, DeviceKind::Cuda.memory_type(kind), label);
+        let (mut address, mut pitch) = (0, 0);
+        // SAFETY: the context is current, and the pointers are to locals.
+        unsafe {
+            match kind {
+                AllocKind::Ordinary => call!(driver, cuMemAlloc_v2(&mut address, size_bytes))?,
+                AllocKind::Managed => {
+                    call!(driver, cuMemAllocManaged(&mut address, size_bytes, ATTACH_GLOBAL))?
+                }
+                AllocKind::Pinned => address = allocate_pinned(driver, size_bytes)? as u64,
+                AllocKind::Pitched { width_bytes: width, height } => {
+                    let element = PITCH_ELEMENT_BYTES;
+                    call!(
+                        driver,
+                        cuMemAllocPitch_v2(&mut address, &mut pitch, width, height, element)
+                    )?;
+                    (allocation.pitch_bytes, allocation.reserved_bytes) =
+                        (Some(pitch), pitch * height);
+                }
+                AllocKind::Page { address: page } => {
+                    self.map(driver, page, size_bytes)?;
+                    (address, allocation.is_page) = (page as u64, true);
+                }
+            }
+        }
+        Ok(Allocation { address: address as usize, ..allocation })
+    }
+
+    /// Makes new memory accessible and zeroed, for every stream.
+    fn prepare(&self, driver: &Driver, allocation: &Allocation) -> Result<()> {
+        let &Allocation { address, reserved_bytes: len_bytes, .. } = allocation;
+        if !address.is_multiple_of(ALIGNMENT_BYTES) {
+            return Err(Error::BadRegion { address, len_bytes });
+        }
+        // SAFETY: the memory is new, and nothing else has seen it.
+        unsafe {
+            if allocation.memory_type == MemoryType::HostPinned {
+                ptr::with_exposed_provenance_mut::<u8>(address).write_bytes(0, len_bytes);
+                return Ok(());
+            }
+            if allocation.is_page {
+                let location = page_properties(self.device).location;
+                let access = PageAccess { location, flags: ACCESS_READ_WRITE };
+                call!(driver, cuMemSetAccess(address as u64, len_bytes, &access, 1))?;
+            }
+            call!(driver, cuMemsetD8Async(address as u64, 0, len_bytes, self.stream))?;
+            let synchronize = || call!(driver, cuStreamSynchronize(self.stream));
+            // The memory is freed after an error, so the memset must be over even then.
+            synchronize().inspect_err(|_| insist(synchronize))
+        }
+    }
+
+    pub(super) fn free(self: &Arc<Self>, allocation: &Allocation) {
+        let &Allocation { address, reserved_bytes, .. } = allocation;
+        let memory = Arc::clone(self);
+        if allocation.is_page {
+            lock(&self.freed_pages).push(address);
+            deferred::release(move || memory.unmap_freed(address, reserved_bytes));
+        } else if allocation.memory_type == MemoryType::HostPinned {
+            free_pinned(&self.context, address);
+        } else {
+            deferred::release(move || {
+                // SAFETY: the driver allocated it, and nothing uses it any more.
+                memory
+                    .context
+                    .api
+                    .undo(|driver| unsafe { call!(driver, cuMemFree_v2(address as u64)) });
+            });
+        }
+    }
+
+    pub(super) fn page_bytes(&self) -> Result<usize> {
+        self.page_bytes.ok_or(Error::Unsupported { operation: "virtual memory on this GPU" })
+    }
+
+    pub(super) fn reserve(&self, len_bytes: usize) -> Result<usize> {
+        let (mut address, alignment) = (0, self.page_bytes()?);
+        // SAFETY: the context is current.
+        self.context.api.enter(|driver| unsafe {
+            call!(driver, cuMemAddressReserve(&mut address, len_bytes, alignment, 0, 0))
+        })?;
+        Ok(address as usize)
+    }
+
+    pub(super) fn unreserve(self: &Arc<Self>, address: usize, len_bytes: usize) {
+        let memory = Arc::clone(self);
+        deferred::release(move || {
+            memory.unmap_freed(address, len_bytes);
+            // SAFETY: the range was reserved, and none of it is mapped now.
+            memory.context.api.undo(|driver| unsafe {
+                call!(driver, cuMemAddressFree(address as u64, len_bytes))
+            });
+        });
+    }
+
+    fn map(&self, driver: &Driver, address: usize, len_bytes: usize) -> Result<()> {
+        // A page that is still waiting to be unmapped is simply kept.
+        if lock(&self.freed_pages).extract_if(.., |page| *page == address).count() > 0 {
+            return Ok(());
+        }
+        let mut handle = 0;
+        // SAFETY: the page is reserved and not mapped. The mapping keeps its memory alive, so the
+        // handle can go at once.
+        unsafe {
+            call!(driver, cuMemCreate(&mut handle, len_bytes, &page_properties(self.device), 0))?;
+            let mapped = call!(driver, cuMemMap(address as u64, len_bytes, 0, handle, 0));
+            insist(|| call!(driver, cuMemRelease(handle)));
+            mapped
+        }
+    }
+
+    fn unmap_freed(&self, address: usize, len_bytes: usize) {
+        let (range, page_bytes) = (address..address + len_bytes, self.page_bytes.unwrap_or(0));
+        // The lock is held throughout, so that `map` finds a page either listed or unmapped.
+        for page in lock(&self.freed_pages).extract_if(.., |page| range.contains(page)) {
+            // SAFETY: this is one whole mapping, and nothing uses it any more.
+            self.context
+                .api
+                .undo(|driver| unsafe { call!(driver, cuMemUnmap(page as u64, page_bytes)) });
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let (context, stream) = (Arc::clone(&self.context), mem::take(&mut self.stream));
+        deferred::release(move || {
+            // SAFETY: the stream is ours, and idle.
+            context.api.undo(|driver| unsafe { call!(driver, cuStreamDestroy_v2(stream)) });
+        });
+    }
+}
+
+fn page_properties(device: i32) -> PageProperties {
+    let location = Location { kind: LOCATION_DEVICE, id: device };
+    PageProperties { kind: ALLOCATION_PINNED, location, ..PageProperties::default() }
+}
+
+/// Exactly `len_bytes`, cached and so fast to read. A context must be current.
+pub(super) fn allocate_pinned(driver: &Driver, len_bytes: usize) -> Result<usize> {
+    let mut start = ptr::null_mut();
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(driver, cuMemHostAlloc(&mut start, len_bytes, HOST_ALLOC_PORTABLE)) }?;
+    Ok(start.expose_provenance())
+}
+
+/// `address` is from `allocate_pinned`, and nothing uses it any more.
+pub(super) fn free_pinned(context: &Arc<Context>, address: usize) {
+    let context = Arc::clone(context);
+    deferred::release(move || {
+        let start = ptr::with_exposed_provenance_mut(address);
+        // SAFETY: as above.
+        context.api.undo(|driver| unsafe { call!(driver, cuMemFreeHost(start)) });
+    });
+}

@@ -1,0 +1,105 @@
+//! Pinned chunks that queued uploads pass through, so that their source can be reused at once.
+
+use std::collections::VecDeque;
+use std::ptr;
+use std::sync::Arc;
+
+use super::context::Context;
+use super::deferred;
+use super::driver::{self, Driver, call, code_of};
+use super::lane::{Lane, Order};
+use super::memory::{allocate_pinned, free_pinned};
+use crate::host::info;
+use crate::{ALIGNMENT_BYTES, Result};
+
+const CHUNK_BYTES: usize = 1 << 20;
+/// With this many in flight, an upload waits for the oldest.
+const MAX_CHUNKS: usize = 8;
+
+struct Chunk {
+    context: Arc<Context>,
+    address: usize,
+    used_bytes: usize,
+    /// The latest operation that reads it.
+    number: u64,
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        free_pinned(&self.context, self.address);
+    }
+}
+
+/// The oldest chunk first.
+#[derive(Default)]
+pub(super) struct Staging(VecDeque<Chunk>);
+
+impl Lane {
+    /// Queues `src` piece by piece, each as an operation, of which the first is `order.last + 1`.
+    ///
+    /// # Safety
+    ///
+    /// The context is current, and `dst` has room for `src` until they are all done.
+    pub(super) unsafe fn upload_staged(
+        &self,
+        driver: &Driver,
+        order: &mut Order,
+        src: &[u8],
+        dst: usize,
+    ) -> Result<()> {
+        for (index, piece) in src.chunks(CHUNK_BYTES).enumerate() {
+            let mut chunk = self.take_chunk(driver, order, piece.len())?;
+            let (from, to) = (chunk.address + chunk.used_bytes, dst + index * CHUNK_BYTES);
+            order.last += 1;
+            chunk.number = order.last;
+            chunk.used_bytes += piece.len().next_multiple_of(ALIGNMENT_BYTES);
+            order.staging.0.push_back(chunk);
+            // SAFETY: no queued work reads this part of the chunk, which is not written again or
+            // freed before this operation is done.
+            unsafe {
+                ptr::with_exposed_provenance_mut::<u8>(from)
+                    .copy_from_nonoverlapping(piece.as_ptr(), piece.len());
+                call!(driver, cuMemcpyAsync(to as u64, from as u64, piece.len(), self.handle))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a chunk with room for `len_bytes` off the list. The caller must put it back.
+    fn take_chunk(&self, driver: &Driver, order: &mut Order, len_bytes: usize) -> Result<Chunk> {
+        let is_idle = |chunk: &mut Chunk| self.progress.has_done(chunk.number);
+        let emptied = |mut chunk: Chunk| {
+            chunk.used_bytes = 0;
+            chunk
+        };
+        let chunks = &mut order.staging.0;
+        let has_room = |chunk: &mut Chunk| chunk.used_bytes + len_bytes <= CHUNK_BYTES;
+        if let Some(chunk) =
+            chunks.pop_back_if(is_idle).map(emptied).or_else(|| chunks.pop_back_if(has_room))
+        {
+            return Ok(chunk);
+        }
+        self.mark(order)?;
+        self.poll()?;
+        let chunks = &mut order.staging.0;
+        // Where waiting might never end, the list grows instead, and is cut back here later.
+        if chunks.len() >= MAX_CHUNKS && deferred::may_block() {
+            self.wait_for_mark(chunks[chunks.len() - MAX_CHUNKS].number)?;
+            while chunks.len() > MAX_CHUNKS && chunks.pop_front_if(is_idle).is_some() {}
+        }
+        if let Some(chunk) = chunks.pop_front_if(is_idle) {
+            return Ok(emptied(chunk));
+        }
+        let address =
+            allocate_pinned(driver, CHUNK_BYTES).map_err(|error| match code_of(&error) {
+                Some(driver::OUT_OF_MEMORY) => info::out_of_memory(CHUNK_BYTES),
+                _ => error,
+            })?;
+        Ok(Chunk { context: Arc::clone(&self.context), address, used_bytes: 0, number: 0 })
+    }
+}
+
+/// How many operations an upload takes.
+pub(super) fn num_pieces(len_bytes: usize) -> u64 {
+    len_bytes.div_ceil(CHUNK_BYTES) as u64
+}

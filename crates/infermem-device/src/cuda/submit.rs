@@ -1,0 +1,217 @@
+//! Putting work on a stream, and waiting for it.
+
+use std::sync::{Arc, MutexGuard};
+
+use super::context::{DriverEvent, insist};
+use super::deferred::is_in_host_function;
+use super::driver::{Driver, call};
+use super::functions::{Function, Outcome};
+use super::lane::{Lane, Order};
+use super::progress::{Past, Transfer};
+use super::staging::num_pieces;
+use crate::backend::MergedRanges;
+use crate::claim::{is_inside_claim, start_transfer};
+use crate::host::work;
+use crate::{Buffer, Error, HostTask, Result, StreamMode, lock};
+
+/// An event as users have it.
+pub(super) struct Signal {
+    pub(super) event: DriverEvent,
+    /// All that is done once it completes.
+    past: Past,
+    outcome: Arc<Outcome>,
+}
+
+impl Signal {
+    pub(super) fn poll(&self, block: bool) -> Result<bool> {
+        if is_in_host_function() && block {
+            return Err(Error::WouldDeadlock);
+        }
+        if !self.event.poll(block && !is_inside_claim())? {
+            return if block { Err(Error::WouldDeadlock) } else { Ok(false) };
+        }
+        self.past.retire();
+        self.outcome.get().cloned().unwrap_or(Ok(())).map(|()| true)
+    }
+}
+
+/// The buffers of an operation, each with whether it is written.
+type Touched<'a> = [(&'a Buffer, bool)];
+
+// Every buffer here belongs to this device and is long enough, as `Backend::submit` requires.
+impl Lane {
+    pub(super) fn upload(&self, src: &[u8], dst: &Buffer) -> Result<()> {
+        if src.is_empty() {
+            return Ok(());
+        }
+        if self.mode == StreamMode::Inline {
+            // SAFETY: `run` holds `dst`, and on an inline stream waits while `src` is borrowed.
+            return self.run(&[(dst, true)], 1, true, |driver, _| unsafe {
+                let from = src.as_ptr().expose_provenance() as u64;
+                call!(driver, cuMemcpyAsync(dst.address() as u64, from, src.len(), self.handle))
+            });
+        }
+        // SAFETY: `run` holds `dst` until the last piece is done.
+        self.run(&[(dst, true)], num_pieces(src.len()), false, |driver, order| unsafe {
+            self.upload_staged(driver, order, src, dst.address())
+        })
+    }
+
+    pub(super) fn download(&self, src: &Buffer, dst: &mut [u8]) -> Result<()> {
+        self.synchronize()?;
+        if dst.is_empty() {
+            return Ok(());
+        }
+        if src.is_mappable() {
+            return work::download(src, dst);
+        }
+        // SAFETY: `run` holds `src`, and waits while `dst` is borrowed.
+        self.run(&[(src, false)], 1, true, |driver, _| unsafe {
+            let to = dst.as_mut_ptr().expose_provenance() as u64;
+            call!(driver, cuMemcpyAsync(to, src.address() as u64, dst.len(), self.handle))
+        })
+    }
+
+    pub(super) fn copy(&self, src: &Buffer, dst: &Buffer, ranges: MergedRanges<'_>) -> Result<()> {
+        // SAFETY: `run` holds both buffers.
+        self.run(&[(src, false), (dst, true)], 1, false, |driver, order| unsafe {
+            order.batch.copy(driver, self.handle, (src.address(), dst.address()), ranges)
+        })
+    }
+
+    pub(super) fn memset(&self, dst: &Buffer, value: u8) -> Result<()> {
+        if dst.len_bytes() == 0 {
+            return Ok(());
+        }
+        // SAFETY: `run` holds `dst`.
+        self.run(&[(dst, true)], 1, false, |driver, _| unsafe {
+            call!(
+                driver,
+                cuMemsetD8Async(dst.address() as u64, value, dst.len_bytes(), self.handle)
+            )
+        })
+    }
+
+    pub(super) fn call(&self, task: Arc<dyn HostTask>) -> Result<()> {
+        match self.mode {
+            // An engine's kernels may be on the stream.
+            StreamMode::Inline => self.synchronize().and_then(|()| work::call(task)),
+            StreamMode::Queued => self.launch(Function::Task(task)),
+        }
+    }
+
+    fn launch(&self, function: Function) -> Result<()> {
+        // Both are dropped out here, where no lock is held.
+        let (mut function, mut refused) = (Some(function), None);
+        self.run(&[], 1, false, |driver, order| {
+            let Some(function) = function.take() else { return Ok(()) };
+            let work = (function, self.point(order.last + 1), order.past.clone());
+            let launched = self.functions.launch(driver, self.handle, work);
+            launched.inspect_err(|_| refused = Some(self.functions.take_back()))
+        })
+    }
+
+    pub(super) fn wait(&self, signal: &Signal) -> Result<()> {
+        if self.mode == StreamMode::Inline {
+            return signal.poll(true).map(drop);
+        }
+        self.run(&[], 1, false, |driver, order| {
+            // SAFETY: both are live.
+            unsafe { call!(driver, cuStreamWaitEvent(self.handle, signal.event.handle, 0)) }?;
+            signal.past.points().iter().for_each(|point| order.past.add(point));
+            Ok(())
+        })?;
+        match signal.outcome.get() {
+            Some(Ok(())) => Ok(()),
+            _ => self.launch(Function::Inherit(Arc::clone(&signal.outcome))),
+        }
+    }
+
+    pub(super) fn record(&self) -> Result<Signal> {
+        let signal = self.context.api.enter(|driver| {
+            let order = lock(&self.order);
+            self.follow(driver, &order)?;
+            let (event, mut past) = (self.context.record(self.handle)?, order.past.clone());
+            past.add(&self.point(order.last));
+            Ok(Signal { event, past, outcome: self.functions.outcome() })
+        })?;
+        if self.mode == StreamMode::Inline {
+            signal.event.poll(true)?;
+        }
+        Ok(signal)
+    }
+
+    pub(super) fn synchronize(&self) -> Result<()> {
+        if is_in_host_function() || (self.mode == StreamMode::Queued && is_inside_claim()) {
+            return Err(Error::WouldDeadlock);
+        }
+        let past = self.context.api.enter(|driver| {
+            let order = lock(&self.order);
+            self.follow(driver, &order)?;
+            let (last, past) = (order.last, order.past.clone());
+            drop(order);
+            self.drain(driver, last).map(|()| past)
+        });
+        self.retire(true);
+        past?.retire();
+        self.functions.take_failure()
+    }
+
+    /// Runs `queue`, which puts `count` operations on the stream. The buffers are held first, so
+    /// that they outlive whatever it has queued even if it fails midway.
+    fn run(
+        &self,
+        touched: &Touched<'_>,
+        count: u64,
+        waits: bool,
+        queue: impl FnOnce(&Driver, &mut Order) -> Result<()>,
+    ) -> Result<()> {
+        let (waits, mut is_marked) = (waits || self.mode == StreamMode::Inline, false);
+        let outcome = self.context.api.enter(|driver| {
+            let mut order = self.begin(touched, count)?;
+            let last = order.last + count;
+            // Numbers must end in order, even those under which nothing is queued.
+            let follow = || self.follow(driver, &order);
+            let followed = follow().inspect_err(|_| insist(follow));
+            let queued = followed.and_then(|()| queue(driver, &mut order));
+            order.last = last;
+            let is_viewable = touched.iter().any(|(buffer, _)| buffer.is_mappable());
+            is_marked = self.finish(driver, &mut order, is_viewable);
+            drop(order);
+            if waits { queued.and(self.drain(driver, last)) } else { queued }
+        });
+        if is_marked {
+            // A failure that lasts is reported by the next wait.
+            _ = self.poll();
+        }
+        if is_marked || waits {
+            self.retire(waits);
+        }
+        outcome
+    }
+
+    /// Locks the order, holds the buffers, and keeps views off those that the host can reach.
+    fn begin(&self, touched: &Touched<'_>, count: u64) -> Result<MutexGuard<'_, Order>> {
+        // A copy within one allocation claims it once, as its writer.
+        let distinct = match touched {
+            [(src, _), (dst, _)] if std::ptr::eq(src.users(), dst.users()) => &touched[1..],
+            _ => touched,
+        };
+        let viewable = distinct.iter().filter(|(buffer, _)| buffer.is_mappable());
+        let viewable = viewable.map(|(buffer, writes)| (buffer.users(), *writes));
+        let note = |order: &MutexGuard<'_, Order>| {
+            for (users, writes) in viewable.clone() {
+                let (at, after) = (self.point(order.last + count), order.past.clone());
+                users.transfers.add(Transfer { at, after, writes });
+            }
+        };
+        loop {
+            if let Some(order) = start_transfer(viewable.clone(), lock(&self.order), note)? {
+                let held =
+                    touched.iter().map(|(buffer, _)| (order.last + count, (*buffer).clone()));
+                lock(&self.held).extend(held);
+                return Ok(order);
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Virtual memory: addresses first, and pages when they are needed.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::backend::AllocKind;
+use crate::buffer::{Owner, resolve};
+use crate::claim::Users;
+use crate::device::checked_size;
+use crate::{Allocation, Buffer, Device, Error, Result};
+
+struct Addresses {
+    device: Device,
+    start: usize,
+    len_bytes: usize,
+    users: Users,
+}
+
+impl Drop for Addresses {
+    fn drop(&mut self) {
+        if self.len_bytes > 0 {
+            // SAFETY: this back end reserved the range. Whatever holds a page holds this too, and
+            // drops the page first.
+            unsafe { self.device.backend().unreserve(self.start, self.len_bytes) };
+        }
+    }
+}
+
+/// Keeps the pages under a buffer mapped.
+pub(crate) struct Lease {
+    _pages: SmallVec<[Buffer; 1]>,
+    addresses: Arc<Addresses>,
+}
+
+impl Lease {
+    #[inline]
+    pub(crate) fn users(&self) -> &Users {
+        &self.addresses.users
+    }
+}
+
+/// A range of addresses, from [`Device::reserve`], whose memory can grow and shrink without moving.
+///
+/// Memory is reached through [`buffer`](Self::buffer), which covers only mapped pages and keeps
+/// them mapped, even after the reservation is dropped. To limits, statistics and allocation events,
+/// each mapped page is one allocation.
+///
+/// ```
+/// # #[cfg(unix)] {
+/// let device = infermem_device::Device::host();
+/// let mut arena = device.reserve(1 << 30, "arena")?;
+/// let page = arena.page_bytes();
+/// arena.map(..2 * page)?;
+/// let across = arena.buffer(page - 100..page + 100)?;
+/// assert!(arena.unmap(page..).is_err());
+/// drop(across);
+/// arena.unmap(page..)?;
+/// assert_eq!(arena.mapped_bytes(), page);
+/// # }
+/// # Ok::<_, infermem_device::Error>(())
+/// ```
+pub struct Reservation {
+    /// By their index.
+    pages: BTreeMap<usize, Buffer>,
+    addresses: Arc<Addresses>,
+    page_bytes: usize,
+    label: Box<str>,
+}
+
+impl Reservation {
+    pub(crate) fn new(device: &Device, len_bytes: usize, label: &str) -> Result<Self> {
+        let page_bytes = device.page_bytes()?;
+        let len_bytes = checked_size(len_bytes.div_ceil(page_bytes), page_bytes)?;
+        let capacity_bytes = isize::MAX as usize;
+        let start = match len_bytes {
+            0 => page_bytes,
+            _ if len_bytes <= capacity_bytes => device.backend().reserve(len_bytes)?,
+            _ => return Err(Error::TooLarge { requested_bytes: len_bytes, capacity_bytes }),
+        };
+        let (device, users) = (device.clone(), Users::default());
+        let addresses = Arc::new(Addresses { device, start, len_bytes, users });
+        Ok(Self { pages: BTreeMap::new(), addresses, page_bytes, label: label.into() })
+    }
+
+    /// Its first address.
+    pub fn address(&self) -> usize {
+        self.addresses.start
+    }
+
+    /// Its length, a whole number of pages.
+    pub fn len_bytes(&self) -> usize {
+        self.addresses.len_bytes
+    }
+
+    /// The unit of mapping and unmapping.
+    pub fn page_bytes(&self) -> usize {
+        self.page_bytes
+    }
+
+    /// How much of it has memory.
+    pub fn mapped_bytes(&self) -> usize {
+        self.pages.len() * self.page_bytes
+    }
+
+    /// Gives zeroed memory to the pages of a range that have none: to all of them, or to none.
+    pub fn map(&mut self, range_bytes: impl RangeBounds<usize>) -> Result<()> {
+        let (indices, device) = (self.whole_pages(range_bytes)?, &self.addresses.device);
+        if indices.len() > 1 {
+            let requested_bytes = indices.len() * self.page_bytes;
+            match device.memory_info().map(|info| info.total_bytes) {
+                Ok(capacity_bytes) if requested_bytes > capacity_bytes => {
+                    return Err(Error::TooLarge { requested_bytes, capacity_bytes });
+                }
+                Ok(_) | Err(Error::Unsupported { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let map = |index| {
+            let kind = AllocKind::Page { address: self.address() + index * self.page_bytes };
+            Ok((index, device.allocate(kind, self.page_bytes, &self.label)?))
+        };
+        let missing = indices.filter(|index| !self.pages.contains_key(index));
+        let new: Vec<_> = missing.map(map).collect::<Result<_>>()?;
+        self.pages.extend(new);
+        Ok(())
+    }
+
+    /// Frees the memory of the pages of a range that have some. If a buffer or queued work still
+    /// uses one, it frees none.
+    pub fn unmap(&mut self, range_bytes: impl RangeBounds<usize>) -> Result<()> {
+        let indices = self.whole_pages(range_bytes)?;
+        if let Some((index, _)) =
+            self.pages.range(indices.clone()).find(|(_, page)| !page.is_unique())
+        {
+            return Err(Error::PageInUse { offset_bytes: index * self.page_bytes });
+        }
+        self.pages.extract_if(indices, |_, _| true).for_each(drop);
+        Ok(())
+    }
+
+    /// A buffer over any bytes whose pages are mapped. It and its slices keep all those pages so.
+    ///
+    /// Buffers may overlap. On the host, all those of a reservation take turns as one allocation.
+    pub fn buffer(&self, range_bytes: impl RangeBounds<usize>) -> Result<Buffer> {
+        let range = resolve(range_bytes, self.len_bytes())?;
+        let page = |index| {
+            let offset_bytes = index * self.page_bytes;
+            self.pages.get(&index).cloned().ok_or(Error::NotMapped { offset_bytes })
+        };
+        let end = if range.is_empty() { 0 } else { range.end.div_ceil(self.page_bytes) };
+        let _pages = (range.start / self.page_bytes..end).map(page).collect::<Result<_>>()?;
+        let owner = Owner::Pages(Lease { _pages, addresses: Arc::clone(&self.addresses) });
+        let (device, address) = (&self.addresses.device, self.address() + range.start);
+        let memory_type = device.kind().memory_type(AllocKind::Ordinary);
+        let allocation = Allocation::new(address, range.len(), memory_type, &self.label);
+        Ok(Buffer::new(device, allocation, range.len(), owner))
+    }
+
+    fn whole_pages(&self, range_bytes: impl RangeBounds<usize>) -> Result<Range<usize>> {
+        let (Range { start, end }, page_bytes) =
+            (resolve(range_bytes, self.len_bytes())?, self.page_bytes);
+        if !start.is_multiple_of(page_bytes) || !end.is_multiple_of(page_bytes) {
+            return Err(Error::NotWholePages { start, end, page_bytes });
+        }
+        Ok(start / page_bytes..end / page_bytes)
+    }
+}
+
+impl fmt::Debug for Reservation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reservation")
+            .field("label", &self.label)
+            .field("address", &format_args!("{:#x}", self.address()))
+            .field("len_bytes", &self.len_bytes())
+            .field("mapped_bytes", &self.mapped_bytes())
+            .finish()
+    }
+}
