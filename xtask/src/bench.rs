@@ -4,9 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use serde_json::json;
 
 use crate::{
-    cargo::{Run, cargo, standalone},
+    cargo::{self, Run, cargo, standalone},
     conformance::require,
 };
 
@@ -45,6 +46,16 @@ fn kv_peers(data: Option<&Path>, json: bool) -> Result<()> {
         .run()
 }
 
-fn engine(_json: bool) -> Result<()> {
+/// The peer is a plain read of as many bytes as the weights.
+fn engine(json: bool) -> Result<()> {
+    let mut engine = cargo::engine();
+    if !json {
+        return engine.arg("--profile").run();
+    }
+    let profile = engine.args(["--profile", "--json"]).json()?;
+    println!(
+        "{}",
+        json!({ "name": "engine/decode", "peer": "memory read", "ratio": profile["bandwidth_fraction"] })
+    );
     Ok(())
 }

@@ -9,6 +9,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+/// Every feature that needs no download.
+pub const FEATURES: &str = "--features infermem/cuda,infermem/hooks";
+
 /// The workspace's folder.
 pub fn root() -> PathBuf {
     let xtask = env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
@@ -61,6 +64,9 @@ pub trait Run {
 
     /// Parses what it prints.
     fn json(&mut self) -> Result<Value>;
+
+    /// What a cargo build made, as cargo describes it.
+    fn artifacts(&mut self) -> Result<Vec<Value>>;
 }
 
 impl Run for Command {
@@ -70,11 +76,22 @@ impl Run for Command {
     }
 
     fn json(&mut self) -> Result<Value> {
-        let output = self.stderr(Stdio::inherit()).output().with_context(|| describe(self))?;
-        check(self, output.status)?;
-        serde_json::from_slice(&output.stdout)
+        serde_json::from_slice(&stdout(self)?)
             .with_context(|| format!("the output of {}", describe(self)))
     }
+
+    fn artifacts(&mut self) -> Result<Vec<Value>> {
+        let output = stdout(self.arg("--message-format=json-render-diagnostics"))?;
+        let mut messages: Vec<Value> =
+            serde_json::Deserializer::from_slice(&output).into_iter().collect::<Result<_, _>>()?;
+        messages.retain(|message| message["reason"] == "compiler-artifact");
+        Ok(messages)
+    }
+}
+
+fn stdout(command: &mut Command) -> Result<Vec<u8>> {
+    let output = command.stderr(Stdio::inherit()).output().with_context(|| describe(command))?;
+    check(command, output.status).map(|()| output.stdout)
 }
 
 fn check(command: &Command, status: ExitStatus) -> Result<()> {
@@ -83,5 +100,6 @@ fn check(command: &Command, status: ExitStatus) -> Result<()> {
 }
 
 fn describe(command: &Command) -> String {
-    format!("`cargo {}`", command.get_args().next().unwrap_or_default().display())
+    let program = Path::new(command.get_program()).file_name().unwrap_or_default();
+    format!("`{} {}`", program.display(), command.get_args().next().unwrap_or_default().display())
 }

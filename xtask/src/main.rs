@@ -4,18 +4,21 @@
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a command, not a library")]
 
 mod bench;
+mod bundle;
 mod cargo;
 mod conformance;
+mod install;
 #[cfg(test)]
 mod layering;
 mod lint;
+mod test;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
 
-use crate::cargo::{Run, cargo};
+use crate::cargo::Run;
 
 /// Development tasks for infermem
 #[derive(Parser)]
@@ -28,14 +31,18 @@ enum Task {
         args: Vec<OsString>,
     },
     /// Run every test that needs no download or service
-    Test,
+    Test {
+        /// Run the CUDA tests on a real GPU instead, and fail if there is none
+        #[arg(long)]
+        gpu: bool,
+    },
     /// Check formatting, clippy, rustdoc and the layering of the crates
     Lint,
     /// Check against outside data and models
     Conformance {
         /// The folder of traces and reference outputs; see docs/testing.md
         #[arg(long, value_name = "DIR")]
-        data: PathBuf,
+        data: Option<PathBuf>,
         /// [default: all]
         suite: Option<conformance::Suite>,
     },
@@ -50,16 +57,31 @@ enum Task {
         #[arg(long)]
         json: bool,
     },
+    /// Build the simulated CUDA driver, and print its folder
+    Cudasim,
+    /// Pack the GPU tests and benchmarks for a machine with no Rust, and print the archive's path
+    GpuBundle,
+    /// Install the `infermem` command, with the library that `infermem trace` needs
+    Install {
+        /// Install into DIR/bin [default: where `cargo install` would]
+        #[arg(long, value_name = "DIR")]
+        root: Option<PathBuf>,
+    },
 }
 
 fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo { args } => cargo::engine().args(args).run(),
-        Task::Test => {
-            cargo("test --workspace --locked").env_remove(conformance::DATA_VARIABLE).run()
+        Task::Test { gpu: false } => test::run(),
+        Task::Test { gpu: true } => test::on_gpu(),
+        Task::Cudasim => {
+            println!("{}", infermem_cudasim::folder().display());
+            Ok(())
         }
+        Task::GpuBundle => bundle::run(),
+        Task::Install { root } => install::run(root),
         Task::Lint => lint::run(),
-        Task::Conformance { data, suite } => conformance::run(&data, suite),
+        Task::Conformance { data, suite } => conformance::run(data.as_deref(), suite),
         Task::Bench { area, data, json } => bench::run(area, data.as_deref(), json),
     }
 }

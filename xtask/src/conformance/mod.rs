@@ -3,6 +3,7 @@
 //! Nothing here is ever skipped: what is missing is a failure that says what to provide.
 
 mod model;
+mod nvidia;
 mod replay;
 
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
-use crate::cargo::{Run, cargo};
+use crate::cargo::{FEATURES, Run, cargo};
 
 /// Points the wire crate's fixture test at the full set.
 pub const DATA_VARIABLE: &str = "INFERMEM_DATA";
@@ -25,23 +26,32 @@ pub enum Suite {
     Agents,
     /// The reference engine's tokens against those of transformers
     Model,
+    /// The CUDA crates against NVIDIA's header and driver library, which it fetches
+    Nvidia,
+    /// The CUDA back end beside candle's cudarc features, and for each toolkit
+    Cudarc,
 }
 
-pub fn run(data: &Path, only: Option<Suite>) -> Result<()> {
-    let data = data.canonicalize().with_context(|| format!("--data {}", data.display()))?;
+pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
+    let data = || {
+        let data = data.context("this suite needs --data DIR")?;
+        data.canonicalize().with_context(|| format!("--data {}", data.display()))
+    };
     let mut checks = Checks::default();
     for &suite in
         Suite::value_variants().iter().filter(|&&suite| only.is_none_or(|only| only == suite))
     {
         match suite {
             Suite::Wire => {
-                checks.record("wire: vLLM's messages and the msgpack test suite", wire(&data))
+                checks.record("wire: vLLM's messages and the msgpack test suite", wire(&data()?))
             }
             Suite::Mooncake => {
-                replay::run(&data, &[replay::CONVERSATION, replay::SYNTHETIC], &mut checks)
+                replay::run(&data()?, &[replay::CONVERSATION, replay::SYNTHETIC], &mut checks)
             }
-            Suite::Agents => replay::run(&data, &[replay::AGENTS], &mut checks),
-            Suite::Model => model::run(&data, &mut checks),
+            Suite::Agents => replay::run(&data()?, &[replay::AGENTS], &mut checks),
+            Suite::Model => model::run(&data()?, &mut checks),
+            Suite::Nvidia => nvidia::run(&mut checks),
+            Suite::Cudarc => nvidia::cudarc(&mut checks),
         }
     }
     println!("conformance: {} passed, {} failed", checks.num_passed, checks.num_failed);
@@ -81,7 +91,7 @@ pub fn require(data: &Path, name: &str) -> Result<PathBuf> {
 fn wire(data: &Path) -> Result<String> {
     require(data, "wire/vllm")?;
     require(data, "wire/msgpack-test-suite.json")?;
-    cargo("test --locked --workspace --test vllm_fixtures -- --nocapture")
+    cargo(&format!("test --locked --workspace {FEATURES} --test vllm_fixtures -- --nocapture"))
         .env(DATA_VARIABLE, data)
         .run()?;
     Ok("every case matches".into())
