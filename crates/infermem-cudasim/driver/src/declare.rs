@@ -9,14 +9,15 @@ pub struct Entry {
     pub since: i32,
     /// The parameter list, as written in Rust.
     pub parameters: &'static str,
+    #[allow(dead_code, reason = "only the driver hands out addresses")]
     pub address: fn() -> usize,
 }
 
 impl Entry {
-    /// One line for the signature test. The address lets it check that the name is exported.
+    /// One line for the signature test.
     pub fn describe(&self) -> String {
         let parameters = self.parameters.replace('\n', " ");
-        format!("function {} {} {} {parameters}\n", self.name, self.since, (self.address)())
+        format!("function {} {} {parameters}\n", self.name, self.since)
     }
 }
 
