@@ -54,6 +54,11 @@ impl Call {
         Ok(handle)
     }
 
+    pub fn is_primary_active(&self, device: CUdevice) -> Result<bool> {
+        self.device(device)?;
+        Ok(self.primaries.get(&device).is_some_and(|handle| self.contexts.contains_key(handle)))
+    }
+
     pub fn release_primary(&mut self, device: CUdevice) -> Result {
         self.device(device)?;
         let handle = self.primaries.get(&device).copied().unwrap_or(0);

@@ -54,6 +54,8 @@ entry_points! {
     // Contexts
     7000 [cuDevicePrimaryCtxRetain] (context: *mut CUcontext, device: CUdevice)
         => |call| out(context)?.set(call.retain_primary(device)?);
+    7000 [cuDevicePrimaryCtxGetState] (device: CUdevice, flags: *mut c_uint, active: *mut c_int)
+        => |call| out(flags)?.set(0).and(out(active)?.set(call.is_primary_active(device)?.into()));
     11000 [cuDevicePrimaryCtxRelease_v2] (device: CUdevice) => |call| call.release_primary(device);
     3020 [cuCtxCreate_v2] (context: *mut CUcontext, flags: c_uint, device: CUdevice)
         => |call| out(context)?.set(call.create_context(flags, device, true)?);

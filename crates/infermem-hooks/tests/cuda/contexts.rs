@@ -5,6 +5,12 @@ use infermem_hooks::MemoryType::{Cuda, HostPinned};
 
 use crate::rig::{Rig, create_context};
 
+fn enter_primary(rig: &Rig) {
+    let mut primary = 0usize;
+    ok!(rig.driver, "cuDevicePrimaryCtxRetain", &mut primary, 0);
+    ok!(rig.driver, "cuCtxSetCurrent", primary);
+}
+
 #[test]
 fn destroying_a_context_frees_its_memory_and_no_other() {
     let rig = Rig::new();
@@ -24,4 +30,18 @@ fn destroying_a_context_frees_its_memory_and_no_other() {
     assert_eq!(is_live, [true, false, false, true]);
     ok!(rig.driver, "cuCtxSetCurrent", rig.context);
     rig.free(pooled);
+}
+
+#[test]
+fn only_the_last_release_of_a_primary_context_frees_its_memory() {
+    let rig = Rig::new();
+    enter_primary(&rig);
+    enter_primary(&rig);
+    let address = rig.alloc(64);
+    rig.events();
+    ok!(rig.driver, "cuDevicePrimaryCtxRelease_v2", 0);
+    assert_eq!(rig.seen(), []);
+    ok!(rig.driver, "cuDevicePrimaryCtxRelease_v2", 0);
+    assert_eq!(rig.seen(), [(Free, address, 64, Cuda)]);
+    assert_eq!(rig.hooks.lookup(address), None);
 }
