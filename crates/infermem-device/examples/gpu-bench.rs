@@ -151,7 +151,7 @@ fn run() -> Result {
     let backend = CudaBackend::new(ordinal)?;
     let name = backend.name()?;
     println!("device {ordinal}: {name}");
-    if name.to_lowercase().contains("sim") && !is_smoke_test {
+    if name.starts_with("Simulated") && !is_smoke_test {
         return Err("this is a simulator, whose timings mean nothing: pass --smoke-test".into());
     }
     let device = Device::new(backend);

@@ -98,7 +98,11 @@ pub(super) struct Context {
 impl Context {
     pub(super) fn new(driver: Driver, handle: Handle, keeper: Keeper) -> Arc<Self> {
         let api = Api { driver, handle };
-        Arc::new(Self { api, keeper: Some(keeper), spare_events: Mutex::default() })
+        Arc::new(Self {
+            api,
+            keeper: Some(keeper),
+            spare_events: Mutex::new(Vec::with_capacity(MAX_SPARE_EVENTS)),
+        })
     }
 
     /// A stream that does not wait for the legacy default stream.

@@ -31,7 +31,6 @@ pub(super) fn may_block() -> bool {
 /// Runs `work` now if it can, and otherwise at the next [`catch_up`] that can.
 pub(crate) fn release(work: impl FnOnce() + Send + 'static) {
     if may_block() {
-        catch_up();
         return work();
     }
     let mut waiting = lock(&WAITING);

@@ -31,6 +31,9 @@ pub(super) struct Memory {
     stream: Handle,
     /// Pages that have been freed, but whose unmapping is still deferred.
     freed_pages: Mutex<Vec<usize>>,
+    /// Held while pages leave that list, so that `map` finds one either listed or unmapped. A host
+    /// function never takes it, as unmapping may wait for that function.
+    unmapping: Mutex<()>,
 }
 
 impl Memory {
@@ -56,8 +59,16 @@ impl Memory {
         })?;
         let (stream, page_bytes) =
             (context.create_stream()?, (page_bytes > 0).then_some(page_bytes));
-        let freed_pages = Mutex::default();
-        Ok(Arc::new(Self { context, device, total_bytes, page_bytes, stream, freed_pages }))
+        let (freed_pages, unmapping) = Default::default();
+        Ok(Arc::new(Self {
+            context,
+            device,
+            total_bytes,
+            page_bytes,
+            stream,
+            freed_pages,
+            unmapping,
+        }))
     }
 
     pub(super) fn info(&self) -> Result<MemoryInfo> {
@@ -200,6 +211,7 @@ impl Memory {
     }
 
     fn map(&self, driver: &Driver, address: usize, len_bytes: usize) -> Result<()> {
+        let _unmapping = lock(&self.unmapping);
         // A page that is still waiting to be unmapped is simply kept.
         if lock(&self.freed_pages).extract_if(.., |page| *page == address).count() > 0 {
             return Ok(());
@@ -217,8 +229,10 @@ impl Memory {
 
     fn unmap_freed(&self, address: usize, len_bytes: usize) {
         let (range, page_bytes) = (address..address + len_bytes, self.page_bytes.unwrap_or(0));
-        // The lock is held throughout, so that `map` finds a page either listed or unmapped.
-        for page in lock(&self.freed_pages).extract_if(.., |page| range.contains(page)) {
+        let _unmapping = lock(&self.unmapping);
+        let pages =
+            Vec::from_iter(lock(&self.freed_pages).extract_if(.., |page| range.contains(page)));
+        for page in pages {
             // SAFETY: this is one whole mapping, and nothing uses it any more.
             self.context
                 .api
@@ -229,6 +243,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        deferred::catch_up();
         let (context, stream) = (Arc::clone(&self.context), mem::take(&mut self.stream));
         deferred::release(move || {
             // SAFETY: the stream is ours, and idle.

@@ -172,6 +172,7 @@ unsafe impl Backend for CudaBackend {
 
     unsafe fn free(&self, allocation: &Allocation) {
         self.memory.free(allocation);
+        deferred::catch_up();
     }
 
     fn page_bytes(&self) -> Result<usize> {

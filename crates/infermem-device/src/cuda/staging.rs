@@ -65,6 +65,15 @@ impl Lane {
         Ok(())
     }
 
+    /// Makes sure that there is a chunk, before a host function is queued. The driver may wait for
+    /// that function before it pins memory, and the function for whoever is uploading.
+    pub(super) fn prime_staging(&self, driver: &Driver, order: &mut Order) -> Result<()> {
+        if order.staging.0.is_empty() {
+            order.staging.0.push_back(self.new_chunk(driver)?);
+        }
+        Ok(())
+    }
+
     /// Takes a chunk with room for `len_bytes` off the list. The caller must put it back.
     fn take_chunk(&self, driver: &Driver, order: &mut Order, len_bytes: usize) -> Result<Chunk> {
         let is_idle = |chunk: &mut Chunk| self.progress.has_done(chunk.number);
@@ -90,6 +99,10 @@ impl Lane {
         if let Some(chunk) = chunks.pop_front_if(is_idle) {
             return Ok(emptied(chunk));
         }
+        self.new_chunk(driver)
+    }
+
+    fn new_chunk(&self, driver: &Driver) -> Result<Chunk> {
         let address =
             allocate_pinned(driver, CHUNK_BYTES).map_err(|error| match code_of(&error) {
                 Some(driver::OUT_OF_MEMORY) => info::out_of_memory(CHUNK_BYTES),

@@ -3,7 +3,7 @@
 use std::sync::{Arc, MutexGuard};
 
 use super::context::{DriverEvent, insist};
-use super::deferred::is_in_host_function;
+use super::deferred::{is_in_host_function, may_block};
 use super::driver::{Driver, call};
 use super::functions::{Function, Outcome};
 use super::lane::{Lane, Order};
@@ -13,6 +13,9 @@ use crate::backend::MergedRanges;
 use crate::claim::{is_inside_claim, start_transfer};
 use crate::host::work;
 use crate::{Buffer, Error, HostTask, Result, StreamMode, lock};
+
+/// A caller this far ahead of the GPU waits for it, which bounds what the stream holds.
+const MAX_OPS_IN_FLIGHT: u64 = 4096;
 
 /// An event as users have it.
 pub(super) struct Signal {
@@ -104,6 +107,7 @@ impl Lane {
         // Both are dropped out here, where no lock is held.
         let (mut function, mut refused) = (Some(function), None);
         self.run(&[], 1, false, |driver, order| {
+            self.prime_staging(driver, order)?;
             let Some(function) = function.take() else { return Ok(()) };
             let work = (function, self.point(order.last + 1), order.past.clone());
             let launched = self.functions.launch(driver, self.handle, work);
@@ -166,7 +170,7 @@ impl Lane {
         waits: bool,
         queue: impl FnOnce(&Driver, &mut Order) -> Result<()>,
     ) -> Result<()> {
-        let (waits, mut is_marked) = (waits || self.mode == StreamMode::Inline, false);
+        let (waits, mut marked) = (waits || self.mode == StreamMode::Inline, None);
         let outcome = self.context.api.enter(|driver| {
             let mut order = self.begin(touched, count)?;
             let last = order.last + count;
@@ -176,17 +180,18 @@ impl Lane {
             let queued = followed.and_then(|()| queue(driver, &mut order));
             order.last = last;
             let is_viewable = touched.iter().any(|(buffer, _)| buffer.is_mappable());
-            is_marked = self.finish(driver, &mut order, is_viewable);
+            marked = self.finish(driver, &mut order, is_viewable).then_some(last);
             drop(order);
             if waits { queued.and(self.drain(driver, last)) } else { queued }
         });
-        if is_marked {
+        if let Some(last) = marked {
             // A failure that lasts is reported by the next wait.
             _ = self.poll();
+            if may_block() {
+                _ = self.wait_for_mark(last.saturating_sub(MAX_OPS_IN_FLIGHT));
+            }
         }
-        if is_marked || waits {
-            self.retire(waits);
-        }
+        self.retire(waits);
         outcome
     }
 

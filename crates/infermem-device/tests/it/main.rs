@@ -4,6 +4,7 @@ mod alloc_events;
 mod buffers;
 mod host;
 mod races;
+mod reservations;
 mod view_plan;
 mod wrappers;
 

@@ -1,0 +1,54 @@
+//! Work beside a held stream, which a real driver may make wait for it.
+
+use infermem_device::StreamMode::{Inline, Queued};
+use infermem_device::{Device, Error};
+
+use crate::{bytes_of, on_sim};
+
+#[test]
+fn a_host_function_is_refused_memory_that_an_unordered_copy_uses() {
+    on_sim(0, |_| {
+        let device = Device::cuda(0)?;
+        let (copying, viewing) = (device.stream(Queued)?, device.stream(Queued)?);
+        let (own, pinned) = (device.alloc(2, "x")?, device.alloc_pinned(2, "pinned")?);
+        let _hold = copying.hold()?;
+        copying.copy(&own, &pinned)?;
+        viewing.enqueue(move || {
+            assert!(matches!(pinned.map(<[u8]>::len), Err(Error::WouldDeadlock)));
+            Ok(())
+        })?;
+        Ok(viewing.synchronize()?)
+    });
+}
+
+#[test]
+fn memory_can_be_freed_and_mapped_again_while_a_stream_is_held() {
+    on_sim(0, |_| {
+        let device = Device::cuda(0)?;
+        let (held, free) = (device.stream(Queued)?, device.stream(Inline)?);
+        let (mut pages, buffer) = (device.reserve(1, "pages")?, device.alloc(4, "x")?);
+        pages.map(..)?;
+        free.memset(&pages.buffer(..4)?, 1)?;
+        let hold = held.hold()?;
+        drop(buffer);
+        pages.unmap(..)?;
+        pages.map(..)?;
+        drop(hold);
+        assert_eq!(bytes_of(&free, &pages.buffer(..4)?)?, [0; 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_held_stream_takes_an_upload_larger_than_the_staging_memory() {
+    on_sim(0, |_| {
+        let (device, values) = (Device::cuda(0)?, Vec::from_iter(0..10 << 18));
+        let (stream, buffer) =
+            (device.stream(Queued)?, device.alloc_typed::<u32>(values.len(), "x")?);
+        let hold = stream.hold()?;
+        buffer.upload(&stream, &values)?;
+        drop(hold);
+        assert!(buffer.to_vec(&stream)? == values);
+        Ok(())
+    });
+}
