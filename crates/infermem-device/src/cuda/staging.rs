@@ -68,7 +68,7 @@ impl Lane {
     /// Makes sure that there is a chunk, before a host function is queued. The driver may wait for
     /// that function before it pins memory, and the function for whoever is uploading.
     pub(super) fn prime_staging(&self, driver: &Driver, order: &mut Order) -> Result<()> {
-        if order.staging.0.is_empty() {
+        if order.staging.0.is_empty() && deferred::may_block() {
             order.staging.0.push_back(self.new_chunk(driver)?);
         }
         Ok(())
