@@ -58,8 +58,13 @@ pub use crate::error::InstallError;
 /// Loads the CUDA driver if need be, and hooks it for the rest of the process's life.
 ///
 /// It needs no GPU and no context, and calling it again is harmless. Call it early: earlier
-/// allocations stay unknown, and no other thread should be entering the driver's allocation
-/// functions while their first instructions are replaced.
+/// allocations stay unknown.
+///
+/// Other threads may be using the driver. Each function is patched by one aligned store that
+/// changes only its first instruction, which is always possible if that has five bytes or more, as
+/// in NVIDIA's driver 595. A shorter one needs a free page at an address that the next bytes
+/// dictate. If there is none they change too, and a thread that is about to run them at that
+/// moment can crash. Installing before other threads use CUDA rules that out.
 pub fn install() -> Result<Hooks, InstallError> {
     install::install().map(|()| Hooks(()))
 }

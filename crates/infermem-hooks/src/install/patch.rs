@@ -2,6 +2,10 @@
 //!
 //! A five-byte jump reaches 2 GiB, so it lands on a page mapped nearby. That page holds a relay to
 //! the detour, wherever that is, and a trampoline: the displaced instructions and a jump back.
+//!
+//! The jump is written in one aligned store, so a thread that enters the function sees all of it or
+//! none. That leaves a thread that has just run a first instruction shorter than the jump. For its
+//! sake the relay is put, if possible, where the jump's last bytes equal those that they replace.
 
 #![allow(unsafe_code)]
 
@@ -15,12 +19,14 @@ const PAGE_BYTES: usize = 4096;
 const JUMP_BYTES: usize = 5;
 /// `jmp [rip]`, which the address to jump to follows.
 const FAR_JUMP: [u8; 6] = [0xff, 0x25, 0, 0, 0, 0];
-const TRAMPOLINE_OFFSET: usize = 16;
+const RELAY_BYTES: usize = 16;
 
 /// A redirection that is ready, and has not yet touched the function.
 pub(crate) struct Patch {
     function: usize,
     page: usize,
+    /// Where the jump lands.
+    relay: usize,
 }
 
 impl Patch {
@@ -38,33 +44,35 @@ impl Patch {
         // SAFETY: the caller vouches for the extent.
         let code = unsafe { slice::from_raw_parts(function as *const u8, len_bytes) };
         let instructions = displace(code, function as u64)?;
-        let patch = Self { function, page: map_near(function)? };
+        let page = map_near(function)?;
+        let relay = map_matching(function, code, instructions[0].len()).unwrap_or(page);
+        let patch = Self { function, page, relay };
         let block = InstructionBlock::new(&instructions, patch.trampoline() as u64);
         let moved = BlockEncoder::encode(64, block, 0).map_err(|error| error.to_string())?;
 
-        let mut bytes = [&FAR_JUMP[..], &detour.to_le_bytes()].concat();
-        bytes.resize(TRAMPOLINE_OFFSET, 0);
-        bytes.extend(moved.code_buffer);
-        // SAFETY: the page is ours and writable, and far larger than these few instructions.
+        let (jump, moved) = ([&FAR_JUMP[..], &detour.to_le_bytes()].concat(), moved.code_buffer);
+        // SAFETY: the pages are ours and writable, and have room for these few instructions.
         unsafe {
-            ptr::copy_nonoverlapping(bytes.as_ptr(), patch.page as *mut u8, bytes.len());
-            protect(patch.page, PROT_READ | PROT_EXEC)?;
+            ptr::copy_nonoverlapping(jump.as_ptr(), relay as *mut u8, jump.len());
+            ptr::copy_nonoverlapping(moved.as_ptr(), patch.trampoline() as *mut u8, moved.len());
+            protect(relay, PROT_READ | PROT_EXEC)?;
+            protect(page, PROT_READ | PROT_EXEC)?;
         }
         Ok(patch)
     }
 
     /// The address of code that does what the function did.
     pub fn trampoline(&self) -> usize {
-        self.page + TRAMPOLINE_OFFSET
+        self.page + RELAY_BYTES
     }
 
     /// # Safety
     ///
-    /// The detour must be able to stand in for the function, and no thread may be between two of
-    /// the displaced instructions.
+    /// The detour must be able to stand in for the function. Unless the jump changes only the
+    /// first instruction, no thread may be between two of the displaced ones.
     pub unsafe fn apply(self) -> Result<(), String> {
         let offset = self.function % 8;
-        let distance = self.page.wrapping_sub(self.function + JUMP_BYTES) as u32;
+        let distance = self.relay.wrapping_sub(self.function + JUMP_BYTES) as u32;
         // SAFETY: the page stays executable throughout, and the store is aligned, so another
         // thread sees the whole jump or none of it.
         unsafe {
@@ -104,26 +112,53 @@ fn displace(code: &[u8], start: u64) -> Result<Vec<Instruction>, String> {
     Ok(displaced)
 }
 
+/// Maps room for a relay that `function` can jump to by changing only its first instruction. Gives
+/// `None` if any relay will do, or if those addresses are taken.
+fn map_matching(function: usize, code: &[u8], first_len_bytes: usize) -> Option<usize> {
+    if first_len_bytes >= JUMP_BYTES {
+        return None;
+    }
+    // The distance's low bytes lie in the first instruction, and are ours to choose.
+    let num_choices = 1 << (8 * (first_len_bytes - 1));
+    let least = i32::from_le_bytes(code[1..JUMP_BYTES].try_into().ok()?) & -num_choices;
+    let start = (function + JUMP_BYTES).checked_add_signed(least as isize)?;
+    let choices = start..start + num_choices as usize;
+    let mut relays = choices.filter(|&relay| relay == start || relay % PAGE_BYTES == 0);
+    relays.find(|&relay| {
+        let page = relay & !(PAGE_BYTES - 1);
+        relay % PAGE_BYTES + RELAY_BYTES <= PAGE_BYTES
+            && matches!(map_page(page, |given| given == page), Ok(Some(_)))
+    })
+}
+
 /// Maps a writable page within 1 GiB of `address`, which leaves its library's data in reach too.
 fn map_near(address: usize) -> Result<usize, String> {
     const REACH_BYTES: usize = 1 << 30;
     let distances = (0..REACH_BYTES).step_by(1 << 18);
     let hints = distances.flat_map(|by| [address.saturating_sub(by), address + by]);
     for hint in hints.map(|hint| hint & !(PAGE_BYTES - 1)) {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: without `MAP_FIXED` this replaces nothing, and we unmap only what it gave.
-        unsafe {
-            let page = libc::mmap(hint as _, PAGE_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0);
-            if page == libc::MAP_FAILED {
-                return Err(format!("cannot map a page: {}", io::Error::last_os_error()));
-            }
-            if (page as usize).abs_diff(address) <= REACH_BYTES {
-                return Ok(page as usize);
-            }
-            libc::munmap(page, PAGE_BYTES);
+        if let Some(page) = map_page(hint, |page| page.abs_diff(address) <= REACH_BYTES)? {
+            return Ok(page);
         }
     }
     Err(format!("no page is free within 1 GiB of {address:#x}"))
+}
+
+/// Asks for a writable page at `hint`, and keeps the one that it is given if that will do.
+fn map_page(hint: usize, will_do: impl Fn(usize) -> bool) -> Result<Option<usize>, String> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: without `MAP_FIXED` this replaces nothing, and we unmap only what it gave.
+    unsafe {
+        let page = libc::mmap(hint as _, PAGE_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0);
+        if page == libc::MAP_FAILED {
+            return Err(format!("cannot map a page: {}", io::Error::last_os_error()));
+        }
+        if will_do(page as usize) {
+            return Ok(Some(page as usize));
+        }
+        libc::munmap(page, PAGE_BYTES);
+    }
+    Ok(None)
 }
 
 /// # Safety
@@ -186,6 +221,25 @@ mod tests {
         let function = load(&[0x85, 0xff, 0x74, 3, 0x89, 0xf8, 0xc3, 0xb8, 9, 0, 0, 0, 0xc3]);
         let original = redirect(function, 13).unwrap();
         assert_eq!((call(function, 4), call(original, 4), call(original, 0)), (8, 4, 9));
+    }
+
+    #[rstest::rstest]
+    #[case(&[0x90])]
+    #[case(&[0x66, 0x90])]
+    #[case(&[0x0f, 0x1f, 0])]
+    #[case(&[0x0f, 0x1f, 0x40, 0])]
+    fn a_thread_past_the_first_instruction_carries_on(#[case] nop: &[u8]) {
+        // The last byte under the jump puts the relay over 1 GiB below, where nothing is mapped,
+        // and apart from the other cases'.
+        let number = [0x80 + 4 * nop.len() as u8; 4];
+        // nop; mov eax, number; ret
+        let code = [nop, &[0xb8], &number, &[0xc3]].concat();
+        let function = load(&code);
+        let original = redirect(function, code.len()).unwrap();
+        // SAFETY: it is on the same page.
+        let rest = unsafe { slice::from_raw_parts((function + nop.len()) as *const u8, 6) };
+        assert_eq!(rest, &code[nop.len()..]);
+        assert_eq!((call(function, 4), call(original, 4)), (8, u32::from_le_bytes(number)));
     }
 
     #[test]
