@@ -36,7 +36,7 @@ macro_rules! detours {
             let original = || unsafe {
                 std::mem::transmute::<usize, Original>(ORIGINAL.load(Acquire))($($name),+)
             };
-            if driver::is_nested() || ledger::is_retired() {
+            if driver::is_nested() || !ledger::is_open() {
                 return original();
             }
             let $call = Call { symbol: stringify!($symbol), original: &original };

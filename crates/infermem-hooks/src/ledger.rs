@@ -6,25 +6,31 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use infermem_device::AllocEvents;
 
 use crate::Allocation;
+use crate::install::without_cancellation;
 use crate::table::{Family, Record, Selection, Table};
 
 pub(crate) static EVENTS: LazyLock<AllocEvents> = LazyLock::new(AllocEvents::new);
 static TABLE: Mutex<Table> = Mutex::new(Table::new());
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
-static IS_RETIRED: AtomicBool = AtomicBool::new(false);
+static IS_OPEN: AtomicBool = AtomicBool::new(false);
 
 fn table() -> MutexGuard<'static, Table> {
     TABLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Starts recording. Until every function is patched, an allocation's free could go unseen.
+pub(crate) fn open() {
+    IS_OPEN.store(true, SeqCst);
+}
+
 /// A child forked after CUDA was used has none of its parent's memory and cannot use CUDA, and
 /// another thread may have held our locks at the fork. So there the ledger is never touched.
 pub(crate) extern "C" fn retire_after_fork() {
-    IS_RETIRED.store(next_serial() > 0, SeqCst);
+    IS_OPEN.fetch_and(next_serial() == 0, SeqCst);
 }
 
-pub(crate) fn is_retired() -> bool {
-    IS_RETIRED.load(SeqCst)
+pub(crate) fn is_open() -> bool {
+    IS_OPEN.load(SeqCst)
 }
 
 pub(crate) fn next_serial() -> u64 {
@@ -32,7 +38,8 @@ pub(crate) fn next_serial() -> u64 {
 }
 
 pub(crate) fn lookup(address: usize) -> Option<Allocation> {
-    if is_retired() {
+    // As in `remove`: a child forked before the first allocation must find the lock free.
+    if !is_open() || next_serial() == 0 {
         return None;
     }
     table().lookup(address).map(|record| record.allocation.clone())
@@ -45,7 +52,7 @@ pub(crate) fn add(allocation: Allocation, family: Family, context: Option<usize>
     // The driver has reused these addresses, so whatever we still have there went unseen.
     remove(&Selection::Overlapping(record.range()));
     table().insert(record.clone());
-    EVENTS.emit_alloc(&record.allocation);
+    without_cancellation(|| EVENTS.emit_alloc(&record.allocation));
 }
 
 /// Announces frees and forgets the allocations. Once the driver has freed them another thread
@@ -57,7 +64,7 @@ pub(crate) fn remove(selection: &Selection) -> Vec<Record> {
     }
     let records = table().claim(selection);
     for record in &records {
-        EVENTS.emit_free(&record.allocation);
+        without_cancellation(|| EVENTS.emit_free(&record.allocation));
         table().remove(record);
     }
     records

@@ -12,3 +12,7 @@ pub(crate) fn is_driver_loaded() -> bool {
 pub(crate) fn install() -> Result<(), InstallError> {
     Err(InstallError::Unsupported { arch: ARCH, os: OS })
 }
+
+pub(crate) fn without_cancellation(run: impl FnOnce()) {
+    run();
+}

@@ -99,6 +99,13 @@ fn leaks_are_reported_however_the_program_ends(
 }
 
 #[test]
+fn a_thread_is_not_cancelled_in_the_log() {
+    let (folder, output) = run(DRIVER, "cancel");
+    assert!(output.status.success(), "{}", stderr(&output));
+    assert_eq!(totals(&json(folder.path())), [9, 0]);
+}
+
+#[test]
 fn children_are_named_and_left_out() {
     let (folder, output) = run(DRIVER, "children");
     assert!(output.status.success(), "{}", stderr(&output));

@@ -69,6 +69,26 @@ static void threads(void) {
     for (size_t i = 0; i < 8; i++) OK(pthread_join(ids[i], NULL));
 }
 
+static void *cancelled(void *unused) {
+    void *p;
+    attach();
+    /* The first allocation has a cancellation point in the simulator itself. */
+    OK(FREE(alloc(1)));
+    OK(pthread_cancel(pthread_self()));
+    OK(ALLOC(&p, 9));
+    OK(FREE(p));
+    pthread_testcancel();
+    return unused;
+}
+
+static void cancel(void) {
+    pthread_t id;
+    void *result;
+    OK(pthread_create(&id, NULL, cancelled, NULL));
+    OK(pthread_join(id, &result));
+    OK(result != PTHREAD_CANCELED);
+}
+
 static void join(void) { int status; wait(&status); OK(status); }
 
 static void children(char *self) {
@@ -89,6 +109,7 @@ int main(int argc, char **argv) {
     if (IS("close")) for (int fd = 3; fd < 256; fd++) close(fd);
     start();
     if (IS("table")) return table(), 0;
+    if (IS("cancel")) return cancel(), 0;
     if (IS("threads")) return threads(), 0;
 
     void *freed = alloc(300);

@@ -5,6 +5,7 @@
 mod library;
 mod patch;
 
+use std::ffi::c_int;
 use std::sync::{OnceLock, atomic::Ordering::Release};
 
 use self::{library::Library, patch::Patch};
@@ -78,5 +79,22 @@ fn redirect(targets: &[Target]) -> Result<(), InstallError> {
     // SAFETY: the handler touches only atomics.
     unsafe { libc::pthread_atfork(None, None, Some(ledger::retire_after_fork)) };
     // SAFETY: each detour has its function's signature, and now knows its trampoline.
-    patches.into_iter().try_for_each(|(patch, failed)| unsafe { patch.apply() }.map_err(failed))
+    // `crate::install` states when another thread could be caught among displaced instructions.
+    patches.into_iter().try_for_each(|(patch, failed)| unsafe { patch.apply() }.map_err(failed))?;
+    ledger::open();
+    Ok(())
+}
+
+/// Holds off `pthread_cancel`, which would act at a handler's first I/O and abort the process.
+pub(crate) fn without_cancellation(run: impl FnOnce()) {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
+    }
+    let mut previous = 0;
+    // SAFETY: it writes one integer.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut previous) };
+    run();
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(previous, &mut 0) };
 }
