@@ -8,14 +8,33 @@ use std::{
     os::unix::process::{CommandExt, ExitStatusExt},
     process::{Command, ExitCode, ExitStatus},
     ptr,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use libc::{SIGABRT, SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+
+/// What our caller does with `SIGPIPE`. Rust ignores it before `main` and resets it in children, so
+/// it is noted earlier still. A service under systemd, for one, counts on its being ignored.
+static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = note_sigpipe;
+
+extern "C" fn note_sigpipe() {
+    // SAFETY: zeroes are a valid `sigaction`, and this only reads the current one.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(libc::SIGPIPE, ptr::null(), &mut action);
+        INHERITED_SIGPIPE.store(action.sa_sigaction, Relaxed);
+    }
+}
 
 /// Runs the program to its end, forwarding signals, and gives its process id and status. Those
 /// signals stay blocked afterwards, so that a second Ctrl-C does not cut the report short.
 pub fn run(mut command: Command) -> io::Result<(u32, ExitStatus)> {
-    let awaited = set_of(&[SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM]);
+    let named = [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGABRT];
+    let real_time = libc::SIGRTMIN()..=libc::SIGRTMAX();
+    let awaited = set_of(&Vec::from_iter(named.into_iter().chain(real_time)));
     let mut inherited_mask = set_of(&[]);
     // SAFETY: the sets are valid, and the closure makes only calls that are safe after a fork.
     unsafe {
@@ -24,6 +43,7 @@ pub fn run(mut command: Command) -> io::Result<(u32, ExitStatus)> {
         let inherited_action = libc::signal(SIGCHLD, libc::SIG_DFL);
         command.pre_exec(move || {
             libc::signal(SIGCHLD, inherited_action);
+            libc::signal(libc::SIGPIPE, INHERITED_SIGPIPE.load(Relaxed));
             // The one signal that cannot be forwarded.
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
             libc::sigprocmask(libc::SIG_SETMASK, &inherited_mask, ptr::null_mut());

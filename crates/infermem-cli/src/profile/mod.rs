@@ -10,6 +10,7 @@ use std::{
     ffi::OsString,
     fs,
     io::{self, Write},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::{Command, ExitCode},
 };
@@ -38,7 +39,8 @@ pub struct Options {
 /// Traces the program, and ends as it did: this does not return if a signal killed it.
 pub fn run(options: &Options) -> Result<ExitCode> {
     let (program, arguments) = options.command.split_first().context("no program to run")?;
-    let folder = tempfile::Builder::new().prefix("infermem-trace-").tempdir();
+    let private = fs::Permissions::from_mode(0o700);
+    let folder = tempfile::Builder::new().prefix("infermem-trace-").permissions(private).tempdir();
     let folder = folder.context("cannot make a temporary folder for the log")?;
     let logs = std::path::absolute(folder.path())?;
     // The library removes this if it ever fails to log.

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, Metadata},
     io::{self, BufWriter, Write},
-    os::unix::fs::MetadataExt,
+    os::{fd::AsFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -27,16 +27,23 @@ impl Output {
     }
 
     pub fn is_same_file(&self, other: &Self) -> bool {
-        let (this, other) = (&self.before, &other.before);
-        this.is_file() && (this.dev(), this.ino()) == (other.dev(), other.ino())
+        self.before.is_file() && identity(&self.before) == identity(&other.before)
+    }
+
+    /// Whether it is also our output, as with `/dev/stdout`, and so holds more than the report.
+    fn is_standard_stream(&self) -> bool {
+        [io::stdout().as_fd(), io::stderr().as_fd()].iter().any(|stream| {
+            let stream = stream.try_clone_to_owned().and_then(|fd| File::from(fd).metadata());
+            stream.is_ok_and(|stream| identity(&stream) == identity(&self.before))
+        })
     }
 
     pub fn write(mut self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         self.is_placeholder = false;
         let write = || {
-            // What began empty may be `/dev/stdout`, and hold the program's own output by now.
-            if self.before.is_file() && self.before.len() > 0 {
-                self.file.set_len(0)?;
+            // By name, since the program may have removed or replaced the file.
+            if self.before.is_file() && !self.is_standard_stream() {
+                self.file = File::create(&self.path)?;
             }
             let mut out = BufWriter::new(&self.file);
             content(&mut out)?;
@@ -44,6 +51,10 @@ impl Output {
         };
         write().with_context(|| format!("cannot write {}", self.path.display()))
     }
+}
+
+fn identity(file: &Metadata) -> (u64, u64) {
+    (file.dev(), file.ino())
 }
 
 impl Drop for Output {

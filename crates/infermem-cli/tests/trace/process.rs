@@ -29,19 +29,21 @@ fn a_program_without_cuda_runs_as_before() {
     }
 }
 
-#[test]
-fn the_program_inherits_our_callers_signal_state() {
+#[rstest]
+fn the_program_inherits_our_callers_signal_state(#[values("HUP", "PIPE")] ignored: &str) {
     let folder = tempdir().unwrap();
     let state = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"];
-    let mut traced = Command::new("nohup");
+    let caller = ["-c", &format!(r#"trap '' {ignored}; exec "$@""#), "sh"];
+    let mut traced = Command::new("sh");
+    traced.args(caller);
     traced.current_dir(folder.path()).arg(COMMAND).args(trace(folder.path()).get_args());
-    let plain = Command::new("nohup").args(state).output().unwrap();
+    let plain = Command::new("sh").args(caller).args(state).output().unwrap();
     assert_eq!(stdout(&traced.args(state).output().unwrap()), stdout(&plain));
 }
 
 #[rstest]
 fn a_signal_reaches_the_program_and_comes_back(
-    #[values(libc::SIGTERM, libc::SIGUSR1)] signal: i32,
+    #[values(libc::SIGTERM, libc::SIGUSR1, libc::SIGRTMIN())] signal: i32,
 ) {
     let folder = tempdir().unwrap();
     let mut command = trace(folder.path());
@@ -118,4 +120,34 @@ fn a_program_that_never_loads_the_library_is_pointed_out() {
     let mut command = Command::new(COMMAND);
     let output = command.args(["trace", "--preload", COMMAND, "--", "true"]).output().unwrap();
     assert_says(&output, "not traced");
+}
+
+#[rstest]
+fn the_report_is_whole_whatever_the_program_did_to_its_file(
+    #[values("rm r.json", "echo junk > r.json")] script: &str,
+) {
+    let folder = tempdir().unwrap();
+    assert!(trace(folder.path()).args(["sh", "-c", script]).output().unwrap().status.success());
+    assert_eq!(json(folder.path())["peak_bytes"], 0);
+}
+
+#[test]
+fn a_report_to_standard_output_erases_nothing_there() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("log");
+    fs::write(&path, "old\n").unwrap();
+    let mut command = Command::new(COMMAND);
+    command.args(["trace", "--csv", "/dev/stdout", "--preload"]).arg(library());
+    command.args(["echo", "new"]).stdout(fs::File::options().append(true).open(&path).unwrap());
+    assert!(command.output().unwrap().status.success());
+    assert_eq!(fs::read_to_string(&path).unwrap(), "old\nnew\nid,lower,upper,size\n");
+}
+
+#[test]
+fn the_log_is_private_and_is_removed() {
+    let (folder, temporary) = (tempdir().unwrap(), tempdir().unwrap());
+    let mut command = trace(folder.path());
+    command.args(["sh", "-c", r#"stat -c %a "$TMPDIR"/*"#]).env("TMPDIR", temporary.path());
+    assert_eq!(stdout(&command.output().unwrap()), "700\n");
+    assert_eq!(fs::read_dir(temporary.path()).unwrap().count(), 0);
 }
