@@ -104,6 +104,7 @@ impl Lane {
     }
 
     fn launch(&self, function: Function) -> Result<()> {
+        self.retire(false);
         // Both are dropped out here, where no lock is held.
         let (mut function, mut refused) = (Some(function), None);
         self.run(&[], 1, false, |driver, order| {
@@ -191,7 +192,10 @@ impl Lane {
                 _ = self.wait_for_mark(last.saturating_sub(MAX_OPS_IN_FLIGHT));
             }
         }
-        self.retire(waits);
+        // Freeing waits for a host function just queued, which may itself wait for the caller.
+        if !touched.is_empty() {
+            self.retire(waits);
+        }
         outcome
     }
 

@@ -52,3 +52,20 @@ fn a_held_stream_takes_an_upload_larger_than_the_staging_memory() {
         Ok(())
     });
 }
+
+#[test]
+fn holding_a_stream_frees_nothing_behind_the_hold() {
+    on_sim(0, |sim| {
+        sim.set_patience(std::time::Duration::from_secs(2));
+        let device = Device::cuda(0)?;
+        let (stream, pinned) = (device.stream(Queued)?, device.alloc_pinned(4, "pinned")?);
+        let (gate, opened) = std::sync::mpsc::channel::<()>();
+        stream.enqueue(move || Ok(opened.recv()?))?;
+        stream.copy(&device.alloc(4, "dropped")?, &pinned)?;
+        gate.send(())?;
+        // Now the copy is known to be done, and only the stream has its source.
+        pinned.map(<[u8]>::len)?;
+        drop(stream.hold()?);
+        Ok(stream.synchronize()?)
+    });
+}
