@@ -9,6 +9,8 @@ use crate::backend::MergedRanges;
 const SOURCE_IN_STREAM_ORDER: u32 = 1;
 /// The null stream and `CU_STREAM_LEGACY`, which the batch call refuses.
 const LEGACY_STREAMS: [Handle; 2] = [0, 1];
+/// The driver states no limit, but has been reported to crash on tens of thousands.
+const MAX_COPIES: usize = 4096;
 
 /// The arrays of a batch, kept from one to the next.
 #[derive(Default)]
@@ -51,7 +53,7 @@ impl Batch {
 
     fn submit(&mut self, driver: &Driver, stream: Handle, part: Range<usize>) -> Result<()> {
         if part.len() > 1 && !self.is_refused {
-            if !self.is_independent(part.clone()) {
+            if part.len() > MAX_COPIES || !self.is_independent(part.clone()) {
                 let middle = part.start.midpoint(part.end);
                 self.submit(driver, stream, part.start..middle)?;
                 return self.submit(driver, stream, middle..part.end);

@@ -110,3 +110,18 @@ fn devices_are_separate_and_leave_the_threads_context_alone() {
         unbind()
     });
 }
+
+#[test]
+fn a_very_long_batch_is_cut_into_several() {
+    on_sim(0, |sim| {
+        let (device, values) = (Device::cuda(0)?, Vec::from_iter((0..=250u8).cycle().take(5000)));
+        let (src, dst) = (device.alloc(5000, "src")?, device.alloc(5000, "dst")?);
+        let stream = device.stream(Queued)?;
+        stream.upload(&values, &src)?;
+        let reversal = Vec::from_iter((0..5000).map(|at| CopyRange::new(at, 4999 - at, 1)));
+        stream.copy_ranges(&src, &dst, &reversal)?;
+        assert_eq!(sim.calls("cuMemcpyBatchAsync"), 2);
+        assert!(bytes_of(&stream, &dst)?.iter().eq(values.iter().rev()));
+        Ok(())
+    });
+}
