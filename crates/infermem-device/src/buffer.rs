@@ -19,9 +19,10 @@ pub(crate) enum Owner {
 }
 
 pub(crate) struct Region {
+    // Before the device, which keeps alive the context that an engine's owner frees its memory in.
+    pub(crate) owner: Owner,
     pub(crate) device: Device,
     pub(crate) allocation: Allocation,
-    pub(crate) owner: Owner,
     is_mappable: bool,
     users: Users,
 }

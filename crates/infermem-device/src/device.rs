@@ -167,7 +167,8 @@ impl Drop for Region {
             && let Owner::Other { _keep_alive } = std::mem::replace(&mut self.owner, Owner::Backend)
         {
             // Dropping an engine's owner may call the driver.
-            crate::cuda::release(move || drop(_keep_alive));
+            let in_order = (_keep_alive, self.device.clone());
+            crate::cuda::release(move || drop(in_order));
         }
     }
 }

@@ -37,8 +37,40 @@ pub(super) fn close(lane: Arc<Lane>) {
             let mut closers = lock(&CLOSERS);
             closers.retain(|closer| !closer.is_finished());
             closers.push(closer);
+            #[cfg(unix)]
+            wait_at_exit();
         }
         Err(_) => take(&slot).into_iter().for_each(|lane| finish(&lane)),
+    }
+}
+
+/// Keeps those threads out of the driver while it shuts down. Exit handlers run in reverse order,
+/// so this one comes before the driver's own.
+#[cfg(unix)]
+fn wait_at_exit() {
+    use std::process;
+    use std::sync::OnceLock;
+    use std::time::{Duration, Instant};
+
+    /// The work may be waiting for the thread that is exiting.
+    const PATIENCE: Duration = Duration::from_secs(5);
+    /// A forked child has the handler, but not the threads.
+    static PROCESS: OnceLock<u32> = OnceLock::new();
+
+    extern "C" fn wait() {
+        let start = Instant::now();
+        while PROCESS.get() == Some(&process::id())
+            && deferred::may_block()
+            && start.elapsed() < PATIENCE
+            && !lock(&CLOSERS).iter().all(JoinHandle::is_finished)
+        {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    if PROCESS.set(process::id()).is_ok() {
+        // SAFETY: `wait` does not unwind, and uses no thread-local that has a destructor.
+        unsafe { libc::atexit(wait) };
     }
 }
 

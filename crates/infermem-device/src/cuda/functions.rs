@@ -75,6 +75,15 @@ impl Functions {
         lock(&self.0).failure.take().map_or(Ok(()), Err)
     }
 
+    /// Drops the functions that are left once the stream is over: a lost context runs none.
+    pub(super) fn abandon(&self) {
+        let jobs = std::mem::take(&mut lock(&self.0).jobs);
+        _ = work::contain(move || {
+            drop(jobs);
+            Ok(())
+        });
+    }
+
     fn run_next(&self) {
         let work = lock(&self.0).jobs.front_mut().and_then(|job| job.work.take());
         let Some((function, at, past)) = work else { return };

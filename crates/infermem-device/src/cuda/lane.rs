@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, TryLockError};
 use std::thread::{self, ThreadId};
 
 use super::batch::Batch;
-use super::context::{Context, DriverEvent, Lent, insist};
+use super::context::{Context, DriverEvent, insist};
 use super::deferred;
 use super::driver::{Driver, Handle, call};
 use super::functions::Functions;
@@ -62,7 +62,7 @@ pub(super) struct Lane {
     /// Held while buffers are dropped, so that nobody reports their work done before they are.
     retiring: Mutex<()>,
     /// Present if the stream is an engine's.
-    owner: Option<Lent<Box<dyn Send + Sync>>>,
+    owner: Option<Box<dyn Send + Sync>>,
 }
 
 impl Lane {
@@ -82,7 +82,7 @@ impl Lane {
             marks: Mutex::default(),
             held: Mutex::default(),
             retiring: Mutex::default(),
-            owner: owner.map(|owner| Lent(context.api, Some(owner))),
+            owner,
         })
     }
 
@@ -219,12 +219,13 @@ impl Drop for Lane {
         if let Err(error) = self.functions.take_failure() {
             tracing::warn!(%error, "a stream was dropped before it could return its failure");
         }
-        if self.owner.is_none() {
-            let (context, stream) = (Arc::clone(&self.context), self.handle);
-            deferred::release(move || {
-                // SAFETY: the stream is ours. Kernels that an engine has put on it still run.
-                context.api.undo(|driver| unsafe { call!(driver, cuStreamDestroy_v2(stream)) });
-            });
-        }
+        self.functions.abandon();
+        // An engine's owner may destroy its stream, so the context must outlive that too.
+        let (context, stream, owner) = (Arc::clone(&self.context), self.handle, self.owner.take());
+        deferred::release(move || match owner {
+            Some(owner) => context.api.drop_lent(owner),
+            // SAFETY: the stream is ours. Kernels that an engine has put on it still run.
+            None => context.api.undo(|driver| unsafe { call!(driver, cuStreamDestroy_v2(stream)) }),
+        });
     }
 }

@@ -1,6 +1,7 @@
 //! What only the simulator can show.
 
 mod drivers;
+mod endings;
 mod faults;
 mod holds;
 mod resources;
