@@ -241,7 +241,7 @@ impl Drop for OwnedEvent {
 pub struct Event(Arc<OwnedEvent>);
 
 impl Event {
-    /// Whether the work before it is done. This never waits.
+    /// Whether the work before it is done. This never waits for that work, but may free its buffers.
     pub fn is_complete(&self) -> Result<bool> {
         self.poll(false)
     }
