@@ -1,7 +1,5 @@
 //! The manager's hot paths, alone. `cargo xtask bench kv` also runs them beside a peer.
 
-#![expect(missing_docs, reason = "criterion's macros define undocumented functions")]
-
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};

@@ -1,4 +1,4 @@
-//! The fixed shape of a pool: its size, its block size and its layer groups.
+//! The shape of a pool: its size, its block size and its layer groups.
 
 use crate::{ConfigError, KvError};
 

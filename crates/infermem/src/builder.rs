@@ -4,7 +4,7 @@ use crate::{
     BuildError, Device, KvCache, KvLayout,
     device::{Buffer, Stream, StreamMode},
     kv::{self, EvictionPolicy, KvManager, KvManagerBuilder},
-    storage::Shard,
+    storage::{LABEL, Shard, Slab},
 };
 
 #[derive(Debug)]
@@ -21,6 +21,7 @@ pub struct KvCacheBuilder {
     devices: Vec<Device>,
     layout: KvLayout,
     size: Option<Size>,
+    max_blocks: Option<usize>,
     streams: Option<Vec<Stream>>,
     manager: KvManagerBuilder,
 }
@@ -28,7 +29,14 @@ pub struct KvCacheBuilder {
 impl KvCacheBuilder {
     pub(crate) fn new(devices: &[Device], layout: KvLayout) -> Self {
         let manager = KvManager::builder(0, layout.block_size());
-        Self { devices: devices.to_vec(), layout, size: None, streams: None, manager }
+        Self {
+            devices: devices.to_vec(),
+            layout,
+            size: None,
+            max_blocks: None,
+            streams: None,
+            manager,
+        }
     }
 
     /// Takes as many blocks as fit in this many bytes on each device, the null block included.
@@ -49,6 +57,13 @@ impl KvCacheBuilder {
     /// [its layout](KvLayout::shard).
     pub fn storage(self, buffers: impl IntoIterator<Item = Buffer>) -> Self {
         Self { size: Some(Size::Storage(buffers.into_iter().collect())), ..self }
+    }
+
+    /// Lets the cache be [resized](KvCache::resize) up to this many blocks, or its first size if
+    /// that is more. It reserves addresses for them, and so needs devices with virtual memory.
+    /// Adopted storage cannot be resized.
+    pub fn resizable(self, max_blocks: usize) -> Self {
+        Self { max_blocks: Some(max_blocks), ..self }
     }
 
     /// The stream that each shard's kernels run on, so that block copies are ordered with them.
@@ -87,20 +102,28 @@ impl KvCacheBuilder {
         let manager =
             self.manager.num_blocks(num_blocks).groups(grouping.groups.clone()).build()?;
 
-        let mut adopted =
-            if let Size::Storage(buffers) = size { buffers } else { Vec::new() }.into_iter();
+        let max_blocks =
+            self.max_blocks.map(|max_blocks| max_blocks.clamp(num_blocks, kv::MAX_BLOCKS));
+        let mut adopted = match size {
+            Size::Storage(_) if max_blocks.is_some() => return Err(BuildError::ResizableStorage),
+            Size::Storage(buffers) => buffers.into_iter(),
+            _ => Vec::new().into_iter(),
+        };
         let mut shards = Vec::new();
         for stream in streams {
-            let buffers = block_bytes.iter().map(|&len| {
-                let allocate =
-                    || stream.device().alloc(len.saturating_mul(num_blocks + 1), "KV cache");
-                adopted.next().map_or_else(allocate, Ok).map(|buffer| (buffer, len))
+            let device = stream.device();
+            let slabs = block_bytes.iter().map(|&len| match (adopted.next(), max_blocks) {
+                (Some(buffer), _) => Ok(Slab::fixed(buffer, len)),
+                (None, Some(max_blocks)) => Slab::resizable(device, len, max_blocks + 1),
+                (None, None) => {
+                    Ok(Slab::fixed(device.alloc(len.saturating_mul(num_blocks + 1), LABEL)?, len))
+                }
             });
-            let buffers = buffers.collect::<Result<_, _>>()?;
-            shards.push(Shard::new(stream, buffers, &layout, &grouping, num_blocks + 1)?);
+            let slabs = slabs.collect::<Result<_, _>>()?;
+            shards.push(Shard::new(stream, slabs, layout.clone(), num_blocks + 1)?);
         }
         let layer_groups = grouping.places.iter().map(|&(group, _)| group).collect();
-        Ok(KvCache { manager, shards, layer_groups, layout: self.layout })
+        Ok(KvCache { manager, shards, layer_groups, layout: self.layout, max_blocks })
     }
 }
 

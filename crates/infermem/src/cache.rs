@@ -20,6 +20,8 @@ pub struct KvCache {
     pub(crate) shards: Vec<Shard>,
     pub(crate) layer_groups: Vec<usize>,
     pub(crate) layout: KvLayout,
+    /// The most that it can grow to, if it can be resized.
+    pub(crate) max_blocks: Option<usize>,
 }
 
 impl Deref for KvCache {

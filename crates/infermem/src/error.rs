@@ -84,6 +84,9 @@ pub enum BuildError {
         /// The shard.
         shard: usize,
     },
+    /// Memory that the engine allocated was also asked to be resizable.
+    #[error("adopted storage cannot be resized")]
+    ResizableStorage,
     /// Two adopted buffers have bytes in common.
     #[error("storage buffers {first} and {second} overlap")]
     #[non_exhaustive]
@@ -103,6 +106,27 @@ pub enum PrepareError {
     #[error(transparent)]
     Manager(#[from] kv::KvError),
     /// A block copy could not be queued.
+    #[error(transparent)]
+    Device(#[from] device::Error),
+}
+
+/// A cache could not be resized, and is as it was.
+#[derive(Debug, Error)]
+#[non_exhaustive]
+pub enum ResizeError {
+    /// The cache was not built to be [resizable](crate::KvCacheBuilder::resizable).
+    #[error("the cache has a fixed size: build it with `resizable`")]
+    Fixed,
+    /// The size is 0, or more than the cache has addresses for.
+    #[error("cannot resize to {num_blocks} blocks: the cache can have from 1 to {max_blocks}")]
+    #[non_exhaustive]
+    OutOfRange {
+        /// The size asked for.
+        num_blocks: usize,
+        /// The most that it can have.
+        max_blocks: usize,
+    },
+    /// A device has no more memory, or its stream has failed.
     #[error(transparent)]
     Device(#[from] device::Error),
 }

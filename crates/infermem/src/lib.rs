@@ -42,6 +42,7 @@ mod error;
 mod grouping;
 mod hf_config;
 mod layout;
+mod resize;
 mod storage;
 
 pub use infermem_device as device;
@@ -58,7 +59,7 @@ pub use crate::{
     cache::KvCache,
     device::Device,
     dtype::DType,
-    error::{BuildError, LayoutError, PrepareError},
+    error::{BuildError, LayoutError, PrepareError, ResizeError},
     hf_config::HfConfigError,
     kv::{KvError, Metadata, Prompt, Sequence},
     layout::{KvFormat, KvLayout, Layer},

@@ -16,6 +16,11 @@ impl CopyList {
         Self { pending: Vec::new(), num_reading: vec![0; num_ids], writing: vec![0; num_ids] }
     }
 
+    pub(super) fn resize(&mut self, num_ids: usize) {
+        self.num_reading.resize(num_ids, 0);
+        self.writing.resize(num_ids, 0);
+    }
+
     #[inline]
     pub(crate) fn pending(&self) -> &[BlockCopy] {
         &self.pending

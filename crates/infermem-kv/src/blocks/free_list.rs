@@ -41,6 +41,14 @@ impl FreeList {
         self.stack.extend(run.iter().rev());
     }
 
+    /// Of its own blocks and those in `others`, keeps the ones up to `last`, and leaves the rest in
+    /// `others`, in order.
+    pub(super) fn exchange(&mut self, last: BlockId, others: &mut Vec<BlockId>) {
+        others.append(&mut self.stack);
+        others.sort_unstable();
+        self.stack.extend(others.drain(..others.partition_point(|&block| block <= last)).rev());
+    }
+
     #[cfg(test)]
     pub(crate) fn as_slice(&self) -> &[BlockId] {
         &self.stack

@@ -31,6 +31,8 @@ struct Link {
     newer: BlockId,
 }
 
+const UNLISTED: Link = Link { home: None, older: BlockId::NULL, newer: BlockId::NULL };
+
 #[derive(Clone, Copy, Debug)]
 struct Ends {
     oldest: BlockId,
@@ -47,9 +49,14 @@ pub(crate) struct IdleLists {
 
 impl IdleLists {
     pub(crate) fn new(num_ids: usize) -> Self {
-        let link = Link { home: None, older: BlockId::NULL, newer: BlockId::NULL };
         let ends = Ends { oldest: BlockId::NULL, newest: BlockId::NULL };
-        Self { links: vec![link; num_ids], ends: [ends; 2], len: 0 }
+        Self { links: vec![UNLISTED; num_ids], ends: [ends; 2], len: 0 }
+    }
+
+    pub(super) fn resize(&mut self, num_ids: usize) {
+        if !self.links.is_empty() {
+            self.links.resize(num_ids, UNLISTED);
+        }
     }
 
     #[inline]

@@ -63,6 +63,8 @@ pub(crate) struct Blocks {
     pub(crate) copies: CopyList,
     pub(crate) idle: IdleLists,
     further_owners: Vec<u32>,
+    /// Blocks taken out of the pool, whose storage must stay because a higher block is in use.
+    pub(crate) withdrawn: Vec<BlockId>,
 }
 
 impl Blocks {
@@ -74,7 +76,29 @@ impl Blocks {
             copies: CopyList::new(num_ids),
             idle: IdleLists::new(if with_homes { num_ids } else { 0 }),
             further_owners: vec![0; num_ids],
+            withdrawn: Vec::new(),
         }
+    }
+
+    /// One more than the highest id.
+    pub(crate) fn num_ids(&self) -> usize {
+        self.further_owners.len()
+    }
+
+    /// Makes every unused id up to `last` free and withdraws those above it. Gives the number of
+    /// blocks then in the pool.
+    pub(crate) fn resize(&mut self, last: u32) -> u32 {
+        let mut highest = last.max(self.num_ids() as u32 - 1);
+        self.withdrawn.extend((self.num_ids() as u32..=last).map(BlockId));
+        self.free.exchange(BlockId(last), &mut self.withdrawn);
+        while self.withdrawn.pop_if(|block| block.0 == highest).is_some() {
+            highest -= 1;
+        }
+        let num_ids = highest as usize + 1;
+        self.further_owners.resize(num_ids, 0);
+        self.copies.resize(num_ids);
+        self.idle.resize(num_ids);
+        highest - self.withdrawn.len() as u32
     }
 
     /// Adds an owner.

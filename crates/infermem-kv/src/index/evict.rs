@@ -111,7 +111,7 @@ impl Index {
 
     /// Frees the positions of an idle leaf from `new_end` on.
     #[inline]
-    fn cut(&mut self, id: NodeId, new_end: u32) {
+    pub(super) fn cut(&mut self, id: NodeId, new_end: u32) {
         let run = &self.tree[id];
         let kept = (new_end - run.start) as usize;
         self.idle_positions -= run.len() - kept;
@@ -140,7 +140,7 @@ impl Index {
     }
 
     /// Frees one idle window block or checkpoint.
-    fn evict_block(&mut self, block: BlockId) {
+    pub(super) fn evict_block(&mut self, block: BlockId) {
         let home = self.blocks.idle.home(block).expect("only indexed blocks are idle");
         let group = usize::from(home.group);
         self.blocks.leave_index(block);

@@ -6,6 +6,7 @@ mod evict;
 mod history;
 mod insert;
 mod lookup;
+mod resize;
 mod tree;
 mod usage;
 

@@ -407,7 +407,6 @@ impl Tree {
     }
 
     /// Every run but the root.
-    #[cfg(test)]
     pub(crate) fn runs(&self) -> impl Iterator<Item = NodeId> {
         (1..self.nodes.len() as u32).map(NodeId).filter(|&id| self[id].len() > 0)
     }

@@ -52,6 +52,26 @@ impl KvManager {
         self.index.shape.num_blocks as usize
     }
 
+    /// The blocks that storage must have room for: one more than the highest id.
+    pub fn num_storage_blocks(&self) -> usize {
+        self.index.blocks.num_ids()
+    }
+
+    /// Grows or shrinks the pool to the ids `1..=num_blocks`. No block moves.
+    ///
+    /// Shrinking evicts what is cached above that. Higher blocks that are held stay in the pool,
+    /// and in [`num_storage_blocks`](Self::num_storage_blocks), until a later call finds them
+    /// released. A call takes time in proportion to the pool.
+    pub fn resize(&mut self, num_blocks: usize) -> Result<(), ConfigError> {
+        self.index.resize(ConfigError::check(
+            "num_blocks",
+            num_blocks,
+            1,
+            crate::MAX_BLOCKS as u32,
+        )?);
+        Ok(())
+    }
+
     /// Tokens in a block.
     pub fn block_size(&self) -> usize {
         self.index.shape.block_size as usize

@@ -4,7 +4,7 @@ use crate::{BlockId, Group, KvManager, index::NodeId};
 
 /// Panics unless every block is in exactly one place and every counter is right.
 pub(super) fn audit(kv: &KvManager) {
-    let (index, num_ids) = (&kv.index, kv.num_blocks() + 1);
+    let (index, num_ids) = (&kv.index, kv.num_storage_blocks());
     let (tree, groups) = (&index.tree, kv.groups());
     let (mut owners, mut is_held) = (vec![0; num_ids], vec![false; num_ids]);
     let num_nodes = tree.runs().last().map_or(1, |id| id.index() + 1);
@@ -90,7 +90,7 @@ pub(super) fn audit(kv: &KvManager) {
     }
 
     let mut is_free = vec![false; num_ids];
-    for block in index.blocks.free.as_slice() {
+    for block in index.blocks.free.as_slice().iter().chain(&index.blocks.withdrawn) {
         assert!(!std::mem::replace(&mut is_free[block.index()], true), "{block} is free twice");
     }
     assert!(owners[0] == 0 && !is_free[0], "the null block is never handed out");

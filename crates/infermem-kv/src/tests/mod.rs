@@ -5,6 +5,7 @@ mod harness;
 mod hybrid;
 mod mirror;
 mod model;
+mod resizing;
 mod retention;
 mod scenarios;
 mod sharing;

@@ -58,13 +58,19 @@ pub(super) struct Memory {
 
 impl Memory {
     pub(super) fn new(kv: &KvManager) -> Self {
-        let slots = vec![(usize::MAX, 0); (kv.num_blocks() + 1) * kv.block_size()];
+        let slots = vec![(usize::MAX, 0); kv.num_storage_blocks() * kv.block_size()];
         Self {
             groups: kv.groups().to_vec(),
             block_size: kv.block_size(),
             slots,
             queue: VecDeque::new(),
         }
+    }
+
+    /// Gives up the memory of a pool that has shrunk, or adds stale memory to one that has grown.
+    pub(super) fn resize(&mut self, kv: &KvManager) {
+        self.wait_for_all();
+        self.slots.resize(kv.num_storage_blocks() * self.block_size, (usize::MAX, 0));
     }
 
     /// Prepares a step and queues it.

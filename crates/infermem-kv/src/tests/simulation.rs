@@ -82,6 +82,7 @@ struct Running {
 
 struct Engine {
     seed: u64,
+    usual_blocks: usize,
     rng: Rng,
     kv: KvManager,
     memory: Memory,
@@ -123,6 +124,7 @@ impl Engine {
         let (running, pins, past) = (Vec::new(), Vec::new(), vec![Request::default()]);
         Self {
             seed,
+            usual_blocks: num_blocks,
             rng,
             kv,
             memory,
@@ -139,7 +141,13 @@ impl Engine {
         let (operation, is_crowded) = (self.rng.u8(..100), self.running.len() >= 6);
         match (operation, self.rng.choice(0..self.running.len())) {
             (0..2, _) => self.pin_or_unpin(),
-            (2..6, _) => {
+            (2, _) => {
+                self.kv
+                    .resize(self.rng.usize(self.usual_blocks / 2..self.usual_blocks * 3 / 2))
+                    .unwrap();
+                self.memory.resize(&self.kv);
+            }
+            (3..6, _) => {
                 self.now += Duration::from_secs(self.rng.u64(..20));
                 self.kv.advance(self.now);
             }

@@ -6,6 +6,8 @@ mod building;
 mod layouts;
 #[path = "../it/ordering.rs"]
 mod ordering;
+#[path = "../it/resizing.rs"]
+mod resizing;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};

@@ -4,6 +4,7 @@ mod building;
 mod hf_config;
 mod layouts;
 mod ordering;
+mod resizing;
 
 use infermem::{Device, device::HostBackend};
 
