@@ -22,7 +22,9 @@
 #![forbid(unsafe_code)]
 
 mod block;
+pub mod chunk;
 mod error;
+pub mod offset;
 mod pool;
 
 pub use block::{BlockSpec, PrivateBlock, PublicBlock, TensorBlock};
