@@ -19,8 +19,8 @@ pub fn run() -> Result<()> {
     }
     fs::create_dir_all(&folder)?;
 
-    let mut script = include_str!("bundle.sh").replace("@GPU_VARIABLE@", GPU_VARIABLE);
-    let mut total_bytes = 0;
+    let script = include_str!("bundle.sh").replace("@GPU_VARIABLE@", GPU_VARIABLE);
+    let (mut total_bytes, mut runs) = (0, Vec::new());
     for artifact in cargo(&format!(
         "build --locked --profile bundle {GPU_TESTS} --example gpu-bench {FEATURES}"
     ))
@@ -38,10 +38,11 @@ pub fn run() -> Result<()> {
             }
         };
         total_bytes += fs::copy(executable, folder.join(&name))?;
-        script += format!("run {name} {args}").trim_end();
-        script += "\n";
+        runs.push(format!("run {name} {args}").trim_end().to_owned());
     }
-    script += "finish\n";
+    // Tests before benchmarks.
+    runs.sort_by_key(|run| !run.starts_with("run test-"));
+    let script = format!("{script}{}\nfinish\n", runs.join("\n"));
     ensure!(
         total_bytes < MAX_BYTES,
         "the binaries take {total_bytes} bytes, over the limit of {MAX_BYTES}"

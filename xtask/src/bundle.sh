@@ -9,7 +9,7 @@ run() {
     echo "== $1"
     program=$1
     shift
-    if "./$program" "$@"; then passed=$((passed + 1)); else failed=$((failed + 1)); fi
+    if timeout 240 "./$program" "$@"; then passed=$((passed + 1)); else failed=$((failed + 1)); fi
 }
 
 finish() {
