@@ -211,6 +211,15 @@ impl Stream {
     }
 }
 
+impl PartialEq for Stream {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Stream {}
+
 /// Keeps a stream [held](Stream::hold) until it is dropped.
 #[derive(Debug)]
 #[must_use = "the stream goes on as soon as this is dropped"]
