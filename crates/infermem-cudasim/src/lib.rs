@@ -26,6 +26,7 @@
 mod control;
 mod failure;
 mod folder;
+mod harness;
 mod resource;
 mod sim;
 
@@ -33,5 +34,6 @@ mod sim;
 pub use control::{describe_driver, describe_runtime};
 pub use failure::Failure;
 pub use folder::folder;
+pub use harness::Harness;
 pub use resource::{Resource, ResourceKind};
 pub use sim::Sim;

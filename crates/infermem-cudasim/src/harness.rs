@@ -1,0 +1,105 @@
+//! Running one test on the simulator or, with `INFERMEM_GPU=1`, on a GPU.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+use std::{env, process, thread};
+
+use crate::{Failure, Sim};
+
+const STUCK_AFTER: Duration = Duration::from_secs(180);
+
+/// Runs tests, and then checks that they have leaked nothing and broken no rule.
+///
+/// On a GPU each test runs once and alone, since a held stream there can hold up other tests'.
+#[derive(Clone, Copy, Debug)]
+pub struct Harness {
+    settle: fn(),
+}
+
+impl Harness {
+    /// `settle` waits for whatever a test leaves running in the background.
+    pub const fn new(settle: fn()) -> Self {
+        Self { settle }
+    }
+
+    /// Runs `test` on the simulator.
+    pub fn with_seed(self, seed: u64, test: impl FnOnce(&Sim)) {
+        let sim = Sim::start(seed);
+        assert!(self.settled(|| test(&sim)).is_ok(), "with seed {seed}: {:?}", sim.violations());
+        sim.assert_clean();
+    }
+
+    /// Runs `test` under a seed that comes from its name.
+    pub fn once(self, test: impl FnOnce()) {
+        if is_on_gpu() {
+            return self.on_gpu(test);
+        }
+        let mut hasher = DefaultHasher::new();
+        thread::current().name().hash(&mut hasher);
+        self.with_seed(hasher.finish(), |_| test());
+    }
+
+    /// Runs `test` under each of so many seeds.
+    pub fn with_seeds(self, num_seeds: u64, test: impl Fn()) {
+        if is_on_gpu() {
+            return self.on_gpu(test);
+        }
+        (0..num_seeds).for_each(|seed| self.with_seed(seed, |_| test()));
+    }
+
+    /// Runs `test` under many seeds, and then with each driver call failed in turn. That may stop
+    /// it, but must not make it leak, break a rule or fail an `assert_eq!`.
+    pub fn thoroughly(self, test: impl Fn()) {
+        self.with_seeds(32, &test);
+        for n in (1..).take_while(|_| !is_on_gpu()) {
+            let sim = Sim::start(n);
+            sim.fail(Failure::nth(n));
+            let outcome = self.settled(&test);
+            sim.assert_clean();
+            if sim.failed_calls().is_empty() {
+                return outcome.unwrap_or_else(|payload| resume_unwind(payload));
+            }
+            let cause = outcome.err().and_then(|payload| payload.downcast::<String>().ok());
+            assert!(
+                !cause.as_ref().is_some_and(|cause| cause.contains("left == right")),
+                "failing call {n}: {cause:?}"
+            );
+        }
+    }
+
+    fn on_gpu(self, test: impl FnOnce()) {
+        static GPU: Mutex<()> = Mutex::new(());
+        let _alone = GPU.lock().unwrap_or_else(PoisonError::into_inner);
+        let _watchdog = abort_if_stuck();
+        self.settled(test).unwrap_or_else(|payload| resume_unwind(payload));
+    }
+
+    /// Even after a panic, no thread may outlive the simulator.
+    fn settled(self, test: impl FnOnce()) -> thread::Result<()> {
+        let outcome = catch_unwind(AssertUnwindSafe(test));
+        (self.settle)();
+        outcome
+    }
+}
+
+fn is_on_gpu() -> bool {
+    env::var_os("INFERMEM_GPU").is_some_and(|value| value == "1")
+}
+
+/// Ends the process unless the result is dropped in time. A real driver may make any call wait for a
+/// held stream, and unlike the simulator it never gives up.
+fn abort_if_stuck() -> mpsc::Sender<()> {
+    let (sender, receiver) = mpsc::channel();
+    let test = thread::current();
+    thread::spawn(move || {
+        if receiver.recv_timeout(STUCK_AFTER) == Err(RecvTimeoutError::Timeout) {
+            _ = writeln!(io::stderr(), "{} is stuck on the GPU", test.name().unwrap_or("a test"));
+            process::abort();
+        }
+    });
+    sender
+}
