@@ -1,20 +1,14 @@
-//! Two-level segregated fit, with a node for each live span and none for a free range.
-//!
-//! A node also describes the gap that follows its span. So allocating makes exactly one node,
-//! freeing drops exactly one, and coalescing is an addition to the gap of the node before.
+//! The allocator and its placement policy: two-level segregated fit.
 
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, iter};
 
-use super::classes::{ClassSet, NUM_CLASSES, class_of};
+use super::classes::class_of;
+use super::nodes::{GapLists, MAX_NODES, NIL, Node, ORIGIN, insert_after, padding};
 use super::{ForeignSpan, OffsetError};
 
-/// Ends a class's list. The node at this index absorbs writes, which saves a branch on each.
-const NIL: u32 = 0;
-/// An empty span at offset 0, which closes the ring of spans and owns the gap before the first.
-const ORIGIN: u32 = 1;
-const MAX_SPANS: u32 = u32::MAX - 1;
 /// How many gaps a request looks at before it is refused.
 const MAX_PROBES: usize = 64;
 
@@ -33,7 +27,7 @@ const MAX_PROBES: usize = 64;
 pub struct Span {
     offset: u64,
     size: u64,
-    owner: u64,
+    owner: NonZeroU64,
     node: u32,
 }
 
@@ -57,45 +51,18 @@ impl Span {
     }
 }
 
-#[derive(Clone, Copy, Default)]
-#[repr(align(32))]
-struct Node {
-    /// Where the span ends and its gap starts.
-    end: u64,
-    /// The gap's size. It is in its class's list unless this is zero, as it is for the last span.
-    gap: u64,
-    before: u32,
-    /// The next span by address or, in a spare node, the next spare.
-    after: u32,
-    newer: u32,
-    older: u32,
-}
-
-impl Node {
-    #[inline]
-    fn holds(&self, size: u64, align: u64) -> bool {
-        self.gap.checked_sub(size).is_some_and(|slack| padding(self.end, align) <= slack)
-    }
-}
-
-#[inline]
-fn padding(offset: u64, align: u64) -> u64 {
-    offset.wrapping_neg() & (align - 1)
-}
-
 /// Hands out ranges of `0..capacity`, in any unit. The [module page](super) has an example.
 ///
 /// Allocating and freeing take constant time (amortised, while the number of live spans reaches a
 /// new high). A request goes to the smallest size class that has a range for it, and to the free
 /// end of the arena last. Free neighbours merge at once.
 pub struct OffsetAllocator {
-    id: u64,
+    id: NonZeroU64,
     capacity: u64,
     free_size: u64,
     nodes: Vec<Node>,
     spare: u32,
-    occupied: ClassSet,
-    newest: Box<[u32; NUM_CLASSES]>,
+    lists: GapLists,
 }
 
 impl OffsetAllocator {
@@ -103,13 +70,12 @@ impl OffsetAllocator {
     pub fn new(capacity: u64) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            id: NonZeroU64::MIN.saturating_add(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             capacity,
             free_size: capacity,
-            nodes: vec![Node::default(), Node { before: ORIGIN, after: ORIGIN, ..Node::default() }],
+            nodes: vec![Node { before: ORIGIN, after: ORIGIN, ..Node::default() }],
             spare: NIL,
-            occupied: ClassSet::default(),
-            newest: Box::new([NIL; NUM_CLASSES]),
+            lists: GapLists::new(),
         }
     }
 
@@ -126,21 +92,13 @@ impl OffsetAllocator {
         if !align.is_power_of_two() {
             return Err(OffsetError::BadAlignment { align });
         }
-        let Some(host) = self.find(size, align) else {
-            let Self { free_size, capacity, .. } = *self;
-            return Err(OffsetError::NoRoom { size, align, free_size, capacity });
+        if self.spare == NIL {
+            self.add_spare()?;
+        }
+        let (node, offset) = match self.place_unpadded(size, align) {
+            Some(placed) => placed,
+            None => self.place_anywhere(size, align)?,
         };
-        let node = self.take_node().ok_or(OffsetError::TooManySpans { max_spans: MAX_SPANS })?;
-
-        let Node { end: start, gap, after, .. } = *self.node(host);
-        let padding = padding(start, align);
-        let offset = start + padding;
-        self.clear_gap(host);
-        self.set_gap(host, padding);
-        self.node_mut(host).after = node;
-        self.node_mut(after).before = node;
-        *self.node_mut(node) = Node { end: offset + size, before: host, after, ..Node::default() };
-        self.set_gap(node, gap.saturating_sub(padding + size));
         self.free_size -= size;
         Ok(Span { offset, size, owner: self.id, node })
     }
@@ -151,17 +109,26 @@ impl OffsetAllocator {
         if span.owner != self.id {
             return Err(ForeignSpan(span));
         }
-        let Node { end, gap, before, after, .. } = *self.node(span.node);
-        self.clear_gap(span.node);
-        self.clear_gap(before);
-        self.node_mut(before).after = after;
-        self.node_mut(after).before = before;
-        if after != ORIGIN {
-            self.set_gap(before, end + gap - self.node(before).end);
-        }
-        self.node_mut(span.node).after = self.spare;
-        self.spare = span.node;
+        let nodes = &mut self.nodes[..];
+        let node = &mut nodes[span.node as usize];
+        let Node { gap, before, after, .. } = *node;
+        node.after = std::mem::replace(&mut self.spare, span.node);
         self.free_size += span.size;
+        if gap != 0 {
+            self.lists.remove(nodes, span.node);
+        }
+        nodes[after as usize].before = before;
+        let host = &mut nodes[before as usize];
+        host.after = after;
+        let gap_before = host.gap;
+        if gap_before != 0 {
+            self.lists.remove(nodes, before);
+        }
+        if after == ORIGIN {
+            nodes[before as usize].gap = 0;
+        } else {
+            self.lists.push(nodes, before, gap_before + span.size + gap);
+        }
         Ok(())
     }
 
@@ -184,7 +151,7 @@ impl OffsetAllocator {
 
     /// The size of the largest free range. It walks the ranges of the largest size class.
     pub fn largest_free(&self) -> u64 {
-        let largest = self.occupied.last().into_iter().flat_map(|class| self.members(class));
+        let largest = self.lists.occupied.last().into_iter().flat_map(|class| self.members(class));
         let free_end = self.capacity - self.node(self.last()).end;
         largest.map(|node| self.node(node).gap).fold(free_end, u64::max)
     }
@@ -200,88 +167,88 @@ impl OffsetAllocator {
             .filter(|range| !range.is_empty())
     }
 
-    /// The node after whose span the request should go.
-    #[inline]
-    fn find(&self, size: u64, align: u64) -> Option<u32> {
-        let mut class = class_of(size);
-        // Every gap of a class above this one holds the request, wherever it starts.
-        let last_in_doubt = class_of(size.saturating_add(align - 1));
-        for attempt in 0..3 {
-            let Some(found) = self.occupied.first_from(class) else { break };
-            let node = self.newest[found % NUM_CLASSES];
-            if self.node(node).holds(size, align) {
-                return Some(node);
+    /// The usual case: the first place that comes to hand starts at a multiple of `align`.
+    #[inline(always)]
+    fn place_unpadded(&mut self, size: u64, align: u64) -> Option<(u32, u64)> {
+        let nodes = &mut self.nodes[..];
+        let mut from = class_of(size);
+        while let Some(class) = self.lists.occupied.first_from(from) {
+            let host = self.lists.newest(class);
+            let Node { end: offset, gap, older, .. } = nodes[host as usize];
+            // Only the request's own class can fall short, so this repeats at most once.
+            if gap < size {
+                from += 1;
+                continue;
             }
-            class = 1 + if attempt == 0 { found } else { found.max(last_in_doubt) };
+            if padding(offset, align) != 0 {
+                return None;
+            }
+            self.lists.pop(nodes, class, older);
+            let node = insert_after(nodes, &mut self.spare, host, offset + size);
+            if gap > size {
+                self.lists.push(nodes, node, gap - size);
+            }
+            return Some((node, offset));
         }
-        let last = self.last();
-        let end = self.node(last).end;
-        let free_end = Node { end, gap: self.capacity - end, ..Node::default() };
-        if free_end.holds(size, align) { Some(last) } else { self.probe(size, align) }
+        let last = nodes[ORIGIN as usize].before;
+        let offset = nodes[last as usize].end;
+        (padding(offset, align) == 0 && size <= self.capacity - offset)
+            .then(|| (insert_after(nodes, &mut self.spare, last, offset + size), offset))
     }
 
-    /// Looks behind the newest gap of each class, for a request that would otherwise be refused.
-    #[cold]
-    fn probe(&self, size: u64, align: u64) -> Option<u32> {
-        let first = self.occupied.first_from(class_of(size));
-        iter::successors(first, |class| self.occupied.first_from(class + 1))
-            .flat_map(|class| self.members(class))
-            .take(MAX_PROBES)
-            .find(|&node| self.node(node).holds(size, align))
+    #[inline(never)]
+    fn place_anywhere(&mut self, size: u64, align: u64) -> Result<(u32, u64), OffsetError> {
+        let Some(host) = self.find(size, align) else {
+            let Self { free_size, capacity, .. } = *self;
+            return Err(OffsetError::NoRoom { size, align, free_size, capacity });
+        };
+        let nodes = &mut self.nodes[..];
+        let Node { end: start, gap, .. } = nodes[host as usize];
+        let padding = padding(start, align);
+        if gap != 0 {
+            self.lists.remove(nodes, host);
+        }
+        let node = insert_after(nodes, &mut self.spare, host, start + padding + size);
+        for (index, gap) in [(host, padding), (node, gap.saturating_sub(padding + size))] {
+            if gap != 0 {
+                self.lists.push(nodes, index, gap);
+            }
+        }
+        Ok((node, start + padding))
+    }
+
+    /// The node after whose span the request should go.
+    fn find(&self, size: u64, align: u64) -> Option<u32> {
+        let holds = |&node: &u32| self.node(node).holds(size, align);
+        let classes = |from| self.lists.occupied.iter_from(from);
+        let newest = |class| self.lists.newest(class);
+        // Every gap of this class or above holds the request, wherever it starts.
+        let certain = class_of(size.saturating_add(align - 1)) + 1;
+        let mut likely =
+            classes(class_of(size)).take(2).chain(classes(certain).take(1)).map(newest);
+
+        let end = self.node(self.last()).end;
+        let free_end = Node { end, gap: self.capacity - end, ..Node::default() };
+        let others = classes(class_of(size)).flat_map(|class| self.members(class));
+        likely
+            .find(holds)
+            .or_else(|| free_end.holds(size, align).then(|| self.last()))
+            .or_else(|| others.take(MAX_PROBES).find(holds))
     }
 
     fn members(&self, class: usize) -> impl Iterator<Item = u32> + '_ {
-        iter::successors(Some(self.newest[class]), |&node| Some(self.node(node).older))
-            .take_while(|&node| node != NIL)
-    }
-
-    /// Gives a gap to a node that has none.
-    #[inline]
-    fn set_gap(&mut self, index: u32, gap: u64) {
-        if gap == 0 {
-            return;
-        }
-        let class = class_of(gap);
-        let older = std::mem::replace(&mut self.newest[class], index);
-        let node = self.node_mut(index);
-        (node.gap, node.newer, node.older) = (gap, NIL, older);
-        self.node_mut(older).newer = index;
-        self.occupied.insert(class);
-    }
-
-    #[inline]
-    fn clear_gap(&mut self, index: u32) {
-        let node = self.node_mut(index);
-        let Node { gap, newer, older, .. } = *node;
-        if gap == 0 {
-            return;
-        }
-        node.gap = 0;
-        self.node_mut(older).newer = newer;
-        if newer == NIL {
-            let class = class_of(gap);
-            self.newest[class] = older;
-            self.occupied.remove_if(class, older == NIL);
-        } else {
-            self.node_mut(newer).older = older;
-        }
-    }
-
-    #[inline]
-    fn take_node(&mut self) -> Option<u32> {
-        let index = self.spare;
-        if index == NIL {
-            return self.add_node();
-        }
-        self.spare = self.node(index).after;
-        Some(index)
+        let link = |node| (node != NIL).then_some(node);
+        iter::successors(link(self.lists.newest(class)), move |&node| link(self.node(node).older))
     }
 
     #[cold]
-    fn add_node(&mut self) -> Option<u32> {
-        let index = u32::try_from(self.nodes.len()).ok()?;
-        self.nodes.push(Node::default());
-        Some(index)
+    fn add_spare(&mut self) -> Result<(), OffsetError> {
+        if self.nodes.len() == MAX_NODES as usize {
+            return Err(OffsetError::TooManySpans { max_spans: MAX_NODES - 1 });
+        }
+        self.spare = self.nodes.len() as u32;
+        self.nodes.push(Node { after: NIL, ..Node::default() });
+        Ok(())
     }
 
     #[inline]
@@ -292,11 +259,6 @@ impl OffsetAllocator {
     #[inline]
     fn node(&self, index: u32) -> &Node {
         &self.nodes[index as usize]
-    }
-
-    #[inline]
-    fn node_mut(&mut self, index: u32) -> &mut Node {
-        &mut self.nodes[index as usize]
     }
 }
 

@@ -31,12 +31,13 @@ impl ClassSet {
         self.summary |= 1 << word;
     }
 
-    /// Takes the condition as a value, because a branch on it would be hard to predict.
     #[inline]
-    pub(super) fn remove_if(&mut self, class: usize, condition: bool) {
+    pub(super) fn remove(&mut self, class: usize) {
         let word = class / 64 % NUM_WORDS;
-        self.words[word] &= !(u64::from(condition) << (class % 64));
-        self.summary &= !(u64::from(self.words[word] == 0) << word);
+        self.words[word] &= !(1 << (class % 64));
+        if self.words[word] == 0 {
+            self.summary &= !(1 << word);
+        }
     }
 
     /// The lowest member that is `class` or above.
@@ -52,6 +53,10 @@ impl ClassSet {
             let word = above.trailing_zeros() as usize % NUM_WORDS;
             word * 64 + self.words[word].trailing_zeros() as usize
         })
+    }
+
+    pub(super) fn iter_from(&self, class: usize) -> impl Iterator<Item = usize> + '_ {
+        std::iter::successors(self.first_from(class), |class| self.first_from(class + 1))
     }
 
     pub(super) fn last(&self) -> Option<usize> {

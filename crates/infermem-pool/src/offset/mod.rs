@@ -17,6 +17,7 @@
 mod allocator;
 mod classes;
 mod error;
+mod nodes;
 
 pub use allocator::{OffsetAllocator, Span};
 pub use error::{ForeignSpan, OffsetError};
