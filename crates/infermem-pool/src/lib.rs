@@ -19,11 +19,11 @@
 //! # Ok::<_, Box<dyn std::error::Error>>(())
 //! ```
 
-#![forbid(unsafe_code)]
-
 mod block;
+pub mod caching;
 pub mod chunk;
 mod error;
+#[forbid(unsafe_code)]
 pub mod offset;
 mod pool;
 

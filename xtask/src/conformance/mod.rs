@@ -4,6 +4,7 @@
 
 mod model;
 mod nvidia;
+mod pytorch;
 mod replay;
 
 use std::path::{Path, PathBuf};
@@ -24,6 +25,8 @@ pub enum Suite {
     Mooncake,
     /// Hit rates on a trace of coding agents
     Agents,
+    /// The caching allocator's peak memory on traces of PyTorch
+    Pytorch,
     /// The reference engine's tokens against those of transformers
     Model,
     /// The CUDA crates against NVIDIA's header and driver library, which it fetches
@@ -49,6 +52,7 @@ pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
                 replay::run(&data()?, &[replay::CONVERSATION, replay::SYNTHETIC], &mut checks)
             }
             Suite::Agents => replay::run(&data()?, &[replay::AGENTS], &mut checks),
+            Suite::Pytorch => pytorch::run(&data()?, &mut checks),
             Suite::Model => model::run(&data()?, &mut checks),
             Suite::Nvidia => nvidia::run(&mut checks),
             Suite::Cudarc => nvidia::cudarc(&mut checks),

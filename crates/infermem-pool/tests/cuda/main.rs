@@ -1,5 +1,11 @@
 //! The pools on the CUDA back end: on the simulated driver or, with `INFERMEM_GPU=1`, on a GPU.
 
+#[path = "../it/caching/mod.rs"]
+mod caching;
+mod caching_driver;
+#[path = "../it/chunks.rs"]
+mod chunks;
+
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Mutex, PoisonError};

@@ -1,7 +1,31 @@
 //! Tests through the public API.
 
 mod baseline;
+mod caching;
+mod chunk_loads;
+mod chunks;
 mod failures;
+mod offset;
 mod reuse;
 
+use infermem_device::{Device, HostBackend};
+
 type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+// The target `cuda` runs some of the same modules with its own versions of these.
+
+fn backend() -> HostBackend {
+    HostBackend::new()
+}
+
+fn device() -> Device {
+    Device::new(backend())
+}
+
+fn once(test: impl FnOnce()) {
+    test();
+}
+
+fn thoroughly(test: impl Fn()) {
+    test();
+}

@@ -1,0 +1,313 @@
+//! The allocator's books, kept under one lock. Nothing here waits for a caller's stream.
+//!
+//! A freed range goes straight back to the heap, where it joins its neighbours whichever stream
+//! freed them. `Order` remembers who may still be using which free addresses.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::ops::Range;
+use std::sync::Arc;
+
+use infermem_device::{ALIGNMENT_BYTES, Buffer, Event, Stream};
+use smallvec::{SmallVec, smallvec};
+
+use super::checker::{Checker, GUARD_BYTES};
+use super::heap::{Extent, Heap};
+use super::lease::{Returns, lend};
+use super::order::Order;
+use super::ranges::Ranges;
+use super::{Error, LiveBuffer, Result, Snapshot, Stats, lock};
+
+/// How many ranges in use by other streams an allocation looks past before it settles for a wait.
+const MAX_PROBES: usize = 64;
+
+/// It may grow this far past its peak of live bytes, and two pages more, before it sheds pages.
+const SLACK_PERCENT: usize = 5;
+
+/// Which free ranges will do.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Placement {
+    /// Those that no other stream may still be using.
+    Ready,
+    /// Any, behind events if need be.
+    Any,
+}
+
+/// The events that a range's new stream must wait for, and where they were recorded.
+type Fences = Vec<(Stream, Event)>;
+
+struct Block {
+    extent: Extent,
+    buffer: LiveBuffer,
+    streams: SmallVec<[Stream; 1]>,
+}
+
+pub(super) struct State {
+    heap: Heap,
+    order: Order,
+    /// By the address of the buffer.
+    live: BTreeMap<usize, Block>,
+    returns: Returns,
+    /// Trades places with the list in `returns`, so that both keep their capacity.
+    spare_returns: Vec<usize>,
+    checker: Option<Checker>,
+    /// In checking mode, freed blocks that have yet to be inspected and poisoned.
+    quarantine: Vec<Block>,
+    /// The addresses that `shed` has unmapped before.
+    shed: Ranges,
+    pub(super) stats: Stats,
+}
+
+impl State {
+    pub(super) fn new(heap: Heap, checker: Option<Checker>) -> Self {
+        let (order, live, returns, spare_returns, quarantine, shed, stats) = Default::default();
+        Self { heap, order, live, returns, spare_returns, checker, quarantine, shed, stats }
+    }
+
+    /// Frees the ranges of the buffers that have gone since the last call.
+    pub(super) fn take_returns(&mut self) {
+        mem::swap(&mut *lock(&self.returns), &mut self.spare_returns);
+        for address in self.spare_returns.drain(..) {
+            let Some(block) = self.live.remove(&address) else { continue };
+            let range = &block.extent.range;
+            self.stats.live_bytes -= block.buffer.len_bytes;
+            self.stats.padding_bytes -= range.len() - block.buffer.len_bytes;
+            block.streams.iter().for_each(|stream| self.order.tie(stream, range.clone()));
+            match self.checker {
+                Some(_) => self.quarantine.push(block),
+                None => self.heap.give_back(block.extent),
+            }
+        }
+    }
+
+    /// A new buffer, or `None` if there is no room.
+    pub(super) fn place(
+        &mut self,
+        stream: &Stream,
+        len_bytes: usize,
+        label: &str,
+        placement: Placement,
+    ) -> Result<Option<(Buffer, Fences)>> {
+        let guard_bytes = if self.checker.is_some() { GUARD_BYTES } else { 0 };
+        let capacity_bytes = self.heap.capacity_bytes;
+        let padded_bytes = (len_bytes.checked_next_multiple_of(ALIGNMENT_BYTES))
+            .and_then(|aligned_bytes| aligned_bytes.checked_add(2 * guard_bytes))
+            .filter(|&padded_bytes| padded_bytes <= capacity_bytes)
+            .ok_or(Error::TooLarge { requested_bytes: len_bytes, capacity_bytes })?;
+        self.drain_quarantine()?;
+
+        let mut passed = Vec::new();
+        let found = self.find(stream, padded_bytes, placement, &mut passed);
+        passed.into_iter().for_each(|extent| self.heap.give_back(extent));
+        let Some((extent, fences)) = found? else { return Ok(None) };
+
+        let address = extent.range.start + guard_bytes;
+        let opened = self.open(&extent, &(address..address + len_bytes), label);
+        self.stats.peak_reserved_bytes =
+            self.stats.peak_reserved_bytes.max(self.heap.reserved_bytes);
+        let Ok(Some(buffer)) = opened else {
+            self.heap.give_back(extent);
+            return opened.map(|_| None);
+        };
+
+        self.order.untie(&extent.range);
+        let label = Arc::clone(&buffer.allocation().label);
+        let (record, streams) =
+            (LiveBuffer { label, address, len_bytes }, smallvec![stream.clone()]);
+        self.live.insert(address, Block { extent, buffer: record, streams });
+        let stats = &mut self.stats;
+        stats.live_bytes += len_bytes;
+        stats.padding_bytes += padded_bytes - len_bytes;
+        stats.peak_live_bytes = stats.peak_live_bytes.max(stats.live_bytes);
+        stats.num_allocations += 1;
+        stats.num_stream_waits += u64::from(!fences.is_empty());
+        Ok(Some((buffer, fences)))
+    }
+
+    /// Takes addresses. Those that would not do are kept in `passed`, or they would come up again.
+    fn find(
+        &mut self,
+        stream: &Stream,
+        len_bytes: usize,
+        placement: Placement,
+        passed: &mut Vec<Extent>,
+    ) -> Result<Option<(Extent, Fences)>> {
+        for _ in 0..MAX_PROBES {
+            let Some(extent) = self.heap.take(len_bytes) else {
+                return Ok(self.heap.take_new(len_bytes)?.map(|extent| (extent, Vec::new())));
+            };
+            let end = extent.range.end;
+            match self.order.conflict(&extent.range, Some(stream)) {
+                Ok(conflict) if conflict.fences.is_empty() || placement == Placement::Any => {
+                    return Ok(Some((extent, conflict.fences)));
+                }
+                outcome => {
+                    passed.push(extent);
+                    // Half of what is left of the range in use, to cross a long one in a few steps.
+                    let stride = outcome?.end.saturating_sub(end) / 2;
+                    if stride > len_bytes {
+                        passed.extend(self.heap.take(stride.next_multiple_of(ALIGNMENT_BYTES)));
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives `extent` memory if there is room, and lends out `inner`, which is part of it.
+    #[allow(unsafe_code)]
+    fn open(
+        &mut self,
+        extent: &Extent,
+        inner: &Range<usize>,
+        label: &str,
+    ) -> Result<Option<Buffer>> {
+        self.shed(&extent.range)?;
+        if !self.heap.back(&extent.range)? {
+            return Ok(None);
+        }
+        if let Some(checker) = &mut self.checker {
+            checker.arm(&self.heap, &extent.range, inner)?;
+        }
+        // SAFETY: extents do not overlap, and this one goes back to the heap only when `returns`
+        // names it. Until then the checker keeps outside `inner`, and its earlier work is done.
+        Ok(Some(unsafe { lend(self.heap.buffer(inner)?, label, &self.returns) }?))
+    }
+
+    pub(super) fn record_stream(&mut self, buffer: &Buffer, stream: &Stream) -> Result<()> {
+        let block = (self.live.get_mut(&buffer.allocation().address))
+            .ok_or_else(|| Error::ForeignBuffer { label: buffer.label().into() })?;
+        if !block.streams.contains(stream) {
+            block.streams.push(stream.clone());
+        }
+        Ok(())
+    }
+
+    /// Events after which no stream uses any range that is free now.
+    pub(super) fn fence(&mut self) -> Result<Vec<Event>> {
+        self.order.poll()?;
+        Ok(self.order.last_events().cloned().collect())
+    }
+
+    pub(super) fn trim(&mut self) -> Result<usize> {
+        self.order.poll()?;
+        self.drain_quarantine()?;
+        let before_bytes = self.heap.reserved_bytes;
+        for range in self.heap.unused(self.taken().chain(self.order.in_use())) {
+            self.release(&range)?;
+        }
+        Ok(before_bytes - self.heap.reserved_bytes)
+    }
+
+    /// Before it grows to a wasteful new peak for `wanted`, unmaps pages in holes too small for it.
+    /// No page is shed twice, so a loop that needs them all soon stops calling the driver.
+    fn shed(&mut self, wanted: &Range<usize>) -> Result<()> {
+        let Some(page_bytes) = self.heap.page_bytes() else { return Ok(()) };
+        let Stats { live_bytes, padding_bytes, peak_live_bytes, peak_reserved_bytes, .. } =
+            self.stats;
+        let needed_bytes = peak_live_bytes.max(live_bytes + padding_bytes + wanted.len());
+        let fair_bytes = needed_bytes + needed_bytes / 100 * SLACK_PERCENT + 2 * page_bytes;
+        let keep_bytes =
+            fair_bytes.max(peak_reserved_bytes).saturating_sub(self.heap.missing_bytes(wanted));
+        if self.heap.reserved_bytes <= keep_bytes {
+            return Ok(());
+        }
+        self.order.poll()?;
+        let kept = self.taken().chain(self.order.in_use()).chain(self.shed.iter());
+        for hole in self.heap.unused(kept.chain([wanted.clone()])) {
+            let first = hole.start.next_multiple_of(page_bytes);
+            let pages = (first..).step_by(page_bytes).map(|start| start..start + page_bytes);
+            for page in pages.take_while(|page| page.end <= hole.end) {
+                if self.heap.reserved_bytes <= keep_bytes {
+                    return Ok(());
+                }
+                self.release(&page)?;
+                self.shed.insert(page);
+            }
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, range: &Range<usize>) -> Result<()> {
+        let Some(checker) = &mut self.checker else { return Ok(self.heap.release(range)?) };
+        checker.inspect_poison(&self.heap, range)?;
+        self.heap.release(range)?;
+        checker.forget_released(&self.heap, range);
+        Ok(())
+    }
+
+    pub(super) fn check(&mut self) -> Result<()> {
+        self.drain_quarantine()?;
+        let free = self.heap.unused(self.taken());
+        let checker = self.checker.as_mut().ok_or(Error::NotChecking)?;
+        for block in self.live.values() {
+            checker.inspect_canaries(&self.heap, &block.extent.range, &block.buffer)?;
+        }
+        free.iter().try_for_each(|range| checker.inspect_poison(&self.heap, range))?;
+        checker.found.take().map_or(Ok(()), |(first, count)| Err(Error::Corrupted { first, count }))
+    }
+
+    /// Inspects, poisons and frees the blocks whose streams are done with them.
+    fn drain_quarantine(&mut self) -> Result<()> {
+        let Some(checker) = &mut self.checker else { return Ok(()) };
+        for index in (0..self.quarantine.len()).rev() {
+            let Block { extent, buffer, .. } = &self.quarantine[index];
+            if self.order.conflict(&extent.range, None)?.fences.is_empty() {
+                checker.inspect_canaries(&self.heap, &extent.range, buffer)?;
+                // Out of quarantine first: poison that failed halfway would look like an overrun.
+                let extent = self.quarantine.swap_remove(index).extent;
+                let poisoned = checker.poison(&self.heap, &extent.range);
+                self.heap.give_back(extent);
+                poisoned?;
+            }
+        }
+        Ok(())
+    }
+
+    fn taken(&self) -> impl Iterator<Item = Range<usize>> {
+        self.live.values().chain(&self.quarantine).map(|block| block.extent.range.clone())
+    }
+
+    /// Every stream that may be using its memory, once each.
+    pub(super) fn streams(&self) -> Vec<Stream> {
+        let mut streams = Vec::from_iter(self.order.streams().cloned());
+        for stream in self.live.values().flat_map(|block| &block.streams) {
+            if !streams.contains(stream) {
+                streams.push(stream.clone());
+            }
+        }
+        streams
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        let (reserved_bytes, num_live) = (self.heap.reserved_bytes, self.live.len());
+        let cached_bytes = reserved_bytes - self.stats.live_bytes - self.stats.padding_bytes;
+        Stats { reserved_bytes, cached_bytes, num_live, ..self.stats }
+    }
+
+    pub(super) fn snapshot(&self) -> Snapshot {
+        let live = self.live.values().map(|block| block.buffer.clone()).collect();
+        let cached = self.heap.unused(self.live.values().map(|block| block.extent.range.clone()));
+        Snapshot { stats: self.stats(), live, cached }
+    }
+}
+
+impl Drop for State {
+    /// Raw work holds no buffer, so each busy stream is handed the memory to drop in its turn.
+    fn drop(&mut self) {
+        let memory = Arc::new(self.heap.buffers());
+        for stream in self.streams() {
+            if stream.record().and_then(|event| event.is_complete()).unwrap_or(false) {
+                continue;
+            }
+            let held = Arc::clone(&memory);
+            let release = move || {
+                drop(held);
+                Ok(())
+            };
+            if let Err(error) = stream.enqueue(release).or_else(|_| stream.synchronize()) {
+                tracing::warn!(%error, "a caching allocator could not wait for a stream");
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The caching allocator under the simulator's schedules and failures.
+
+mod simulated {
+    use infermem_cudasim::Sim;
+    use infermem_device::StreamMode::Queued;
+    use infermem_pool::caching::CachingAllocator;
+    use rstest::rstest;
+
+    use crate::caching::Growth::{self, Pages, Segments};
+    use crate::caching::builder;
+    use crate::caching::streams::{CORRECT, Program, count_wrong_reads};
+    use crate::{device, settled, thoroughly, with_seed};
+
+    const ATTRIBUTE_VIRTUAL_MEMORY: u32 = 102;
+
+    #[rstest]
+    fn no_schedule_shows_early_reuse(#[values(Pages, Segments)] growth: Growth) {
+        let mut num_waits = 0;
+        for seed in 0..32 {
+            with_seed(seed, || {
+                let limit_bytes = if seed % 2 == 0 { 2 << 20 } else { 64 << 20 };
+                let allocator =
+                    builder(&device(), growth).limit_bytes(limit_bytes).build().unwrap();
+                assert_eq!(count_wrong_reads(&allocator, seed, CORRECT), 0);
+                num_waits += allocator.stats().num_stream_waits;
+            });
+        }
+        assert!(num_waits > 0, "no program ran short of memory");
+    }
+
+    #[rstest]
+    #[case::the_wrong_stream(Program { names_its_stream: false, ..CORRECT })]
+    #[case::no_record_stream(Program { records_other_streams: false, ..CORRECT })]
+    fn the_same_programs_show_early_reuse_when_they_misinform(#[case] program: Program) {
+        let mut num_caught = 0;
+        for seed in 0..8 {
+            with_seed(seed, || {
+                // Segments stay without `trim`, so the damage is wrong bytes and not a fault.
+                let allocator = builder(&device(), Segments).build().unwrap();
+                let program = Program { trims: false, ..program };
+                num_caught += usize::from(count_wrong_reads(&allocator, seed, program) > 0);
+            });
+        }
+        assert!(num_caught >= 4, "only {num_caught} of 8 seeds showed it");
+    }
+
+    #[test]
+    fn one_stream_makes_no_driver_call_once_it_is_warm() {
+        let sim = Sim::start(0);
+        let outcome = settled(|| {
+            let device = device();
+            let (stream, allocator) =
+                (device.stream(Queued).unwrap(), CachingAllocator::new(&device).unwrap());
+            let pass = || {
+                drop(
+                    [1 << 20, 300, 3 << 20].map(|len| allocator.alloc(&stream, len, "x").unwrap()),
+                );
+                sim.total_calls()
+            };
+            assert_eq!(pass(), pass());
+        });
+        outcome.unwrap();
+        sim.assert_clean();
+    }
+
+    #[test]
+    fn a_gpu_with_no_virtual_memory_gets_segments_and_a_smaller_one_when_short() {
+        let sim = Sim::start(0);
+        sim.set_device_attribute(ATTRIBUTE_VIRTUAL_MEMORY, 0);
+        sim.set_device_memory_bytes(48 << 20);
+        let outcome = settled(|| {
+            let device = device();
+            let (stream, allocator) =
+                (device.stream(Queued).unwrap(), CachingAllocator::new(&device).unwrap());
+            let _live = [30 << 20, 4 << 20].map(|len| allocator.alloc(&stream, len, "x").unwrap());
+            assert_eq!(allocator.stats().reserved_bytes, 36 << 20);
+        });
+        outcome.unwrap();
+        sim.assert_clean();
+    }
+
+    #[rstest]
+    fn a_failed_driver_call_leaks_nothing(#[values(Pages, Segments)] growth: Growth) {
+        thoroughly(|| {
+            let device = device();
+            let allocator = builder(&device, growth).limit_bytes(2 << 20).build().unwrap();
+            for tag in 1..=2u8 {
+                let stream = device.stream(Queued).unwrap();
+                let buffer = allocator.alloc(&stream, 2 << 20, "all").unwrap();
+                let head = buffer.slice(..4).unwrap().typed::<u8>().unwrap();
+                stream.memset(&head, tag).unwrap();
+                assert_eq!(head.to_vec(&stream).unwrap(), [tag; 4]);
+            }
+            assert_eq!(allocator.trim().unwrap(), 2 << 20);
+        });
+    }
+}

@@ -1,0 +1,147 @@
+//! Running out of memory, and giving it back.
+
+use infermem_device::StreamMode::{Inline, Queued};
+use infermem_device::{Device, FaultSite, Faulty, Limited, Tracked};
+use infermem_pool::caching::{CachingAllocator, Error};
+use rstest::rstest;
+
+use super::Growth::{self, Pages, Segments};
+use super::{MIB, builder, bytes_of};
+use crate::{backend, device, once};
+
+#[rstest]
+fn zero_takes_nothing_and_huge_sizes_can_never_fit(
+    #[values(Pages, Segments)] growth: Growth,
+    #[values(false, true)] is_checking: bool,
+) {
+    once(|| {
+        let device = device();
+        let stream = device.stream(Inline).unwrap();
+        let build =
+            |limit| builder(&device, growth).limit_bytes(limit).checking(is_checking).build();
+        for (limit, len_bytes) in [
+            (0, 1),
+            (4 * MIB, 4 * MIB + 1),
+            (usize::MAX, usize::MAX / 2),
+            (usize::MAX, usize::MAX - 300),
+            (usize::MAX, usize::MAX),
+        ] {
+            let allocator = build(limit).unwrap();
+            let empty = allocator.alloc(&stream, 0, "empty").unwrap();
+            allocator.record_stream(&empty, &stream).unwrap();
+            let error = allocator.alloc(&stream, len_bytes, "huge").unwrap_err();
+            assert!(matches!(error, Error::TooLarge { requested_bytes: n, .. } if n == len_bytes));
+            assert_eq!((empty.len_bytes(), allocator.stats().peak_reserved_bytes), (0, 0));
+        }
+    });
+}
+
+#[rstest]
+fn the_cache_is_given_back_before_memory_is_said_to_be_out(
+    #[values(Pages, Segments)] growth: Growth,
+    #[values(false, true)] is_the_devices_limit: bool,
+) {
+    once(|| {
+        let (theirs, ours) = if is_the_devices_limit { (8, 64) } else { (64, 8) };
+        let device = Device::new(Limited::new(backend(), theirs * MIB));
+        let stream = device.stream(Queued).unwrap();
+        let allocator = builder(&device, growth).limit_bytes(ours * MIB).build().unwrap();
+        let alloc = |len_bytes| allocator.alloc(&stream, len_bytes, "x");
+        let [a, _b, c, _d] = [2 * MIB, 2 * MIB, 2 * MIB, MIB].map(|len| alloc(len).unwrap());
+        drop((a, c));
+        // Neither hole is large enough, and there is no room to grow beside them.
+        let _large = alloc(3 * MIB).unwrap();
+        assert_eq!(
+            (allocator.stats().num_retries, allocator.stats().peak_reserved_bytes),
+            (1, 8 * MIB)
+        );
+
+        let cached_bytes = allocator.stats().cached_bytes;
+        let message = alloc(3 * MIB).unwrap_err().to_string();
+        let expected = format!(
+            "out of memory for `x`: 3145728 bytes requested, 6291456 live, {cached_bytes} cached, \
+             and the largest free range is {}",
+            allocator.snapshot().largest_free_bytes()
+        );
+        assert_eq!(message, expected);
+    });
+}
+
+#[test]
+fn finished_work_is_made_to_let_go_before_memory_is_said_to_be_out() {
+    once(|| {
+        let device = device();
+        let stream = device.stream(Queued).unwrap();
+        let allocator = CachingAllocator::builder(&device).limit_bytes(2 * MIB).build().unwrap();
+        for _ in 0..4 {
+            stream.memset(&allocator.alloc(&stream, 2 * MIB, "all").unwrap(), 1).unwrap();
+        }
+        assert_eq!(allocator.stats().peak_reserved_bytes, 2 * MIB);
+    });
+}
+
+#[test]
+fn holes_are_shed_before_a_wasteful_peak_but_a_loop_settles() {
+    once(|| {
+        let tracked = Tracked::new(backend());
+        let device = Device::new(tracked.clone());
+        let stream = device.stream(Inline).unwrap();
+        let allocator = CachingAllocator::new(&device).unwrap();
+        let alloc = |mib| allocator.alloc(&stream, mib * MIB, "x").unwrap();
+        let pass = || {
+            let (hole, _pin) = (alloc(10), alloc(2));
+            drop(hole);
+            alloc(12);
+            (tracked.stats().peak_reserved_bytes / MIB, tracked.stats().num_allocations)
+        };
+        assert_eq!(pass().0, 18);
+        let [.., settled] = [(); 4].map(|()| pass());
+        assert_eq!(pass(), settled);
+    });
+}
+
+#[rstest]
+fn failing_each_device_operation_in_turn_loses_nothing(
+    #[values(Pages, Segments)] growth: Growth,
+    #[values(FaultSite::Allocate, FaultSite::Any)] site: FaultSite,
+    #[values(false, true)] is_checking: bool,
+) {
+    once(|| {
+        for n in 0.. {
+            let tracked = Tracked::new(backend());
+            let faulty = Faulty::new(tracked.clone());
+            let device = Device::new(faulty.clone());
+            let streams = [Queued, Inline].map(|mode| device.stream(mode).unwrap());
+            let allocator = builder(&device, growth).checking(is_checking).build().unwrap();
+            let first = allocator.alloc(&streams[1], 64, "first").unwrap();
+            streams[1].memset(&first, 5).unwrap();
+
+            faulty.fail_nth(site, n);
+            let mut live = Vec::new();
+            for (index, len_bytes) in [100, 3 * MIB, 2 * MIB, 4 * MIB].into_iter().enumerate() {
+                let alloc = || allocator.alloc(&streams[index % 2], len_bytes, "x");
+                let before = allocator.snapshot().live;
+                live.push(alloc().unwrap_or_else(|error| {
+                    assert!(matches!(error, Error::Device(_)), "{error}");
+                    assert_eq!(allocator.snapshot().live, before);
+                    alloc().unwrap()
+                }));
+                if index % 2 == 0 {
+                    live.remove(0);
+                }
+                assert_eq!(allocator.stats().reserved_bytes, tracked.stats().used_bytes);
+            }
+            faulty.disarm();
+
+            assert_eq!(bytes_of(&streams[1], &first), [5; 64]);
+            drop((first, live));
+            assert!(matches!(allocator.check(), Ok(()) | Err(Error::NotChecking)));
+            streams[0].synchronize().unwrap();
+            allocator.trim().unwrap();
+            assert!(tracked.leak_report().is_empty(), "failing operation {n}");
+            if faulty.num_injected() == 0 {
+                return assert!(n >= 2);
+            }
+        }
+    });
+}
