@@ -28,7 +28,7 @@ pub struct Args {
     #[command(flatten)]
     pub limits: Limits,
     /// Measure batch-1 decode against the machine's memory bandwidth, instead of answering
-    #[arg(long, conflicts_with_all = ["prompt", "requests", "n"])]
+    #[arg(long, conflicts_with_all = ["prompt", "requests", "n", "weight_budget_mib"])]
     pub profile: bool,
     /// Print one JSON object
     #[arg(long)]
@@ -74,6 +74,9 @@ pub struct Limits {
     /// Compute every prompt in full
     #[arg(long)]
     pub no_prefix_cache: bool,
+    /// The most device memory for weights; layers are streamed through it [default: no limit]
+    #[arg(long, value_name = "MIB", value_parser = up_to(1 << 30))]
+    pub weight_budget_mib: Option<usize>,
 }
 
 fn temperature(text: &str) -> Result<f64, &'static str> {

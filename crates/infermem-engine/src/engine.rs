@@ -42,7 +42,9 @@ impl Engine {
         let device = Device::host();
         let stream = device.stream(StreamMode::Inline)?;
         let mut pool = MemoryPool::new(&device);
-        let weights = Weights::load(&Checkpoint::open(dir)?, &config, &mut pool, &stream)?;
+        let budget_mib = limits.weight_budget_mib;
+        let weights =
+            Weights::load(&Checkpoint::open(dir)?, &config, budget_mib, &mut pool, &stream)?;
 
         let Config { num_layers, heads, max_positions, .. } = config;
         let layout = KvLayout::new(num_layers, heads.num_kv, heads.dim, DType::F32)
@@ -107,7 +109,7 @@ impl Engine {
         self.cache.advance(self.epoch.elapsed());
         let preemptions = self.scheduler.schedule(&mut self.cache)?;
         let sizes = self.batch.upload(self.scheduler.rows(), &mut self.cache, &self.stream)?;
-        self.forward.run(sizes)?;
+        self.forward.run(sizes, self.weights.fetcher.as_mut())?;
         let outcome = self.batch.download(sizes, self.sampling, &self.stream)?;
         let (progress, token_ids) = self.scheduler.complete(&mut self.cache, outcome)?;
 

@@ -1,36 +1,27 @@
 //! The forward pass, recorded once as one launch for each operator, and replayed for every step.
 
+use std::mem;
+
 use anyhow::{Result, bail};
 use infermem::KvCache;
-use infermem::device::{Buffer, Stream};
+use infermem::device::Stream;
 use infermem::dtype::DType;
-use infermem::graph::{GraphBatchExecutor, HostGraphs, HostKernel, Launch, Update};
 use infermem::pool::MemoryPool;
+use infermem::pool::chunk::Fetcher;
 
 use crate::args::Sampling;
 use crate::batch::{Batch, Sizes};
 use crate::blocks::allocate;
 use crate::config::Config;
 use crate::operators::Operators;
-use crate::weights::{Matrix, Weights};
-
-/// An argument that changes from step to step.
-#[derive(Clone, Copy, Debug)]
-enum Variable {
-    Tokens,
-    Sequences,
-    TableWidth,
-}
-
-use Variable::{Sequences, TableWidth, Tokens};
+use crate::stretch::Variable::{Sequences, TableWidth, Tokens};
+use crate::stretch::{Recording, Stretch};
+use crate::weights::Weights;
 
 #[derive(Debug)]
 pub struct Forward {
-    graphs: GraphBatchExecutor,
-    /// For each variable, its value in the graphs.
-    values: [usize; 3],
-    /// For each variable, the launches that take it, and at which position.
-    uses: [Vec<(usize, usize)>; 3],
+    /// One for the whole step or, if weights are streamed, one for each layer.
+    stretches: Vec<Stretch>,
 }
 
 impl Forward {
@@ -61,10 +52,13 @@ impl Forward {
         let logits = &batch.logits.device;
 
         let op = Operators::new(config, cache.block_size(), sampling.temperature);
-        let mut step = Recording::default();
+        let (mut stretches, mut step) = (Vec::new(), Recording::default());
         let embedding = &weights.embedding.packed;
         step.launch(&op.embed, &[Tokens], &[&batch.token_ids.device, embedding], &[hidden]);
         for (index, layer) in weights.layers.iter().enumerate() {
+            if index > 0 && weights.fetcher.is_some() {
+                stretches.push(mem::take(&mut step).finish(&weights.homes, stream)?);
+            }
             let [keys, values] = cache.tensors(0, index) else { bail!("K and V must be apart") };
             let (keys, values) = (keys.buffer(), values.buffer());
             let (slots, tables) = (&batch.slots.device, &batch.block_tables.device);
@@ -89,63 +83,22 @@ impl Forward {
             step.launch(&op.cumulate, &[Sequences], &[], &[logits]);
         }
 
-        let graphs = GraphBatchExecutor::new(HostGraphs::new(stream), step.launches)?;
-        Ok(Self { graphs, values: [0; 3], uses: step.uses })
+        stretches.push(step.finish(&weights.homes, stream)?);
+        Ok(Self { stretches })
     }
 
     pub fn num_launches(&self) -> usize {
-        self.graphs.launches().len()
+        self.stretches.iter().map(Stretch::num_launches).sum()
     }
 
     /// Replays the step, updating only the arguments that differ from the last.
-    pub fn run(&mut self, sizes: Sizes) -> Result<()> {
+    pub fn run(&mut self, sizes: Sizes, fetcher: Option<&mut Fetcher>) -> Result<()> {
         let values = [sizes.num_tokens, sizes.num_sequences, sizes.table_width];
-        let changed = (0..values.len()).filter(|&i| values[i] != self.values[i]);
-        self.graphs.execute(changed.flat_map(|i| {
-            self.uses[i].iter().map(move |&(launch, arg)| Update::scalar(launch, arg, values[i]))
-        }))?;
-        self.values = values;
+        let Some(fetcher) = fetcher else { return self.stretches[0].run(values, Vec::new()) };
+        for (layer, stretch) in self.stretches.iter_mut().enumerate() {
+            fetcher.fetch(layer)?;
+            stretch.run(values, stretch.moved_weights(fetcher)?)?;
+        }
         Ok(())
-    }
-}
-
-#[derive(Default)]
-struct Recording {
-    launches: Vec<Launch>,
-    uses: [Vec<(usize, usize)>; 3],
-}
-
-impl Recording {
-    fn launch(
-        &mut self,
-        kernel: &HostKernel,
-        variables: &[Variable],
-        reads: &[&Buffer],
-        writes: &[&Buffer],
-    ) {
-        let launch = self.begin(kernel, variables);
-        let launch = reads.iter().copied().fold(launch, Launch::read);
-        self.launches.push(writes.iter().copied().fold(launch, Launch::write));
-    }
-
-    fn matmul(
-        &mut self,
-        kernel: &HostKernel,
-        rows: Variable,
-        x: &Buffer,
-        matrix: &Matrix,
-        out: &Buffer,
-        add: bool,
-    ) {
-        let launch = self.begin(kernel, &[rows]).read(x).read(&matrix.packed).write(out);
-        self.launches.push(launch.scalar(matrix.num_inputs).scalar(matrix.num_outputs).scalar(add));
-    }
-
-    /// The next launch, with `variables` as its first arguments.
-    fn begin(&mut self, kernel: &HostKernel, variables: &[Variable]) -> Launch {
-        variables.iter().fold(Launch::new(kernel), |launch, &variable| {
-            self.uses[variable as usize].push((self.launches.len(), launch.args().len()));
-            launch.scalar(0usize)
-        })
     }
 }

@@ -26,6 +26,8 @@ mod requests;
 mod sampler;
 mod scheduler;
 mod stopwatch;
+mod streaming;
+mod stretch;
 mod weights;
 
 use std::fmt::Display;

@@ -15,6 +15,18 @@ pub struct Report {
     /// Tokens that went through the model, recomputed ones included.
     pub computed_tokens: usize,
     pub elapsed_ms: f64,
+    #[serde(flatten)]
+    pub weight_bytes: WeightBytes,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct WeightBytes {
+    /// The most device memory that weights took.
+    #[serde(rename = "weight_bytes_peak")]
+    pub peak: usize,
+    /// All that was copied to the device, the first load included.
+    #[serde(rename = "weight_bytes_loaded")]
+    pub loaded: u64,
 }
 
 #[derive(Debug, Default, Serialize)]

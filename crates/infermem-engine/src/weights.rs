@@ -1,14 +1,17 @@
-//! The model's weights, with one private block of the pool for each layer.
+//! The model's weights, with one private block of the pool for each layer, or else one chunk.
 
 use anyhow::Result;
 use infermem::device::{Buffer, Stream};
 use infermem::dtype::{DType, bf16};
 use infermem::pool::MemoryPool;
+use infermem::pool::chunk::Fetcher;
 
 use crate::blocks::allocate;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::kernels::pack;
+use crate::report::WeightBytes;
+use crate::streaming::{Homes, Stay};
 
 /// A bf16 matrix, packed for the product kernel.
 #[derive(Clone, Debug)]
@@ -34,24 +37,40 @@ pub struct Weights {
     pub layers: Vec<Layer>,
     pub norm: Buffer,
     pub head: Matrix,
+    /// With a budget, the buffers above are the home copies in these chunks. Otherwise it is empty.
+    pub homes: Homes,
+    pub fetcher: Option<Fetcher>,
+    uploaded: WeightBytes,
 }
 
 impl Weights {
     pub fn load(
         checkpoint: &Checkpoint,
         config: &Config,
+        budget_mib: Option<usize>,
         pool: &mut MemoryPool,
         stream: &Stream,
     ) -> Result<Self> {
-        let mut loader = Loader { checkpoint, config, pool, stream };
+        let (homes, uploaded) = (budget_mib.map(|_| Homes::default()), WeightBytes::default());
+        let mut loader = Loader { checkpoint, config, pool, stream, homes, uploaded };
         let embedding = loader.vocabulary("model.embed_tokens")?;
         let head = match config.tied_embeddings {
             true => embedding.clone(),
             false => loader.vocabulary("lm_head")?,
         };
         let layers = (0..config.num_layers).map(|i| loader.layer(i)).collect::<Result<_>>()?;
-        let [norm] = loader.upload([loader.norm("model.norm")?])?;
-        Ok(Self { embedding, layers, norm, head })
+        let [norm] = loader.place(Stay::Resident, [loader.norm("model.norm")?])?;
+        let (homes, uploaded) = (loader.homes.unwrap_or_default(), loader.uploaded);
+        let fetcher = budget_mib.map(|mib| homes.fetcher(stream, mib)).transpose()?;
+        Ok(Self { embedding, layers, norm, head, homes, fetcher, uploaded })
+    }
+
+    /// What the weights have taken of the device, and what has been copied to it.
+    pub fn bytes(&self) -> WeightBytes {
+        match self.fetcher.as_ref().map(Fetcher::stats) {
+            Some(stats) => WeightBytes { peak: stats.device_bytes, loaded: stats.loaded_bytes },
+            None => self.uploaded,
+        }
     }
 
     /// The bytes of weights that a step reads in full, without padding.
@@ -68,12 +87,15 @@ struct Loader<'a> {
     config: &'a Config,
     pool: &'a mut MemoryPool,
     stream: &'a Stream,
+    homes: Option<Homes>,
+    uploaded: WeightBytes,
 }
 
 impl Loader<'_> {
     fn vocabulary(&mut self, name: &str) -> Result<Matrix> {
         let Config { hidden_size, vocab_size, .. } = *self.config;
-        let [packed] = self.upload([self.matrix("", &[(name, vocab_size)], hidden_size)?])?;
+        let [packed] =
+            self.place(Stay::Resident, [self.matrix("", &[(name, vocab_size)], hidden_size)?])?;
         Ok(Matrix { packed, num_inputs: hidden_size, num_outputs: vocab_size })
     }
 
@@ -82,14 +104,16 @@ impl Loader<'_> {
         let (query, kv) = (heads.query_size(), heads.kv_size());
         let layer = format!("model.layers.{index}");
         let (attention, dense) = (&format!("{layer}.self_attn."), &format!("{layer}.mlp."));
-        let [qkv, attention_out, gate_up, down, attention_norm, mlp_norm] = self.upload([
+        let tensors = [
             self.matrix(attention, &[("q_proj", query), ("k_proj", kv), ("v_proj", kv)], hidden)?,
             self.matrix(attention, &[("o_proj", hidden)], query)?,
             self.matrix(dense, &[("gate_proj", mlp), ("up_proj", mlp)], hidden)?,
             self.matrix(dense, &[("down_proj", hidden)], mlp)?,
             self.norm(&format!("{layer}.input_layernorm"))?,
             self.norm(&format!("{layer}.post_attention_layernorm"))?,
-        ])?;
+        ];
+        let [qkv, attention_out, gate_up, down, attention_norm, mlp_norm] =
+            self.place(Stay::Layer, tensors)?;
         let matrix = |packed, num_inputs, num_outputs| Matrix { packed, num_inputs, num_outputs };
         Ok(Layer {
             attention_norm,
@@ -116,12 +140,21 @@ impl Loader<'_> {
         Ok(weight.iter().copied().map(bf16::from_le_bytes).collect())
     }
 
-    /// Puts tensors one after another in a new block.
-    fn upload<const N: usize>(&mut self, tensors: [Vec<bf16>; N]) -> Result<[Buffer; N]> {
+    /// Puts tensors one after another in a new block or, with a budget, a new chunk.
+    fn place<const N: usize>(
+        &mut self,
+        stay: Stay,
+        tensors: [Vec<bf16>; N],
+    ) -> Result<[Buffer; N]> {
+        if let Some(homes) = &mut self.homes {
+            return homes.add(self.stream.device(), stay, &tensors);
+        }
         let buffers = allocate(self.pool, DType::BF16, tensors.each_ref().map(Vec::len))?;
         for (values, buffer) in tensors.iter().zip(&buffers) {
             self.stream.upload(values, buffer)?;
+            self.uploaded.loaded += buffer.len_bytes() as u64;
         }
+        self.uploaded.peak += buffers[0].allocation().reserved_bytes;
         Ok(buffers)
     }
 }

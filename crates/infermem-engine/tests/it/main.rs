@@ -5,4 +5,5 @@ mod models;
 mod reference;
 mod sampling;
 mod scheduling;
+mod streaming;
 mod tiny;
