@@ -29,7 +29,7 @@ pub fn run(only: Option<Area>, data: Option<&Path>, json: bool) -> Result<()> {
         };
         match area {
             Area::Kv => criterion("infermem-kv").and_then(|()| kv_peers(data, json))?,
-            Area::Pool => criterion("infermem-pool")?,
+            Area::Pool => criterion("infermem-pool").and_then(|()| pool_peers(data, json))?,
             Area::Graph => criterion("infermem-graph")?,
             Area::Wire => criterion("infermem-wire")?,
             Area::Engine => engine(json)?,
@@ -42,6 +42,14 @@ fn kv_peers(data: Option<&Path>, json: bool) -> Result<()> {
     let trace = data.map(|data| require(data, "traces/conversation.jsonl")).transpose()?;
     standalone("peers", "run --locked --release --")
         .args(trace)
+        .args(json.then_some("--json"))
+        .run()
+}
+
+fn pool_peers(data: Option<&Path>, json: bool) -> Result<()> {
+    let traces = data.map(|data| require(data, "allocations")).transpose()?;
+    standalone("pool-peers", "run --locked --release --")
+        .args(traces)
         .args(json.then_some("--json"))
         .run()
 }

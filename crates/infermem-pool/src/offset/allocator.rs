@@ -171,15 +171,13 @@ impl OffsetAllocator {
     #[inline(always)]
     fn place_unpadded(&mut self, size: u64, align: u64) -> Option<(u32, u64)> {
         let nodes = &mut self.nodes[..];
-        let mut from = class_of(size);
-        while let Some(class) = self.lists.occupied.first_from(from) {
+        // A gap of the request's own class may fall short. One of a higher class cannot.
+        let own = class_of(size);
+        let fits = nodes.get(self.lists.newest(own) as usize).is_some_and(|node| node.gap >= size);
+        let class = if fits { Some(own) } else { self.lists.occupied.first_from(own + 1) };
+        if let Some(class) = class {
             let host = self.lists.newest(class);
             let Node { end: offset, gap, older, .. } = nodes[host as usize];
-            // Only the request's own class can fall short, so this repeats at most once.
-            if gap < size {
-                from += 1;
-                continue;
-            }
             if padding(offset, align) != 0 {
                 return None;
             }

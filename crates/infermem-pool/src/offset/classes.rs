@@ -35,9 +35,7 @@ impl ClassSet {
     pub(super) fn remove(&mut self, class: usize) {
         let word = class / 64 % NUM_WORDS;
         self.words[word] &= !(1 << (class % 64));
-        if self.words[word] == 0 {
-            self.summary &= !(1 << word);
-        }
+        self.summary &= !(u64::from(self.words[word] == 0) << word);
     }
 
     /// The lowest member that is `class` or above.
