@@ -1,7 +1,7 @@
 //! The caching allocator under the simulator's schedules and failures.
 
 mod simulated {
-    use infermem_cudasim::Sim;
+
     use infermem_device::StreamMode::Queued;
     use infermem_pool::caching::CachingAllocator;
     use rstest::rstest;
@@ -9,7 +9,7 @@ mod simulated {
     use crate::caching::Growth::{self, Pages, Segments};
     use crate::caching::builder;
     use crate::caching::streams::{CORRECT, Program, count_wrong_reads};
-    use crate::{device, settled, thoroughly, with_seed};
+    use crate::{HARNESS, device, thoroughly};
 
     const ATTRIBUTE_VIRTUAL_MEMORY: u32 = 102;
 
@@ -17,7 +17,7 @@ mod simulated {
     fn no_schedule_shows_early_reuse(#[values(Pages, Segments)] growth: Growth) {
         let mut num_waits = 0;
         for seed in 0..32 {
-            with_seed(seed, || {
+            HARNESS.with_seed(seed, |_| {
                 let limit_bytes = if seed % 2 == 0 { 2 << 20 } else { 64 << 20 };
                 let allocator =
                     builder(&device(), growth).limit_bytes(limit_bytes).build().unwrap();
@@ -34,7 +34,7 @@ mod simulated {
     fn the_same_programs_show_early_reuse_when_they_misinform(#[case] program: Program) {
         let mut num_caught = 0;
         for seed in 0..8 {
-            with_seed(seed, || {
+            HARNESS.with_seed(seed, |_| {
                 // Segments stay without `trim`, so the damage is wrong bytes and not a fault.
                 let allocator = builder(&device(), Segments).build().unwrap();
                 let program = Program { trims: false, ..program };
@@ -46,8 +46,7 @@ mod simulated {
 
     #[test]
     fn one_stream_makes_no_driver_call_once_it_is_warm() {
-        let sim = Sim::start(0);
-        let outcome = settled(|| {
+        HARNESS.with_seed(0, |sim| {
             let device = device();
             let (stream, allocator) =
                 (device.stream(Queued).unwrap(), CachingAllocator::new(&device).unwrap());
@@ -59,24 +58,20 @@ mod simulated {
             };
             assert_eq!(pass(), pass());
         });
-        outcome.unwrap();
-        sim.assert_clean();
     }
 
     #[test]
     fn a_gpu_with_no_virtual_memory_gets_segments_and_a_smaller_one_when_short() {
-        let sim = Sim::start(0);
-        sim.set_device_attribute(ATTRIBUTE_VIRTUAL_MEMORY, 0);
-        sim.set_device_memory_bytes(48 << 20);
-        let outcome = settled(|| {
+        HARNESS.with_seed(0, |sim| {
+            sim.set_device_attribute(ATTRIBUTE_VIRTUAL_MEMORY, 0);
+            sim.set_device_memory_bytes(48 << 20);
+
             let device = device();
             let (stream, allocator) =
                 (device.stream(Queued).unwrap(), CachingAllocator::new(&device).unwrap());
             let _live = [30 << 20, 4 << 20].map(|len| allocator.alloc(&stream, len, "x").unwrap());
             assert_eq!(allocator.stats().reserved_bytes, 36 << 20);
         });
-        outcome.unwrap();
-        sim.assert_clean();
     }
 
     #[rstest]
