@@ -28,7 +28,7 @@
 //! |---|---|
 //! | [`dtype`] | Element types |
 //! | [`device`] | Buffers, streams, events and copies |
-//! | [`pool`] | Block pools for weights and activations |
+//! | [`pool`] | Block pools, weight streaming and the caching allocator |
 //! | [`kv`] | Which block holds which tokens |
 //! | [`graph`] | Recording launches once and replaying them |
 //! | [`wire`] | msgpack with zero-copy tensors, as vLLM speaks it |
