@@ -60,7 +60,9 @@ impl KvCacheBuilder {
     }
 
     /// Lets the cache be [resized](KvCache::resize) up to this many blocks, or its first size if
-    /// that is more. It reserves addresses for them, and so needs devices with virtual memory.
+    /// that is more, and never past [`kv::MAX_BLOCKS`].
+    ///
+    /// It reserves addresses for them, and so needs devices with virtual memory.
     /// Adopted storage cannot be resized.
     pub fn resizable(self, max_blocks: usize) -> Self {
         Self { max_blocks: Some(max_blocks), ..self }

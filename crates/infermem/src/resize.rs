@@ -8,8 +8,9 @@ impl KvCache {
     ///
     /// Shrinking waits for the streams, evicts what is cached in the higher blocks, and gives their
     /// pages back to the device. It cannot finish while a sequence holds one of those blocks, or a
-    /// graph or a clone holds a buffer from [`tensors`](Self::tensors): call it again, once a step,
-    /// until it does. Take the tensors anew after any call, since their length changes.
+    /// graph or a clone holds a buffer from [`tensors`](Self::tensors): call it again in each
+    /// step, after the releases and before the reservations, which would reuse those blocks. Take
+    /// the tensors anew after any call, since their length changes.
     ///
     /// ```
     /// use infermem::{DType, Device, KvCache, KvLayout};

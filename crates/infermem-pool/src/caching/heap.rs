@@ -69,6 +69,35 @@ impl Heap {
         self.arenas.iter_mut().find_map(|(&base, arena)| carve(base, arena, len_bytes))
     }
 
+    /// Takes exactly `wanted`, which is free. An arena cannot be told where to allocate, so this
+    /// takes all else for a moment. It is slow, and a last resort.
+    pub(super) fn take_at(&mut self, wanted: &Range<usize>) -> Option<Extent> {
+        let mut others = Vec::new();
+        loop {
+            let (free, num_taken) =
+                (self.arenas.values().flat_map(|arena| arena.free_ranges()), others.len());
+            for len in Vec::from_iter(free.map(|range| (range.end - range.start) as usize)) {
+                // An arena may overlook an exact fit, but never one with room to spare.
+                let half = (len / 2).next_multiple_of(ALIGNMENT_BYTES);
+                others.extend(self.take(len).or_else(|| self.take(half)));
+            }
+            if others.len() == num_taken {
+                break;
+            }
+        }
+        let mut start = wanted.start;
+        for extent in others.extract_if(.., |other| {
+            other.range.start < wanted.end && wanted.start < other.range.end
+        }) {
+            start = start.min(extent.range.start);
+            self.give_back(extent);
+        }
+        others.extend(self.take(wanted.start - start));
+        let found = self.take(wanted.len());
+        others.into_iter().for_each(|extent| self.give_back(extent));
+        found
+    }
+
     pub(super) fn give_back(&mut self, extent: Extent) {
         let arena = self.arenas.get_mut(&extent.base);
         let is_freed = arena.is_some_and(|arena| arena.free(extent.span).is_ok());

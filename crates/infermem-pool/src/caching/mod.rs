@@ -78,8 +78,9 @@ impl CachingAllocator {
     /// Earlier work on `stream` may still use the bytes, so another stream must first wait for an
     /// event recorded after this call.
     ///
-    /// When memory is short, `stream` is made to wait for another whose range it takes over. If
-    /// that is not enough, the call waits for the streams, gives back the cache and tries again.
+    /// When memory is short, or 64 free ranges in a row are in use by other streams, `stream` is made
+    /// to wait for another whose range it takes over. If that is not enough,
+    /// the call waits for the streams, gives back the cache and tries again.
     pub fn alloc(&self, stream: &Stream, len_bytes: usize, label: &str) -> Result<Buffer> {
         self.check_stream(stream)?;
         if len_bytes == 0 {
@@ -92,8 +93,11 @@ impl CachingAllocator {
         }
         self.wait_for_streams()?;
         self.state().stats.num_retries += 1;
-        if let Some(buffer) = self.place(stream, len_bytes, label, Placement::Any)? {
-            return Ok(buffer);
+        // The best fit may be a hole with no pages, while a worse one has them.
+        for placement in [Placement::Any, Placement::Cached] {
+            if let Some(buffer) = self.place(stream, len_bytes, label, placement)? {
+                return Ok(buffer);
+            }
         }
         self.state().trim()?;
         self.place(stream, len_bytes, label, Placement::Any)?.ok_or_else(|| {

@@ -31,6 +31,8 @@ pub(super) enum Placement {
     Ready,
     /// Any, behind events if need be.
     Any,
+    /// Any that has memory already, however long the search.
+    Cached,
 }
 
 /// The events that a range's new stream must wait for, and where they were recorded.
@@ -132,6 +134,21 @@ impl State {
         placement: Placement,
         passed: &mut Vec<Extent>,
     ) -> Result<Option<(Extent, Fences)>> {
+        if placement == Placement::Cached {
+            let cached =
+                self.heap.unused(self.taken()).into_iter().filter(|range| range.len() >= len_bytes);
+            let Some(Range { start, .. }) = cached.min_by_key(Range::len) else { return Ok(None) };
+            let Some(extent) = self.heap.take_at(&(start..start + len_bytes)) else {
+                return Ok(None);
+            };
+            return match self.order.conflict(&extent.range, Some(stream)) {
+                Ok(conflict) => Ok(Some((extent, conflict.fences))),
+                Err(error) => {
+                    passed.push(extent);
+                    Err(error.into())
+                }
+            };
+        }
         for _ in 0..MAX_PROBES {
             let Some(extent) = self.heap.take(len_bytes) else {
                 return Ok(self.heap.take_new(len_bytes)?.map(|extent| (extent, Vec::new())));
@@ -192,6 +209,7 @@ impl State {
     pub(super) fn trim(&mut self) -> Result<usize> {
         self.order.poll()?;
         self.drain_quarantine()?;
+        self.shed = Ranges::default();
         let before_bytes = self.heap.reserved_bytes;
         for range in self.heap.unused(self.taken().chain(self.order.in_use())) {
             self.release(&range)?;

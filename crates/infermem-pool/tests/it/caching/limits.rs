@@ -1,7 +1,7 @@
 //! Running out of memory, and giving it back.
 
 use infermem_device::StreamMode::{Inline, Queued};
-use infermem_device::{Device, FaultSite, Faulty, Limited, Tracked};
+use infermem_device::{Buffer, Device, FaultSite, Faulty, Limited, Tracked};
 use infermem_pool::caching::{CachingAllocator, Error};
 use rstest::rstest;
 
@@ -56,12 +56,12 @@ fn the_cache_is_given_back_before_memory_is_said_to_be_out(
             (1, 8 * MIB)
         );
 
-        let cached_bytes = allocator.stats().cached_bytes;
         let message = alloc(3 * MIB).unwrap_err().to_string();
+        // With pages, the last two buffers are neighbours and fill two exactly.
+        let cached_bytes = if matches!(growth, Pages) { 0 } else { MIB };
         let expected = format!(
             "out of memory for `x`: 3145728 bytes requested, 6291456 live, {cached_bytes} cached, \
-             and the largest free range is {}",
-            allocator.snapshot().largest_free_bytes()
+             and the largest free range is {cached_bytes}"
         );
         assert_eq!(message, expected);
     });
@@ -143,5 +143,54 @@ fn failing_each_device_operation_in_turn_loses_nothing(
                 return assert!(n >= 2);
             }
         }
+    });
+}
+
+#[rstest]
+fn memory_is_out_only_when_no_cached_range_is_large_enough(
+    #[values(Pages, Segments)] growth: Growth,
+) {
+    once(|| {
+        let device = device();
+        let stream = device.stream(Inline).unwrap();
+        let allocator = builder(&device, growth).limit_bytes(12 * MIB).build().unwrap();
+        let (mut rng, mut live, mut num_refused) =
+            (fastrand::Rng::with_seed(1), Vec::<Buffer>::new(), 0);
+        for _ in 0..400 {
+            if rng.u8(..3) == 0 && !live.is_empty() {
+                live.swap_remove(rng.usize(..live.len()));
+                continue;
+            }
+            let len_bytes = 256 * rng.choice([1, 300, 2048, 4096, 8192, 10_000]).unwrap();
+            match allocator.alloc(&stream, len_bytes, "x") {
+                Ok(buffer) => {
+                    assert!(live.iter().all(|other| !other.overlaps(&buffer)));
+                    live.push(buffer);
+                }
+                Err(Error::OutOfMemory { largest_free_bytes, .. }) => {
+                    assert!(
+                        largest_free_bytes < len_bytes,
+                        "{len_bytes} fit in {largest_free_bytes}"
+                    );
+                    num_refused += 1;
+                }
+                Err(error) => panic!("{error}"),
+            }
+        }
+        assert!(num_refused > 20);
+    });
+}
+
+#[test]
+fn a_hole_with_no_pages_does_not_hide_a_range_that_has_them() {
+    once(|| {
+        let device = device();
+        let stream = device.stream(Inline).unwrap();
+        let allocator = builder(&device, Pages).limit_bytes(6 * MIB).build().unwrap();
+        let alloc = |len_bytes| allocator.alloc(&stream, len_bytes, "x").unwrap();
+        let [_first, second, _third] = [2 * MIB, 2 * MIB, MIB].map(alloc);
+        drop(second);
+        let large = alloc(5 * MIB / 2);
+        assert_eq!(alloc(256).address(), large.address() + large.len_bytes());
     });
 }
