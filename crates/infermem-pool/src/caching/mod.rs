@@ -33,7 +33,7 @@ mod state;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use infermem_device::{Buffer, Device, Stream};
+use infermem_device::{Buffer, Device, Event, Stream, StreamMode};
 
 pub use self::builder::Builder;
 pub use self::checker::{Corruption, CorruptionKind, POISON};
@@ -79,8 +79,8 @@ impl CachingAllocator {
     /// event recorded after this call.
     ///
     /// When memory is short, or 64 free ranges in a row are in use by other streams, `stream` is made
-    /// to wait for another whose range it takes over. If that is not enough,
-    /// the call waits for the streams, gives back the cache and tries again.
+    /// to wait for another whose range it takes over. If that is not enough, the call waits for the
+    /// streams, gives back the cache and tries again.
     pub fn alloc(&self, stream: &Stream, len_bytes: usize, label: &str) -> Result<Buffer> {
         self.check_stream(stream)?;
         if len_bytes == 0 {
@@ -159,7 +159,11 @@ impl CachingAllocator {
         let placed = self.state().place(stream, len_bytes, label, placement)?;
         let Some((buffer, fences)) = placed else { return Ok(None) };
         // An inline stream waits in this call, so the lock must be free.
-        if let Err(error) = fences.iter().try_for_each(|(_, event)| stream.wait(event)) {
+        let wait = |(_, event): &(Stream, Event)| match stream.mode() {
+            StreamMode::Inline => order::is_over(event.synchronize().map(|()| true)).map(drop),
+            _ => stream.wait(event),
+        };
+        if let Err(error) = fences.iter().try_for_each(wait) {
             // The range goes back, and must still be tied to the streams that it came from.
             fences.iter().try_for_each(|(other, _)| self.record_stream(&buffer, other))?;
             return Err(error.into());
