@@ -16,7 +16,7 @@
 //! }
 //! ```
 //!
-//! [`install`] patches the driver's entry points, so it does not matter how a caller found them.
+//! [`install()`] patches the driver's entry points, so it does not matter how a caller found them.
 //! That is supported on x86-64 Linux with glibc.
 //!
 //! | Allocated by | Memory type | Freed by |
@@ -69,12 +69,12 @@ pub fn install() -> Result<Hooks, InstallError> {
     install::install().map(|()| Hooks(()))
 }
 
-/// As [`install`], but gives `None` rather than load a driver that the process has not loaded.
+/// As [`install()`], but gives `None` rather than load a driver that the process has not loaded.
 pub fn install_if_loaded() -> Result<Option<Hooks>, InstallError> {
     install::is_driver_loaded().then(install).transpose()
 }
 
-/// The hooks of this process, from [`install`]. Dropping this changes nothing.
+/// The hooks of this process, from [`install()`]. Dropping this changes nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct Hooks(());
 
