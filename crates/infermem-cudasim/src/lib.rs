@@ -17,7 +17,7 @@
 //! # Ok::<(), libloading::Error>(())
 //! ```
 //!
-//! A child process gets the simulator from `LD_LIBRARY_PATH` set to [`folder`], and its settings
+//! A child process gets the simulator from `LD_LIBRARY_PATH` set to [`folder()`], and its settings
 //! from `INFERMEM_CUDASIM_SEED`, `INFERMEM_CUDASIM_VERSION` and `INFERMEM_CUDASIM_DEVICES`. It
 //! appends its violations to the file named by `INFERMEM_CUDASIM_VIOLATIONS`.
 //!
