@@ -27,8 +27,6 @@
 //! into graphs on a [`GraphBackend`], and replays those with [`Update`]s. [`HostGraphs`] is the
 //! back end that runs [`HostKernel`]s on a stream.
 
-#![forbid(unsafe_code)]
-
 mod backend;
 mod error;
 mod executor;
