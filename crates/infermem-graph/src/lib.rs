@@ -32,6 +32,7 @@ mod error;
 mod executor;
 mod host;
 mod launch;
+pub mod plan;
 mod scalar;
 mod update;
 
