@@ -11,6 +11,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
+const MAX_FILE_BYTES: u64 = 128 << 20;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// Calls `each` with every line that is not blank. Errors name the file and the line.
@@ -45,6 +46,22 @@ pub fn for_each_line(path: &Path, mut each: impl FnMut(&str) -> Result<()>) -> R
     Ok(())
 }
 
+/// The whole of a file that [`for_each_line`] could read. Only UTF-16 is converted.
+pub fn read_all(path: &Path) -> Result<Vec<u8>> {
+    let (name, mut text) = (name_of(path), Vec::new());
+    let len = open(path)
+        .and_then(|reader| reader.take(MAX_FILE_BYTES + 1).read_to_end(&mut text))
+        .with_context(|| format!("cannot read {name}"))?;
+    ensure!(len as u64 <= MAX_FILE_BYTES, "{name} is longer than {} MiB", MAX_FILE_BYTES >> 20);
+    Ok(text)
+}
+
+/// A user's text, with an ellipsis for what is past `max_chars`.
+pub fn brief(text: &str, max_chars: usize) -> String {
+    let end = text.char_indices().nth(max_chars);
+    end.map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+}
+
 /// What to call `path` in a message.
 pub fn name_of(path: &Path) -> String {
     if path == "-" { "standard input".to_owned() } else { path.display().to_string() }
@@ -59,5 +76,5 @@ fn open(path: &Path) -> io::Result<impl BufRead> {
     let whole = BufReader::new(io::Cursor::new(start).chain(raw));
     let plain: Box<dyn Read> =
         if is_gzip { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) };
-    Ok(BufReader::new(DecodeReaderBytesBuilder::new().build(plain)))
+    Ok(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(plain)))
 }

@@ -6,9 +6,12 @@
 #![doc(hidden)]
 
 pub mod input;
+pub mod output;
+pub mod plan;
 #[cfg(target_os = "linux")]
 pub mod profile;
 pub mod replay;
 pub mod size;
+mod table;
 pub mod trace;
 pub mod workload;

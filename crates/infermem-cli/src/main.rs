@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Parser;
-use infermem_cli::{replay, trace, workload};
+use infermem_cli::{output, plan, replay, trace, workload};
 
 /// Tools for sizing and checking the memory of an LLM inference engine
 #[derive(Parser)]
@@ -27,6 +27,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Pack buffers with known lifetimes into one arena, and report its size
+    Plan(plan::Options),
     /// Run a program, and report its CUDA allocations: the peak, the leaks and the largest
     #[cfg(target_os = "linux")]
     Trace(infermem_cli::profile::Options),
@@ -35,6 +37,7 @@ enum Command {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Replay { trace, options, json } => run_replay(trace, &options, json),
+        Command::Plan(options) => plan::run(&options).map(|()| ExitCode::SUCCESS),
         #[cfg(target_os = "linux")]
         Command::Trace(options) => infermem_cli::profile::run(&options),
     }
@@ -44,11 +47,8 @@ fn run_replay(trace: Option<PathBuf>, options: &replay::Options, json: bool) -> 
     let mut kv = options.manager()?;
     let requests = trace.map_or_else(|| Ok(workload::multi_turn()), |path| trace::read(&path))?;
     let report = replay::replay(&mut kv, &requests, options)?;
-    let output = if json { serde_json::to_string(&report)? } else { report.to_string() };
-    match writeln!(io::stdout(), "{output}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    let text = if json { serde_json::to_string(&report)? } else { report.to_string() };
+    output::print(io::stdout(), text).map(|()| ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {

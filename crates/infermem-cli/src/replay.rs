@@ -25,7 +25,7 @@ pub enum Policy {
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
     /// Size of the KV pool, such as 3000000 or 3M
-    #[arg(long, default_value = "3M", value_parser = parse_count, value_name = "TOKENS")]
+    #[arg(long, default_value = "3M", value_parser = parse_count::<usize>, value_name = "TOKENS")]
     pub capacity_tokens: usize,
     /// Tokens in a block
     #[arg(long, default_value_t = 16, value_name = "TOKENS")]

@@ -121,8 +121,5 @@ fn whole(value: &Value) -> Option<i128> {
 }
 
 fn brief(value: &Value) -> String {
-    let text = value.to_string();
-    text.char_indices()
-        .nth(40)
-        .map_or_else(|| text.clone(), |(end, _)| format!("{}…", &text[..end]))
+    input::brief(&value.to_string(), 40)
 }

@@ -17,7 +17,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use self::{output::Output, report::Report, summary::Bytes};
+use self::{output::Output, report::Report};
+use crate::size::Bytes;
 
 /// What to run, and where its report goes.
 #[derive(Debug, clap::Args)]

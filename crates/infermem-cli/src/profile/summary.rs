@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, fmt};
 
 use super::report::{Event, Report};
+use crate::size::Bytes;
 
 const NUM_LISTED: usize = 5;
 
@@ -39,17 +40,4 @@ fn list_largest(f: &mut fmt::Formatter<'_>, mut events: Vec<&Event<'_>>) -> fmt:
         writeln!(f, "{:>12}  {allocated_as:<12}  {address:#014x}  {allocated_by}", Bytes(*size))?;
     }
     Ok(())
-}
-
-/// Shows a size in the largest binary unit that it fills.
-pub struct Bytes(pub u64);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let units = [("GiB", 1u64 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
-        f.pad(&match units.into_iter().find(|&(_, unit)| self.0 >= unit) {
-            Some((name, unit)) => format!("{:.1} {name}", self.0 as f64 / unit as f64),
-            None => format!("{} B", self.0),
-        })
-    }
 }
