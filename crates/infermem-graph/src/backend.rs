@@ -1,14 +1,16 @@
 //! What the executor asks of a device.
 
-use infermem_device::{Buffer, Result};
+use infermem_device::{Buffer, Result, Stream};
 
-use crate::Launch;
+use crate::edges::ones;
 use crate::update::Value;
+use crate::{Edges, Launch};
 
 /// Creates, updates and launches graphs.
 ///
 /// The executor has checked every launch that it passes here: kinds, sizes, aliasing and
-/// [`check_buffer`](Self::check_buffer).
+/// [`check_launch`](Self::check_launch) and [`check_buffer`](Self::check_buffer). Graphs and eager
+/// launches run one after another, in the order of the calls.
 pub trait GraphBackend {
     /// What a launch runs.
     type Kernel;
@@ -16,11 +18,12 @@ pub trait GraphBackend {
     type Instance;
 
     /// Captures a run of launches, never empty, as the nodes of one graph. The first of them has
-    /// the index `first_launch` in the recorded list.
+    /// the index `first_launch` in the recorded list. Nodes may run in any order that keeps `edges`.
     fn create_graph(
         &mut self,
         first_launch: usize,
         launches: &[Launch<Self::Kernel>],
+        edges: &Edges,
     ) -> Result<Self::Instance>;
 
     /// Gives a node the parts of `launch` that `changes` names. Launches of the instance that were
@@ -36,13 +39,31 @@ pub trait GraphBackend {
     /// Launches a graph once.
     fn exec_instance(&mut self, instance: &mut Self::Instance) -> Result<()>;
 
+    /// Runs one launch outside any graph. It has the index `index` in the recorded list.
+    fn exec_launch(&mut self, index: usize, launch: &Launch<Self::Kernel>) -> Result<()>;
+
+    /// Whether a launch can be a node. If not, it runs eagerly between graphs.
+    fn can_capture(&self, _launch: &Launch<Self::Kernel>) -> bool {
+        true
+    }
+
+    /// The stream that it launches on. Intermediates and the checking mode need one.
+    fn stream(&self) -> Option<&Stream> {
+        None
+    }
+
+    /// Refuses a launch that this back end cannot run, when it is recorded.
+    fn check_launch(&self, _launch: &Launch<Self::Kernel>) -> Result<()> {
+        Ok(())
+    }
+
     /// Refuses a buffer that this back end's kernels cannot use, before anything has changed.
     fn check_buffer(&self, _buffer: &Buffer) -> Result<()> {
         Ok(())
     }
 }
 
-/// The parts of one launch that have been updated.
+/// The parts of one launch whose values have changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Changes {
     positions: u64,
@@ -53,12 +74,7 @@ impl Changes {
     /// The positions of the updated arguments, in rising order.
     #[inline]
     pub fn positions(self) -> impl Iterator<Item = usize> {
-        let mut left = self.positions;
-        std::iter::from_fn(move || {
-            let position = (left != 0).then(|| left.trailing_zeros() as usize)?;
-            left &= left - 1;
-            Some(position)
-        })
+        ones(self.positions)
     }
 
     /// Whether the launch dimensions were updated.
@@ -68,12 +84,18 @@ impl Changes {
     }
 
     #[inline]
-    pub(crate) fn add(&mut self, value: &Value) {
-        match value {
-            Value::Scalar { position, .. } | Value::Buffer { position, .. } => {
-                self.positions |= 1 << position;
-            }
-            Value::Dims(_) => self.dims = true,
+    pub(crate) fn is_empty(self) -> bool {
+        self == Self::default()
+    }
+
+    /// Adds the part that `value` is for, and says whether it is new.
+    #[inline]
+    pub(crate) fn add(&mut self, value: &Value) -> bool {
+        let before = *self;
+        match value.position() {
+            Some(position) => self.positions |= 1 << position,
+            None => self.dims = true,
         }
+        *self != before
     }
 }

@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use crate::plan::PlanError;
 use crate::{ArgKind, KernelError};
 
 /// The result of recording or executing graphs.
@@ -39,16 +40,16 @@ pub enum Error {
         /// What the update holds.
         given: ArgKind,
     },
-    /// An update's buffer is shorter than the recorded one.
+    /// A buffer is shorter than the recorded one, or than its copy or memset.
     #[error("argument {position} of launch {launch} needs {min_bytes} bytes, but got {len_bytes}")]
     BufferTooSmall {
         /// The launch.
         launch: usize,
         /// The argument.
         position: usize,
-        /// The length of the recorded buffer.
+        /// The length that it needs.
         min_bytes: usize,
-        /// The length of the new one.
+        /// The length that it has.
         len_bytes: usize,
     },
     /// Two buffers of one launch overlap, and one of them is written.
@@ -61,6 +62,78 @@ pub enum Error {
         /// The later argument.
         second: usize,
     },
+    /// After an update, two launches that may run at the same time would share written bytes.
+    #[error(
+        "argument {position} of launch {launch} would overlap argument {other_position} of launch \
+         {other_launch}, and one is written, but no edge orders them: record them with \
+         overlapping buffers, or in order"
+    )]
+    Unordered {
+        /// The updated launch.
+        launch: usize,
+        /// Its argument.
+        position: usize,
+        /// The launch that it would race with.
+        other_launch: usize,
+        /// That launch's argument.
+        other_position: usize,
+    },
+    /// A copy or a memset does not have its two arguments, or the back end cannot run a launch.
+    #[error("launch {launch} cannot be recorded: {cause}")]
+    BadLaunch {
+        /// The launch.
+        launch: usize,
+        /// The reason.
+        cause: infermem_device::Error,
+    },
+    /// A partition would make graphs of no launches.
+    #[error("a partition's graphs cannot have a length of 0")]
+    EmptyPartition,
+    /// An intermediate is read before any launch has written it.
+    #[error(
+        "argument {position} of launch {launch} reads an intermediate that nothing has written"
+    )]
+    Unwritten {
+        /// The launch.
+        launch: usize,
+        /// The argument.
+        position: usize,
+    },
+    /// A launch has an intermediate that the [`ArenaPlan`](crate::ArenaPlan) was not made for.
+    #[error("argument {position} of launch {launch} is an intermediate that is not in the plan")]
+    Unplanned {
+        /// The launch.
+        launch: usize,
+        /// The argument.
+        position: usize,
+    },
+    /// The intermediates could not be planned.
+    #[error("cannot plan the intermediates: {0}")]
+    Plan(PlanError),
+    /// The intermediates' arena could not be allocated, or the one given is too small.
+    #[error("no arena of {arena_bytes} bytes for the intermediates: {cause}")]
+    Arena {
+        /// The size that they need.
+        arena_bytes: usize,
+        /// The device's reason.
+        cause: infermem_device::Error,
+    },
+    /// In the checking mode, replay and eager execution gave different bytes.
+    #[error(
+        "replay differs from eager execution at byte {offset_bytes} of argument {position} of \
+         launch {launch}, its last writer"
+    )]
+    Mismatch {
+        /// The last launch that writes the byte.
+        launch: usize,
+        /// The argument through which it does.
+        position: usize,
+        /// Where the byte is in that argument.
+        offset_bytes: usize,
+    },
+    /// The checking mode could not save, restore or read the written buffers.
+    #[error("cannot compare replay with eager execution: {0}")]
+    Check(infermem_device::Error),
     /// The back end cannot use a buffer, such as one of another device.
     #[error("argument {position} of launch {launch} cannot be used: {cause}")]
     BadBuffer {
@@ -95,10 +168,10 @@ pub enum Error {
         /// The back end's reason.
         cause: infermem_device::Error,
     },
-    /// A graph could not be launched, or failed on an inline stream.
-    #[error("the graph of launches {launches:?} failed: {cause}")]
+    /// A graph or an eager launch could not be launched, or failed on an inline stream.
+    #[error("launches {launches:?} failed: {cause}")]
     Execute {
-        /// The graph's launches.
+        /// The graph's launches, or the eager one.
         launches: Range<usize>,
         /// The back end's reason.
         cause: infermem_device::Error,

@@ -1,60 +1,24 @@
-//! A kernel with its arguments.
-
-use std::fmt;
+//! One piece of work, with its arguments.
 
 use infermem_device::{Access, Buffer};
 
-use crate::{HostKernel, Scalar};
+use crate::{Arg, HostKernel, Intermediate, Scalar};
 
-/// The most arguments that one launch may have.
-pub const MAX_ARGS: usize = 64;
-
-/// One argument of a launch.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Arg {
-    /// A buffer, and whether the kernel writes it.
-    Buffer(Buffer, Access),
-    /// A value.
-    Scalar(Scalar),
-}
-
-impl Arg {
-    /// What kind of argument it is.
-    pub fn kind(&self) -> ArgKind {
-        match self {
-            Self::Buffer(..) => ArgKind::Buffer,
-            Self::Scalar(scalar) => ArgKind::Scalar(scalar.type_name()),
-        }
-    }
-
-    /// Its buffer and access, if it is a buffer.
-    #[inline]
-    pub fn as_buffer(&self) -> Option<(&Buffer, Access)> {
-        match self {
-            Self::Buffer(buffer, access) => Some((buffer, *access)),
-            Self::Scalar(_) => None,
-        }
-    }
-}
-
-/// The kind of an argument, which no update can change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ArgKind {
-    /// A buffer.
-    Buffer,
-    /// A scalar of the Rust type with this name.
-    Scalar(&'static str),
-}
-
-impl fmt::Display for ArgKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Buffer => f.write_str("a buffer"),
-            Self::Scalar(type_name) => write!(f, "a scalar of type {type_name}"),
-        }
-    }
+/// What a launch does.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Work<K> {
+    /// Runs a kernel.
+    Kernel(K),
+    /// Copies from the start of argument 0 to the start of argument 1.
+    Copy {
+        /// How many bytes. No update changes it.
+        len_bytes: usize,
+    },
+    /// Fills the start of argument 0 with argument 1, a `u8`.
+    Memset {
+        /// How many bytes. No update changes it.
+        len_bytes: usize,
+    },
 }
 
 /// Launch dimensions. A host kernel runs once whatever they are, and may read them.
@@ -65,12 +29,19 @@ pub struct Dims {
     pub grid: [u32; 3],
     /// The number of threads of a block along x, y and z.
     pub block: [u32; 3],
+    /// The dynamic shared memory of a block.
+    pub shared_memory_bytes: u32,
 }
 
 impl Dims {
     /// A grid of blocks.
     pub const fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
-        Self { grid, block }
+        Self { grid, block, shared_memory_bytes: 0 }
+    }
+
+    /// Gives each block dynamic shared memory.
+    pub const fn with_shared_memory_bytes(self, shared_memory_bytes: u32) -> Self {
+        Self { shared_memory_bytes, ..self }
     }
 }
 
@@ -81,7 +52,7 @@ impl Default for Dims {
     }
 }
 
-/// A kernel, its arguments in order, and its launch dimensions. It keeps its buffers alive.
+/// A kernel with its arguments and dimensions, a copy or a memset. It keeps its buffers alive.
 ///
 /// Buffers that are only read may overlap. A written one may overlap no other, so a kernel that
 /// works in place takes that buffer once, as written.
@@ -99,19 +70,36 @@ impl Default for Dims {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Launch<K = HostKernel> {
-    kernel: K,
+    work: Work<K>,
     pub(crate) args: Vec<Arg>,
     pub(crate) dims: Dims,
-}
-
-impl<K: Clone> Launch<K> {
-    /// A launch of `kernel` with no arguments yet.
-    pub fn new(kernel: &K) -> Self {
-        Self { kernel: kernel.clone(), args: Vec::new(), dims: Dims::default() }
-    }
+    is_eager: bool,
 }
 
 impl<K> Launch<K> {
+    /// A launch of `kernel` with no arguments yet.
+    pub fn new(kernel: &K) -> Self
+    where
+        K: Clone,
+    {
+        Self::of(Work::Kernel(kernel.clone()))
+    }
+
+    /// Copies `src` to the start of `dst`, which may be longer. They are arguments 0 and 1.
+    pub fn copy(src: &Buffer, dst: &Buffer) -> Self {
+        Self::of(Work::Copy { len_bytes: src.len_bytes() }).read(src).write(dst)
+    }
+
+    /// Sets every byte of `dst` to `value`. They are arguments 0 and 1.
+    pub fn memset(dst: &Buffer, value: u8) -> Self {
+        Self::of(Work::Memset { len_bytes: dst.len_bytes() }).write(dst).scalar(value)
+    }
+
+    /// A launch with no arguments yet, such as a copy or a memset that will take an intermediate.
+    pub fn of(work: Work<K>) -> Self {
+        Self { work, args: Vec::new(), dims: Dims::default(), is_eager: false }
+    }
+
     /// Appends a buffer that the kernel only reads.
     pub fn read(self, buffer: &Buffer) -> Self {
         self.arg(Arg::Buffer(buffer.clone(), Access::Read))
@@ -120,6 +108,21 @@ impl<K> Launch<K> {
     /// Appends a buffer that the kernel writes, and may read too.
     pub fn write(self, buffer: &Buffer) -> Self {
         self.arg(Arg::Buffer(buffer.clone(), Access::Write))
+    }
+
+    /// Appends an intermediate that an earlier launch has written.
+    pub fn read_intermediate(self, intermediate: &Intermediate) -> Self {
+        self.arg(Arg::Intermediate(intermediate.clone(), Access::Read))
+    }
+
+    /// Appends an intermediate that the kernel writes, and may read too.
+    pub fn write_intermediate(self, intermediate: &Intermediate) -> Self {
+        self.arg(Arg::Intermediate(intermediate.clone(), Access::Write))
+    }
+
+    /// Appends a struct that a CUDA kernel takes by value.
+    pub fn bytes(self, bytes: &[u8]) -> Self {
+        self.arg(Arg::Bytes(bytes.into()))
     }
 
     /// Appends a value.
@@ -138,9 +141,27 @@ impl<K> Launch<K> {
         Self { dims, ..self }
     }
 
-    /// Its kernel.
-    pub fn kernel(&self) -> &K {
-        &self.kernel
+    /// Keeps it out of every graph: it runs by itself, after the launches before it and before
+    /// those after it.
+    pub fn eager(self) -> Self {
+        Self { is_eager: true, ..self }
+    }
+
+    /// What it does.
+    pub fn work(&self) -> &Work<K> {
+        &self.work
+    }
+
+    /// Its kernel, unless it is a copy or a memset.
+    pub fn kernel(&self) -> Option<&K> {
+        match &self.work {
+            Work::Kernel(kernel) => Some(kernel),
+            Work::Copy { .. } | Work::Memset { .. } => None,
+        }
+    }
+
+    pub(crate) fn is_eager(&self) -> bool {
+        self.is_eager
     }
 
     /// Its arguments.
@@ -153,14 +174,9 @@ impl<K> Launch<K> {
         self.dims
     }
 
-    /// The positions of a pair that overlaps with one side written, if `position` is in one.
-    pub(crate) fn alias_of(&self, position: usize) -> Option<(usize, usize)> {
-        let (buffer, access) = self.args[position].as_buffer()?;
-        let other = (0..self.args.len()).filter(|&other| other != position).find(|&other| {
-            self.args[other].as_buffer().is_some_and(|(other, other_access)| {
-                (access == Access::Write || other_access == Access::Write) && buffer.overlaps(other)
-            })
-        })?;
-        Some((other.min(position), other.max(position)))
+    /// The first argument, other than `arg` itself, that conflicts with `arg`.
+    #[inline]
+    pub(crate) fn conflict_with(&self, arg: &Arg) -> Option<usize> {
+        self.args.iter().position(|own| !std::ptr::eq(own, arg) && own.conflicts_with(arg))
     }
 }

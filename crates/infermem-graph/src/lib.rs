@@ -27,21 +27,29 @@
 //! into graphs on a [`GraphBackend`], and replays those with [`Update`]s. [`HostGraphs`] is the
 //! back end that runs [`HostKernel`]s on a stream.
 
+mod arg;
 mod backend;
+mod edges;
 mod error;
 mod executor;
 mod host;
+mod intermediate;
 mod launch;
+mod partition;
 pub mod plan;
 mod scalar;
 mod update;
 
+pub use arg::{Arg, ArgKind, MAX_ARGS};
 pub use backend::{Changes, GraphBackend};
+pub use edges::Edges;
 pub use error::{Error, Result};
-pub use executor::GraphBatchExecutor;
+pub use executor::{ExecutorBuilder, GraphBatchExecutor};
 pub use host::{
     ArgError, Args, FromArg, FromArgs, HostGraphs, HostInstance, HostKernel, KernelError,
 };
-pub use launch::{Arg, ArgKind, Dims, Launch, MAX_ARGS};
+pub use intermediate::{ArenaPlan, Intermediate};
+pub use launch::{Dims, Launch, Work};
+pub use partition::Partition;
 pub use scalar::Scalar;
 pub use update::Update;

@@ -19,6 +19,16 @@ macro_rules! scalars {
                     $(Self::$variant(_) => stringify!($type),)*
                 }
             }
+
+            /// Whether a kernel could not tell the two apart.
+            #[inline]
+            pub(crate) fn has_same_bits(self, other: Self) -> bool {
+                match (self, other) {
+                    (Self::F32(a), Self::F32(b)) => a.to_bits() == b.to_bits(),
+                    (Self::F64(a), Self::F64(b)) => a.to_bits() == b.to_bits(),
+                    _ => self == other,
+                }
+            }
         }
 
         $(
@@ -45,4 +55,17 @@ macro_rules! scalars {
     };
 }
 
-scalars!(Bool(bool), I32(i32), U32(u32), I64(i64), U64(u64), Usize(usize), F32(f32), F64(f64));
+scalars!(
+    Bool(bool),
+    I8(i8),
+    U8(u8),
+    I16(i16),
+    U16(u16),
+    I32(i32),
+    U32(u32),
+    I64(i64),
+    U64(u64),
+    Usize(usize),
+    F32(f32),
+    F64(f64)
+);

@@ -1,6 +1,7 @@
 //! Changes to recorded launches.
 
-use std::mem;
+use std::sync::Arc;
+use std::{mem, ptr};
 
 use infermem_device::Buffer;
 
@@ -10,7 +11,37 @@ use crate::{Arg, ArgKind, Dims, Error, Launch, Result, Scalar};
 pub(crate) enum Value {
     Scalar { position: usize, scalar: Scalar },
     Buffer { position: usize, buffer: Buffer },
+    Bytes { position: usize, bytes: Arc<[u8]> },
     Dims(Dims),
+}
+
+impl Value {
+    /// The argument that it is for, unless it is the dimensions.
+    #[inline]
+    pub(crate) fn position(&self) -> Option<usize> {
+        match *self {
+            Self::Scalar { position, .. }
+            | Self::Buffer { position, .. }
+            | Self::Bytes { position, .. } => Some(position),
+            Self::Dims(_) => None,
+        }
+    }
+
+    /// Whether `launch`, which it fits, has this very value.
+    #[inline]
+    pub(crate) fn is_in<K>(&self, launch: &Launch<K>) -> bool {
+        match (self, self.position().map(|position| &launch.args[position])) {
+            (Self::Scalar { scalar, .. }, Some(Arg::Scalar(own))) => scalar.has_same_bits(*own),
+            (Self::Bytes { bytes, .. }, Some(Arg::Bytes(own))) => bytes == own,
+            // The same addresses under another owner are a change: the graph must hold that owner.
+            (Self::Buffer { buffer, .. }, Some(Arg::Buffer(own, _))) => {
+                (buffer.address(), buffer.len_bytes()) == (own.address(), own.len_bytes())
+                    && ptr::eq(buffer.allocation(), own.allocation())
+            }
+            (Self::Dims(dims), _) => *dims == launch.dims,
+            _ => false,
+        }
+    }
 }
 
 /// A new value for one part of a recorded launch. It lasts until it is updated again.
@@ -36,6 +67,11 @@ impl Update {
         Self { launch, value: Value::Buffer { position, buffer: buffer.clone() } }
     }
 
+    /// Sets a struct, which must have the recorded size. An `Arc` is taken without allocating.
+    pub fn bytes(launch: usize, position: usize, bytes: impl Into<Arc<[u8]>>) -> Self {
+        Self { launch, value: Value::Bytes { position, bytes: bytes.into() } }
+    }
+
     /// Sets the launch dimensions.
     pub fn dims(launch: usize, dims: Dims) -> Self {
         Self { launch, value: Value::Dims(dims) }
@@ -50,9 +86,9 @@ impl Update {
                 mem::swap(dims, &mut target.dims);
                 return Ok(());
             }
-            value @ &mut (Value::Scalar { position, .. } | Value::Buffer { position, .. }) => {
-                (position, value)
-            }
+            value @ &mut (Value::Scalar { position, .. }
+            | Value::Buffer { position, .. }
+            | Value::Bytes { position, .. }) => (position, value),
         };
         let Some(arg) = target.args.get_mut(position) else {
             return Err(Error::NoSuchArg { launch, position, num_args });
@@ -64,8 +100,12 @@ impl Update {
             {
                 mem::swap(scalar, old);
             }
+            (Value::Bytes { bytes, .. }, Arg::Bytes(old)) if bytes.len() == old.len() => {
+                mem::swap(bytes, old);
+            }
             (value, arg) => {
                 let given = match value {
+                    Value::Bytes { bytes, .. } => ArgKind::Bytes(bytes.len()),
                     Value::Scalar { scalar, .. } => ArgKind::Scalar(scalar.type_name()),
                     _ => ArgKind::Buffer,
                 };

@@ -51,7 +51,7 @@ impl Graph {
         for launch in launches {
             let (first_slot, num_slots) = (slots.len() as u32, launch.args.len() as u32);
             nodes.push(Node {
-                kernel: launch.kernel().clone(),
+                kernel: HostKernel::doing(launch.work()),
                 dims: launch.dims,
                 first_slot,
                 num_slots,
@@ -59,7 +59,7 @@ impl Graph {
             let mut num_views = 0;
             slots.extend(launch.args.iter().map(|arg| match arg {
                 Arg::Scalar(scalar) => Slot::Scalar(*scalar),
-                Arg::Buffer(..) => {
+                _ => {
                     num_views += 1;
                     Slot::View(num_views - 1)
                 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use infermem_device::{BoxError, Error};
 
-use crate::Args;
+use crate::{Args, Work};
 
 type Function = dyn Fn(&Args<'_>) -> Result<(), BoxError> + Send + Sync;
 
@@ -45,6 +45,23 @@ impl HostKernel {
     /// Its name.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The kernel that does `work`. The executor has checked the lengths.
+    pub(super) fn doing(work: &Work<Self>) -> Self {
+        match *work {
+            Work::Kernel(ref kernel) => kernel.clone(),
+            Work::Copy { len_bytes } => Self::new("copy", move |args| {
+                let (src, dst): (&[u8], &mut [u8]) = args.unpack()?;
+                dst[..len_bytes].copy_from_slice(&src[..len_bytes]);
+                Ok(())
+            }),
+            Work::Memset { len_bytes } => Self::new("memset", move |args| {
+                let (dst, value): (&mut [u8], u8) = args.unpack()?;
+                dst[..len_bytes].fill(value);
+                Ok(())
+            }),
+        }
     }
 
     #[inline]

@@ -13,9 +13,10 @@ pub(crate) use self::args::Slot;
 pub use self::args::{ArgError, Args, FromArg, FromArgs};
 use self::graph::{Edit, Graph};
 pub use self::kernel::{HostKernel, KernelError};
-use crate::{Changes, GraphBackend, Launch};
+use crate::{Arg, Changes, Edges, GraphBackend, Launch};
 
-/// The back end that runs [`HostKernel`]s on a stream, each graph as one host function.
+/// The back end that runs [`HostKernel`]s on a stream, each graph as one host function that
+/// takes its nodes in order.
 ///
 /// A kernel that fails ends its graph. On an inline stream, the failure is returned by
 /// [`execute`](crate::GraphBatchExecutor::execute), and no later graph runs. On a queued stream,
@@ -29,11 +30,6 @@ impl HostGraphs {
     /// A back end that launches its graphs on `stream`.
     pub fn new(stream: &Stream) -> Self {
         Self { stream: stream.clone() }
-    }
-
-    /// The stream that it launches on.
-    pub fn stream(&self) -> &Stream {
-        &self.stream
     }
 }
 
@@ -83,7 +79,12 @@ impl GraphBackend for HostGraphs {
     type Kernel = HostKernel;
     type Instance = HostInstance;
 
-    fn create_graph(&mut self, first_launch: usize, launches: &[Launch]) -> Result<HostInstance> {
+    fn create_graph(
+        &mut self,
+        first_launch: usize,
+        launches: &[Launch],
+        _: &Edges,
+    ) -> Result<HostInstance> {
         let graph = Graph::new(first_launch, launches)?;
         Ok(HostInstance(if self.stream.mode() == StreamMode::Inline {
             Instance::Inline(Arc::new(graph))
@@ -127,6 +128,21 @@ impl GraphBackend for HostGraphs {
                 Ok(())
             }
         }
+    }
+
+    fn exec_launch(&mut self, index: usize, launch: &Launch) -> Result<()> {
+        self.stream.enqueue_task(Arc::new(Graph::new(index, std::slice::from_ref(launch))?))
+    }
+
+    fn stream(&self) -> Option<&Stream> {
+        Some(&self.stream)
+    }
+
+    fn check_launch(&self, launch: &Launch) -> Result<()> {
+        if launch.args.iter().any(|arg| matches!(arg, Arg::Bytes(_))) {
+            return Err(Error::Unsupported { operation: "passing a struct to a host kernel" });
+        }
+        Ok(())
     }
 
     fn check_buffer(&self, buffer: &Buffer) -> Result<()> {

@@ -1,72 +1,16 @@
 //! The calls that the executor makes to its back end.
 
-use infermem_device::Error::Injected;
-use infermem_device::Result;
-use infermem_graph::{Changes, Dims, Error, GraphBackend, GraphBatchExecutor, Launch, Update};
+use infermem_graph::{Dims, Error, GraphBatchExecutor, Launch, Partition, Update};
 use rstest::rstest;
 
-#[derive(Clone, Debug, PartialEq)]
-enum Call {
-    Create(Vec<usize>),
-    Update { graph: usize, node: usize, kernel: usize, positions: Vec<usize>, has_dims: bool },
-    Exec(usize),
-}
-
-/// Logs every call. A kernel is its launch's index, and an instance is its graph's index.
-#[derive(Default)]
-struct Recorder {
-    calls: Vec<Call>,
-    failing_call: Option<usize>,
-}
-
-impl Recorder {
-    fn log(&mut self, call: Call) -> Result<()> {
-        if self.failing_call.take_if(|index| *index == self.calls.len()).is_some() {
-            return Err(Injected { operation: "a graph call" });
-        }
-        self.calls.push(call);
-        Ok(())
-    }
-}
-
-impl GraphBackend for Recorder {
-    type Kernel = usize;
-    type Instance = usize;
-
-    fn create_graph(&mut self, first_launch: usize, launches: &[Launch<usize>]) -> Result<usize> {
-        assert_eq!(*launches[0].kernel(), first_launch);
-        self.log(Call::Create(launches.iter().map(|launch| *launch.kernel()).collect()))?;
-        Ok(self.calls.len() - 1)
-    }
-
-    fn update_node(
-        &mut self,
-        graph: &mut usize,
-        node: usize,
-        launch: &Launch<usize>,
-        changes: Changes,
-    ) -> Result<()> {
-        let (positions, has_dims) = (changes.positions().collect(), changes.has_dims());
-        self.log(Call::Update {
-            graph: *graph,
-            node,
-            kernel: *launch.kernel(),
-            positions,
-            has_dims,
-        })
-    }
-
-    fn exec_instance(&mut self, graph: &mut usize) -> Result<()> {
-        self.log(Call::Exec(*graph))
-    }
-}
+use crate::recorder::{Call, Recorder, UNCAPTURABLE};
 
 fn record(
     num_launches: usize,
     failing_call: Option<usize>,
 ) -> Result<GraphBatchExecutor<Recorder>, Error> {
     let launch = |index| Launch::new(&index).scalar(0).scalar(0).scalar(0);
-    let backend = Recorder { calls: Vec::new(), failing_call };
+    let backend = Recorder { failing_call, ..Recorder::default() };
     GraphBatchExecutor::new(backend, (0..num_launches).map(launch).collect())
 }
 
@@ -150,4 +94,66 @@ fn updates_that_the_back_end_missed_are_sent_by_the_next_call() {
     let second_call =
         [Call::Exec(0), update(1, 1, 5, &[0]), update(1, 2, 6, &[0, 1]), Call::Exec(1)];
     assert_eq!(executor.backend().calls[2..], [&first_call[..], &second_call].concat());
+}
+
+#[test]
+fn only_values_that_changed_reach_the_back_end() {
+    let launch =
+        Launch::new(&0).scalar(1).scalar(f32::NAN).scalar(0.0f64).bytes(&[1, 2]).bytes(&[3]);
+    let mut executor = GraphBatchExecutor::new(Recorder::default(), vec![launch]).unwrap();
+    let there_and_back = [Update::scalar(0, 0, 2), Update::scalar(0, 0, 1)];
+    let same = [
+        Update::scalar(0, 1, f32::NAN),
+        Update::bytes(0, 3, [1, 2]),
+        Update::dims(0, Dims::default()),
+    ];
+    executor.execute(there_and_back.into_iter().chain(same)).unwrap();
+    executor.execute([Update::scalar(0, 2, -0.0f64), Update::bytes(0, 4, [4])]).unwrap();
+    let wanted = [Call::Exec(0), update(0, 0, 0, &[2, 4]), Call::Exec(0)];
+    assert_eq!(executor.backend().calls[1..], wanted);
+
+    let error = executor.execute([Update::bytes(0, 3, [1])]).unwrap_err().to_string();
+    assert!(
+        error.ends_with("a struct of 2 bytes, but the update is a struct of 1 bytes"),
+        "{error}"
+    );
+}
+
+#[rstest]
+#[case(Partition::Doubling, &[4, 4, 8, 16, 32, 36])]
+#[case(Partition::Capped { first: 3, max: 30 }, &[3, 6, 12, 24, 30, 25])]
+#[case(Partition::Capped { first: 64, max: 40 }, &[40, 40, 20])]
+#[case(Partition::Capped { first: 1, max: 1 }, &[1; 100])]
+#[case(Partition::Capped { first: usize::MAX, max: usize::MAX }, &[100])]
+#[case(Partition::Single, &[100])]
+fn the_partition_sets_the_lengths(#[case] partition: Partition, #[case] graph_lens: &[usize]) {
+    let launches = (0..100).map(|index| Launch::new(&index)).collect();
+    let builder = GraphBatchExecutor::builder(Recorder::default()).partition(partition);
+    let executor = builder.build(launches).unwrap();
+    assert_eq!(Vec::from_iter(executor.graphs().map(|run| run.len())), graph_lens);
+    assert!(executor.graphs().flatten().eq(0..100));
+}
+
+#[rstest]
+fn a_partition_into_empty_graphs_is_an_error(#[values((0, 4), (4, 0))] lens: (usize, usize)) {
+    let partition = Partition::Capped { first: lens.0, max: lens.1 };
+    let builder = GraphBatchExecutor::builder(Recorder::default()).partition(partition);
+    assert!(matches!(builder.build(vec![Launch::new(&0)]), Err(Error::EmptyPartition)));
+}
+
+#[test]
+fn what_cannot_be_captured_runs_between_the_graphs() {
+    let launch = |index| match (index, Launch::new(&index).scalar(0)) {
+        (0 | 3, launch) => launch.eager(),
+        (4 | 11, launch) => launch.with_dims(UNCAPTURABLE),
+        (_, launch) => launch,
+    };
+    let mut executor =
+        GraphBatchExecutor::new(Recorder::default(), (0..12).map(launch).collect()).unwrap();
+    assert!(executor.graphs().eq([1..3, 5..9, 9..11]));
+    executor.execute([3, 6].map(|launch| Update::scalar(launch, 0, 1))).unwrap();
+    use Call::{Eager, Exec};
+    let wanted =
+        [Eager(0), Exec(0), Eager(3), Eager(4), update(1, 1, 6, &[0]), Exec(1), Exec(2), Eager(11)];
+    assert_eq!(executor.backend().calls[3..], wanted);
 }

@@ -31,7 +31,8 @@ fn replay_equals_a_plain_loop_for_random_programs(
             Launch::new(&mix()).read(&cell(x)).scalar(bias).write(&cell(y))
         };
         let launches = steps.iter().map(launch).collect();
-        let mut executor = GraphBatchExecutor::new(HostGraphs::new(&stream), launches)?;
+        let mut executor =
+            GraphBatchExecutor::builder(HostGraphs::new(&stream)).in_order(true).build(launches)?;
         let hold = (mode == Queued).then(|| stream.hold()).transpose()?;
         for _ in 0..10 {
             let mut updates = Vec::new();

@@ -2,7 +2,11 @@
 
 mod allocations;
 mod baseline;
+mod checking;
+mod edges;
 mod host;
+mod intermediates;
+mod recorder;
 mod updates;
 
 use infermem_graph::HostKernel;
