@@ -40,8 +40,8 @@ impl Failure {
         Self { times: u64::MAX, ..self }
     }
 
-    /// Leaves out calls that free, destroy, release, unmap, unregister or pop. Failing one of those
-    /// leaks unless the caller tries again.
+    /// Leaves out calls that free, destroy, release, unmap, unregister, unload, pop or end a
+    /// capture. Failing one of those leaks unless the caller tries again.
     pub fn sparing_releases(self) -> Self {
         Self { spare_releases: true, ..self }
     }

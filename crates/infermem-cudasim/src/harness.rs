@@ -18,17 +18,23 @@ const STUCK_AFTER: Duration = Duration::from_secs(180);
 #[derive(Clone, Copy, Debug)]
 pub struct Harness {
     settle: fn(),
+    prepare: fn(&Sim),
 }
 
 impl Harness {
     /// `settle` waits for whatever a test leaves running in the background.
     pub const fn new(settle: fn()) -> Self {
-        Self { settle }
+        Self { settle, prepare: |_| () }
+    }
+
+    /// Has `prepare` set up each fresh simulator, for instance by registering kernels.
+    pub const fn preparing(self, prepare: fn(&Sim)) -> Self {
+        Self { prepare, ..self }
     }
 
     /// Runs `test` on the simulator.
     pub fn with_seed(self, seed: u64, test: impl FnOnce(&Sim)) {
-        let sim = Sim::start(seed);
+        let sim = self.start(seed);
         assert!(self.settled(|| test(&sim)).is_ok(), "with seed {seed}: {:?}", sim.violations());
         sim.assert_clean();
     }
@@ -56,7 +62,7 @@ impl Harness {
     pub fn thoroughly(self, test: impl Fn()) {
         self.with_seeds(32, &test);
         for n in (1..).take_while(|_| !is_on_gpu()) {
-            let sim = Sim::start(n);
+            let sim = self.start(n);
             sim.fail(Failure::nth(n));
             let outcome = self.settled(&test);
             sim.assert_clean();
@@ -69,6 +75,12 @@ impl Harness {
                 "failing call {n}: {cause:?}"
             );
         }
+    }
+
+    fn start(self, seed: u64) -> Sim {
+        let sim = Sim::start(seed);
+        (self.prepare)(&sim);
+        sim
     }
 
     fn on_gpu(self, test: impl FnOnce()) {

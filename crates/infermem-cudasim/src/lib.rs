@@ -27,6 +27,8 @@ mod control;
 mod failure;
 mod folder;
 mod harness;
+mod kernel;
+mod kernel_abi;
 mod resource;
 mod sim;
 
@@ -35,5 +37,6 @@ pub use control::{describe_driver, describe_runtime};
 pub use failure::Failure;
 pub use folder::folder;
 pub use harness::Harness;
+pub use kernel::KernelLaunch;
 pub use resource::{Resource, ResourceKind};
 pub use sim::Sim;

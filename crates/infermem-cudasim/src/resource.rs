@@ -12,14 +12,33 @@ pub struct Resource {
     pub bytes: usize,
 }
 
-/// The kinds of [`Resource`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ResourceKind {
+macro_rules! kinds {
+    ($($(#[$doc:meta])* $kind:ident,)*) => {
+        /// The kinds of [`Resource`].
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum ResourceKind {
+            $($(#[$doc])* $kind,)*
+        }
+
+        impl ResourceKind {
+            fn named(name: &str) -> Option<Self> {
+                match name {
+                    $(stringify!($kind) => Some(Self::$kind),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+kinds! {
     /// From `cuMemAlloc` or `cuMemAllocPitch`.
     Device,
     /// From `cuMemAllocAsync` or `cuMemAllocFromPoolAsync`.
     Pooled,
+    /// From the launch of a graph with an allocation node, until it is freed.
+    GraphMemory,
     /// From `cuMemAllocManaged`.
     Managed,
     /// From `cuMemAllocHost` or `cuMemHostAlloc`.
@@ -38,28 +57,19 @@ pub enum ResourceKind {
     Stream,
     /// From `cuEventCreate`.
     Event,
+    /// From `cuModuleLoadData`.
+    Module,
+    /// From `cuGraphCreate`, or from a capture whether or not it has ended.
+    Graph,
+    /// From `cuGraphInstantiateWithFlags`.
+    GraphInstance,
 }
 
 impl Resource {
     pub(crate) fn parse(line: &str) -> Option<Self> {
-        use ResourceKind::*;
-        let kinds = [
-            Device,
-            Pooled,
-            Managed,
-            Pinned,
-            Registered,
-            Reservation,
-            Physical,
-            Mapping,
-            Context,
-            Stream,
-            Event,
-        ];
         let mut words = line.split(' ');
-        let name = words.next()?;
         Some(Self {
-            kind: kinds.into_iter().find(|kind| format!("{kind:?}") == name)?,
+            kind: ResourceKind::named(words.next()?)?,
             address: words.next()?.parse().ok()?,
             bytes: words.next()?.parse().ok()?,
         })

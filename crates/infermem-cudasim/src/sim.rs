@@ -5,7 +5,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use crate::control::ask;
-use crate::{Failure, Resource};
+use crate::{Failure, KernelLaunch, Resource, kernel};
 
 /// The thread that started the current `Sim`.
 static OWNER: Mutex<Option<ThreadId>> = Mutex::new(None);
@@ -65,6 +65,30 @@ impl Sim {
     /// starts as 20 seconds.
     pub fn set_patience(&self, patience: Duration) {
         ask(&format!("patience {}", patience.as_millis()));
+    }
+
+    /// Makes `body` stand in for the kernel `name` of any module. Register it before
+    /// `cuModuleGetFunction`, which compares `parameter_bytes` with the module's PTX.
+    ///
+    /// `body` runs once in each launch's turn, inside the driver, so it must not block or call the
+    /// driver or this `Sim`. If it panics, that is a violation.
+    ///
+    /// ```
+    /// # let sim = infermem_cudasim::Sim::start(0);
+    /// // __global__ void increment(unsigned char *data, unsigned count)
+    /// sim.register_kernel("increment", &[8, 4], |launch| {
+    ///     let mut data = launch.read(launch.u64(0), launch.u32(1) as usize);
+    ///     data.iter_mut().for_each(|byte| *byte = byte.wrapping_add(1));
+    ///     launch.write(launch.u64(0), &data);
+    /// });
+    /// ```
+    pub fn register_kernel(
+        &self,
+        name: &str,
+        parameter_bytes: &[usize],
+        body: impl Fn(&KernelLaunch) + Send + Sync + 'static,
+    ) {
+        kernel::register(name, parameter_bytes, Box::new(body));
     }
 
     /// Fails calls by this plan, in place of any earlier one.
@@ -146,6 +170,7 @@ impl Drop for Sim {
     fn drop(&mut self) {
         // Work left queued must not run later, when the memory that it uses is gone.
         ask("reset 0");
+        kernel::forget_all();
         *OWNER.lock().unwrap_or_else(PoisonError::into_inner) = None;
         RELEASED.notify_one();
     }

@@ -141,3 +141,13 @@ pub unsafe fn array<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]> {
     // SAFETY: the caller's promise.
     Ok(unsafe { std::slice::from_raw_parts(pointer, count) })
 }
+
+/// An [`array()`] that may be empty.
+///
+/// # Safety
+///
+/// As for [`array()`].
+pub unsafe fn list<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]> {
+    // SAFETY: the caller's promise.
+    if count == 0 { Ok(&[]) } else { unsafe { array(pointer, count) } }
+}

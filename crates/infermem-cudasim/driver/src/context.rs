@@ -114,6 +114,9 @@ impl Call {
         }
         self.events.retain(|_, event| event.context != context);
         self.streams.retain(|_, stream| stream.context != context);
+        self.modules.retain(|_, module| module.context != context);
+        self.functions.retain(|_, function| function.context != context);
+        self.instances.retain(|_, instance| instance.context != context);
         self.contexts.remove(&context);
     }
 
@@ -154,16 +157,20 @@ impl Call {
     }
 }
 
-/// Report lines for the allocations, streams and events of one context, or of all.
+/// Report lines for the allocations and handles of one context, or of all.
 pub fn owned_by(state: &State, owner: Option<CUcontext>) -> Vec<String> {
     let owned = |context| owner.is_none() || owner == context;
     let regions = state.regions.iter().filter(|(_, r)| owned(r.context) && !r.free_is_queued);
     let streams =
         state.streams.iter().filter(|(_, s)| owned(Some(s.context)) && s.role == Role::Created);
     let events = state.events.iter().filter(|(_, event)| owned(Some(event.context)));
+    let modules = state.modules.iter().filter(|(_, module)| owned(Some(module.context)));
+    let instances = state.instances.iter().filter(|(_, instance)| owned(Some(instance.context)));
     regions
         .map(|(address, region)| format!("{:?} {address} {}", region.kind, region.bytes))
         .chain(streams.map(|(handle, _)| format!("Stream {handle} 0")))
         .chain(events.map(|(handle, _)| format!("Event {handle} 0")))
+        .chain(modules.map(|(handle, _)| format!("Module {handle} 0")))
+        .chain(instances.map(|(handle, _)| format!("GraphInstance {handle} 0")))
         .collect()
 }

@@ -7,7 +7,9 @@ use std::ffi::{CStr, c_char, c_void};
 use crate::context::owned_by;
 use crate::error::{self, OUT_OF_MEMORY, UNKNOWN};
 use crate::exports::ENTRIES;
+use crate::kernel_abi::RunKernel;
 use crate::lookup::base_name;
+use crate::module::Registration;
 use crate::state::{self, State};
 use crate::types::{self, CUresult};
 
@@ -32,7 +34,16 @@ impl Injection {
             // Whoever reports the failure needs these to name it.
             None => !name.starts_with("cuGetError"),
         };
-        let releases = has(&["Free", "Destroy", "Release", "Unmap", "Unregister", "PopCurrent"]);
+        let releases = has(&[
+            "Free",
+            "Destroy",
+            "Release",
+            "Unmap",
+            "Unregister",
+            "Unload",
+            "PopCurrent",
+            "EndCapture",
+        ]);
         if !matches || self.times == 0 || (self.spare_releases && releases) {
             return None;
         }
@@ -55,7 +66,8 @@ impl Injection {
 ///
 /// # Safety
 ///
-/// `request` is a C string, and `reply` can be called with `data`.
+/// `request` is a C string, and `reply` can be called with `data`. The address in a `kernel` request
+/// is that of a [`RunKernel`].
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cudasim_control(
     request: *const c_char,
@@ -101,6 +113,15 @@ fn answer(request: &[&str]) -> Option<String> {
             });
             state.failed_calls.clear();
         }
+        ["kernel", name, run, number, ref sizes @ ..] => {
+            // SAFETY: the promise of whoever calls `cudasim_control`.
+            let run =
+                unsafe { std::mem::transmute::<usize, Option<RunKernel>>(run.parse().ok()?) }?;
+            let parameter_bytes =
+                sizes.iter().map(|size| size.parse().ok()).collect::<Option<_>>()?;
+            let registration = Registration { run, number: number.parse().ok()?, parameter_bytes };
+            state.kernels.insert(name.to_owned(), registration);
+        }
         ["stop-failing"] => state.injection = None,
         ["failed"] => return Some(state.failed_calls.join("\n")),
         ["calls"] => return Some(state.total_calls.to_string()),
@@ -135,6 +156,7 @@ fn live(state: &State) -> Vec<String> {
     lines.extend(
         state.reservations.iter().map(|(at, (bytes, _))| format!("Reservation {at} {bytes}")),
     );
+    lines.extend(state.graphs.keys().map(|handle| format!("Graph {handle} 0")));
     let held = state.physical.iter().filter(|(_, physical)| !physical.released);
     lines.extend(held.map(|(handle, physical)| format!("Physical {handle} {}", physical.bytes)));
     lines

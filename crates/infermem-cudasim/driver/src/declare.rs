@@ -60,7 +60,7 @@ macro_rules! c_items {
         $(
             #[repr(C)]
             #[derive(Clone, Copy)]
-            #[allow(non_snake_case)]
+            #[allow(non_camel_case_types, non_snake_case)]
             pub struct $record { $(pub $field: $field_type,)* }
         )*
         $(#[allow(non_upper_case_globals)] pub const $constant: $constant_type = $value;)*

@@ -25,7 +25,9 @@ codes! {
     NO_DEVICE = 100, c"there is no CUDA device";
     INVALID_DEVICE = 101, c"invalid device ordinal";
     INVALID_CONTEXT = 201, c"invalid context";
+    INVALID_PTX = 218, c"the PTX is not valid";
     INVALID_HANDLE = 400, c"invalid handle";
+    ILLEGAL_STATE = 401, c"the resource is in the wrong state";
     NOT_FOUND = 500, c"symbol not found";
     NOT_READY = 600, c"work is still pending";
     ILLEGAL_ADDRESS = 700, c"illegal memory access";
@@ -36,6 +38,15 @@ codes! {
     LAUNCH_FAILED = 719, c"the launch failed";
     NOT_PERMITTED = 800, c"operation not permitted";
     NOT_SUPPORTED = 801, c"operation not supported";
+    STREAM_CAPTURE_UNSUPPORTED = 900, c"not permitted during a capture";
+    STREAM_CAPTURE_INVALIDATED = 901, c"an earlier error has invalidated the capture";
+    STREAM_CAPTURE_MERGE = 902, c"this would merge two captures";
+    STREAM_CAPTURE_UNMATCHED = 903, c"the capture began on another stream";
+    STREAM_CAPTURE_UNJOINED = 904, c"the capture has a fork that was not joined";
+    STREAM_CAPTURE_ISOLATION = 905, c"a dependency would cross the edge of a capture";
+    STREAM_CAPTURE_IMPLICIT = 906, c"the legacy stream would depend on a capture";
+    CAPTURED_EVENT = 907, c"the event was last recorded in a capture";
+    STREAM_CAPTURE_WRONG_THREAD = 908, c"the capture began on another thread";
     UNKNOWN = 999, c"unknown error";
 }
 

@@ -5,10 +5,12 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uchar, c_uint, c_ulonglong, c_void};
 
-use crate::call::{array, enter, out};
-use crate::copy::{Batch, Side};
+use crate::call::{array, enter, list, out};
+use crate::copy::Batch;
 use crate::error::{self, INVALID_VALUE, NOT_FOUND, Result, failure};
 use crate::memory::Kind;
+use crate::schedule::Work;
+use crate::span::Side;
 use crate::types::*;
 
 entry_points! {
@@ -196,6 +198,91 @@ entry_points! {
         => |call| call.fill(address, value, bytes, None);
     3020 [cuMemsetD8Async cuMemsetD8Async_ptsz] (address: CUdeviceptr, value: c_uchar, bytes: usize, stream: CUstream)
         => |call| call.fill(address, value, bytes, Some(stream));
+
+    // Modules and kernels
+    2000 [cuModuleLoadData] (module: *mut CUmodule, image: *const c_void) => |call| out(module)?.set(call.load_module(image)?);
+    2000 [cuModuleUnload] (module: CUmodule) => |call| call.unload_module(module);
+    2000 [cuModuleGetFunction] (function: *mut CUfunction, module: CUmodule, name: *const c_char)
+        => |call| out(function)?.set(call.find_function(module, text(name)?)?);
+    12040 [cuFuncGetParamInfo] (function: CUfunction, index: usize, offset: *mut usize, bytes: *mut usize) => |call| {
+        let (offset, place) = (out(offset)?, call.parameter(function, index)?);
+        put_if_wanted(bytes, place.len());
+        offset.set(place.start)
+    };
+    4000 [cuLaunchKernel cuLaunchKernel_ptsz] (
+        func: CUfunction, gridDimX: c_uint, gridDimY: c_uint, gridDimZ: c_uint,
+        blockDimX: c_uint, blockDimY: c_uint, blockDimZ: c_uint, sharedMemBytes: c_uint,
+        stream: CUstream, kernelParams: *mut *mut c_void, extra: *mut *mut c_void,
+    ) => |call| {
+        let launch = CUDA_KERNEL_NODE_PARAMS_v1 {
+            func, gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes, kernelParams, extra,
+        };
+        call.launch_kernel(&launch, stream)
+    };
+
+    // Graphs
+    10000 [cuGraphCreate] (graph: *mut CUgraph, flags: c_uint) => |call| out(graph)?.set(call.create_graph(flags)?);
+    10000 [cuGraphDestroy] (graph: CUgraph) => |call| call.destroy_graph(graph);
+    10000 [cuGraphAddEmptyNode] (node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize)
+        => |call| out(node)?.set(call.add_node(graph, list(after, count)?, Work::Nothing)?);
+    10000 [cuGraphAddKernelNode] (
+        node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
+        launch: *const CUDA_KERNEL_NODE_PARAMS_v1,
+    ) => |call| {
+        let work = call.kernel_node(launch)?;
+        out(node)?.set(call.add_node(graph, list(after, count)?, work)?)
+    };
+    12000 [cuGraphAddKernelNode_v2] (
+        node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
+        launch: *const CUDA_KERNEL_NODE_PARAMS_v2,
+    ) => |call| {
+        let work = call.kernel_node(launch.cast())?;
+        out(node)?.set(call.add_node(graph, list(after, count)?, work)?)
+    };
+    10000 [cuGraphAddMemcpyNode] (
+        node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
+        copy: *const CUDA_MEMCPY3D, context: CUcontext,
+    ) => |call| {
+        let work = call.copy_node(&array(copy, 1)?[0], context)?;
+        out(node)?.set(call.add_node(graph, list(after, count)?, work)?)
+    };
+    10000 [cuGraphAddMemsetNode] (
+        node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
+        fill: *const CUDA_MEMSET_NODE_PARAMS, context: CUcontext,
+    ) => |call| {
+        let work = call.fill_node(&array(fill, 1)?[0], context)?;
+        out(node)?.set(call.add_node(graph, list(after, count)?, work)?)
+    };
+    10000 [cuGraphGetNodes] (graph: CUgraph, nodes: *mut CUgraphNode, count: *mut usize) => |call| {
+        let (all, room) = (call.graph(graph)?, array(count, 1)?[0]);
+        if nodes.is_null() {
+            return out(count)?.set(all.len());
+        }
+        error::require!(room > 0, INVALID_VALUE, "an array with room for no nodes");
+        (0..room).for_each(|index| nodes.add(index).write(all.get(index).map_or(0, |node| node.handle)));
+        out(count)?.set(room.min(all.len()))
+    };
+    10000 [cuGraphNodeGetType] (node: CUgraphNode, kind: *mut CUgraphNodeType)
+        => |call| out(kind)?.set(call.node_work(node)?.node_type());
+    11040 [cuGraphInstantiateWithFlags] (instance: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong)
+        => |call| out(instance)?.set(call.instantiate(graph, flags)?);
+    10000 [cuGraphExecDestroy] (instance: CUgraphExec) => |call| call.destroy_instance(instance);
+    11010 [cuGraphUpload cuGraphUpload_ptsz] (instance: CUgraphExec, stream: CUstream)
+        => |call| call.upload_instance(instance, stream);
+    10000 [cuGraphLaunch cuGraphLaunch_ptsz] (instance: CUgraphExec, stream: CUstream)
+        => |call| call.launch_instance(instance, stream);
+    10010 [cuGraphExecKernelNodeSetParams]
+        (instance: CUgraphExec, node: CUgraphNode, launch: *const CUDA_KERNEL_NODE_PARAMS_v1)
+        => |call| call.kernel_node(launch).and_then(|work| call.update_node(instance, node, work));
+    12000 [cuGraphExecKernelNodeSetParams_v2]
+        (instance: CUgraphExec, node: CUgraphNode, launch: *const CUDA_KERNEL_NODE_PARAMS_v2)
+        => |call| call.kernel_node(launch.cast()).and_then(|work| call.update_node(instance, node, work));
+    10020 [cuGraphExecMemcpyNodeSetParams]
+        (instance: CUgraphExec, node: CUgraphNode, copy: *const CUDA_MEMCPY3D, context: CUcontext)
+        => |call| call.copy_node(&array(copy, 1)?[0], context).and_then(|work| call.update_node(instance, node, work));
+    10020 [cuGraphExecMemsetNodeSetParams]
+        (instance: CUgraphExec, node: CUgraphNode, fill: *const CUDA_MEMSET_NODE_PARAMS, context: CUcontext)
+        => |call| call.fill_node(&array(fill, 1)?[0], context).and_then(|work| call.update_node(instance, node, work));
 
     // Virtual memory
     10020 [cuMemGetAllocationGranularity]

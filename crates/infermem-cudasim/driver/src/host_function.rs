@@ -26,6 +26,7 @@ const STARTING: i32 = 0;
 const RETURNED: i32 = -1;
 const LEFT_RUNNING: i32 = -2;
 
+#[derive(Clone)]
 pub struct HostFunction {
     function: unsafe extern "C" fn(*mut c_void),
     data: usize,
@@ -97,12 +98,16 @@ impl Call {
     ) -> Result {
         let stream = self.stream_for_work(stream)?;
         let function = function.ok_or_else(|| misuse(INVALID_VALUE, "the function is null"))?;
+        self.watch_host_functions()?;
+        self.submit(stream, Work::Host(HostFunction { function, data: data as usize }))
+    }
+
+    pub fn watch_host_functions(&mut self) -> Result {
         if !self.watched {
             let spawned = thread::Builder::new().name("cudasim-watch".into()).spawn(watch);
             spawned.map_err(|_| failure(OUT_OF_MEMORY))?;
             self.watched = true;
         }
-        self.enqueue(stream, Work::Host(HostFunction { function, data: data as usize }), None)?;
         Ok(())
     }
 }

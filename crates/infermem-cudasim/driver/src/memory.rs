@@ -83,6 +83,11 @@ impl Region {
         }
     }
 
+    /// Whether `cuMemSetAccess` has given a device this access.
+    pub fn grants(&self, device: CUdevice, needed: u32) -> bool {
+        self.access.get(&device).is_some_and(|flags| flags & needed == needed)
+    }
+
     fn last_uses(&self) -> Vec<Mark> {
         self.uses.iter().map(|(&stream, &count)| Mark { stream, count }).collect()
     }

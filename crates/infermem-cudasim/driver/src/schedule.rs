@@ -7,10 +7,12 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use crate::call::Call;
-use crate::copy::Transfer;
 use crate::error::{INVALID_HANDLE, Result, misuse, require};
 use crate::host_function::HostFunction;
+use crate::kernel::Kernel;
+use crate::span::Span;
 use crate::state::State;
+use crate::transfer::Transfer;
 use crate::types::{CUcontext, CUstream};
 
 /// A place in a stream, reached once `count` of its operations are done.
@@ -20,11 +22,13 @@ pub struct Mark {
     pub count: u64,
 }
 
+#[derive(Clone)]
 pub enum Work {
     /// An event's record or a wait, which matter only for their place.
     Nothing,
     /// Copies or fills, in no particular order.
     Transfers(Vec<Transfer>),
+    Kernel(Kernel),
     Allocate {
         address: usize,
         id: usize,
@@ -151,6 +155,7 @@ impl State {
         let outcome = match std::mem::replace(&mut next.work, Work::Running) {
             Work::Nothing | Work::Running => Ok(()),
             Work::Transfers(transfers) => self.transfer(transfers),
+            Work::Kernel(kernel) => self.run_kernel(&kernel),
             Work::Allocate { address, id } => {
                 if let Some(region) = self.regions.get_mut(&address).filter(|r| r.id == id) {
                     region.usable = true;
@@ -170,6 +175,20 @@ impl State {
         self.complete_next(stream);
     }
 
+    /// The starts of the regions that work touches. A kernel is taken to touch what it points to.
+    fn touched_by(&self, work: &Work) -> Vec<usize> {
+        match work {
+            Work::Transfers(transfers) => {
+                let regions = transfers.iter().flat_map(Transfer::spans).flat_map(Span::regions);
+                regions.map(|(start, _)| start).collect()
+            }
+            Work::Kernel(kernel) => {
+                kernel.words().filter_map(|word| Some(self.region_at(word)?.0)).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     pub fn complete_next(&mut self, handle: CUstream) {
         let Some(stream) = self.streams.get_mut(&handle) else { return };
         stream.queue.pop_front();
@@ -185,12 +204,23 @@ impl Call {
     pub fn enqueue(&mut self, handle: CUstream, work: Work, event: Option<Mark>) -> Result<Mark> {
         let mut after = self.ahead_of(handle);
         after.extend(event);
+        let touched = self.touched_by(&work);
         let operation = Operation { call: self.name, after, work };
         let Some(stream) = self.streams.get_mut(&handle) else {
             return Err(misuse(INVALID_HANDLE, "the stream was destroyed during the call"));
         };
         stream.queue.push_back(operation);
-        Ok(Mark { stream: handle, count: stream.done + stream.queue.len() as u64 })
+        let count = stream.done + stream.queue.len() as u64;
+        for start in touched {
+            if let Some(region) = self.regions.get_mut(&start) {
+                region.uses.insert(handle, count);
+            }
+        }
+        Ok(Mark { stream: handle, count })
+    }
+
+    pub fn submit(&mut self, stream: CUstream, work: Work) -> Result {
+        self.enqueue(stream, work, None).map(drop)
     }
 
     /// Runs work until `marks` are reached. The lock is let go while a host function is in the way.

@@ -8,10 +8,13 @@ use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::context::Context;
 use crate::control::Injection;
+use crate::graph::Node;
+use crate::instance::Instance;
 use crate::memory::Region;
+use crate::module::{Function, Module, Registration};
 use crate::pages::Pages;
 use crate::schedule::{Mark, Stream};
-use crate::types::{CUcontext, CUevent, CUstream};
+use crate::types::*;
 use crate::virtual_memory::Physical;
 
 static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
@@ -65,6 +68,14 @@ pub struct State {
     pub events: BTreeMap<CUevent, Event>,
     /// Whether a thread is looking after the queued host functions.
     pub watched: bool,
+
+    pub kernels: BTreeMap<String, Registration>,
+    pub modules: BTreeMap<CUmodule, Module>,
+    pub functions: BTreeMap<CUfunction, Function>,
+    pub graphs: BTreeMap<CUgraph, Vec<Node>>,
+    /// Each node's graph, and its index there.
+    pub nodes: BTreeMap<CUgraphNode, (CUgraph, usize)>,
+    pub instances: BTreeMap<CUgraphExec, Instance>,
 
     /// Allocations and mappings, by address.
     pub regions: BTreeMap<usize, Region>,

@@ -12,6 +12,11 @@ c_items! {
     type CUgreenCtx = usize;
     type CUstream = usize;
     type CUevent = usize;
+    type CUmodule = usize;
+    type CUfunction = usize;
+    type CUgraph = usize;
+    type CUgraphNode = usize;
+    type CUgraphExec = usize;
     type CUmemoryPool = usize;
     type CUmemGenericAllocationHandle = usize;
     type CUhostFn = Option<unsafe extern "C" fn(*mut c_void)>;
@@ -20,6 +25,10 @@ c_items! {
     type CUmemAllocationGranularity_flags = c_uint;
     type CUdriverProcAddressQueryResult = c_uint;
     type CUstreamCaptureStatus = c_uint;
+    type CUstreamCaptureMode = c_uint;
+    type CUgraphNodeType = c_uint;
+    type CUgraphMem_attribute = c_uint;
+    type CUmemorytype = c_uint;
     type CUexecAffinityParam = [c_uint; 2];
     type cuuint64_t = u64;
 
@@ -49,11 +58,84 @@ c_items! {
         dstLocHint: CUmemLocation,
         flags: c_uint,
     }
+    struct CUDA_KERNEL_NODE_PARAMS_v1 {
+        func: CUfunction,
+        gridDimX: c_uint,
+        gridDimY: c_uint,
+        gridDimZ: c_uint,
+        blockDimX: c_uint,
+        blockDimY: c_uint,
+        blockDimZ: c_uint,
+        sharedMemBytes: c_uint,
+        kernelParams: *mut *mut c_void,
+        extra: *mut *mut c_void,
+    }
+    struct CUDA_KERNEL_NODE_PARAMS_v2 {
+        func: CUfunction,
+        gridDimX: c_uint,
+        gridDimY: c_uint,
+        gridDimZ: c_uint,
+        blockDimX: c_uint,
+        blockDimY: c_uint,
+        blockDimZ: c_uint,
+        sharedMemBytes: c_uint,
+        kernelParams: *mut *mut c_void,
+        extra: *mut *mut c_void,
+        kern: usize,
+        ctx: CUcontext,
+    }
+    struct CUDA_MEMCPY3D {
+        srcXInBytes: usize,
+        srcY: usize,
+        srcZ: usize,
+        srcLOD: usize,
+        srcMemoryType: CUmemorytype,
+        srcHost: usize,
+        srcDevice: CUdeviceptr,
+        srcArray: usize,
+        reserved0: usize,
+        srcPitch: usize,
+        srcHeight: usize,
+        dstXInBytes: usize,
+        dstY: usize,
+        dstZ: usize,
+        dstLOD: usize,
+        dstMemoryType: CUmemorytype,
+        dstHost: usize,
+        dstDevice: CUdeviceptr,
+        dstArray: usize,
+        reserved1: usize,
+        dstPitch: usize,
+        dstHeight: usize,
+        WidthInBytes: usize,
+        Height: usize,
+        Depth: usize,
+    }
+    struct CUDA_MEMSET_NODE_PARAMS {
+        dst: CUdeviceptr,
+        pitch: usize,
+        value: c_uint,
+        elementSize: c_uint,
+        width: usize,
+        height: usize,
+    }
 
     const CU_STREAM_LEGACY: CUstream = 1;
     const CU_STREAM_PER_THREAD: CUstream = 2;
     const CU_STREAM_NON_BLOCKING: c_uint = 1;
     const CU_STREAM_CAPTURE_STATUS_NONE: c_uint = 0;
+    const CU_LAUNCH_PARAM_END_AS_INT: usize = 0;
+    const CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT: usize = 1;
+    const CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT: usize = 2;
+    const CU_GRAPH_NODE_TYPE_KERNEL: c_uint = 0;
+    const CU_GRAPH_NODE_TYPE_MEMCPY: c_uint = 1;
+    const CU_GRAPH_NODE_TYPE_MEMSET: c_uint = 2;
+    const CU_GRAPH_NODE_TYPE_HOST: c_uint = 3;
+    const CU_GRAPH_NODE_TYPE_EMPTY: c_uint = 5;
+    const CU_GRAPH_NODE_TYPE_MEM_ALLOC: c_uint = 10;
+    const CU_GRAPH_NODE_TYPE_MEM_FREE: c_uint = 11;
+    const CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH: u64 = 1;
+    const CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY: u64 = 8;
     const CU_EVENT_BLOCKING_SYNC: c_uint = 1;
     const CU_EVENT_DISABLE_TIMING: c_uint = 2;
     const CU_CTX_FLAGS_MASK: c_uint = 0xff;
@@ -67,6 +149,7 @@ c_items! {
     const CU_MEMHOSTREGISTER_READ_ONLY: c_uint = 8;
     const CU_MEMORYTYPE_HOST: c_uint = 1;
     const CU_MEMORYTYPE_DEVICE: c_uint = 2;
+    const CU_MEMORYTYPE_UNIFIED: c_uint = 4;
     const CU_MEM_ALLOCATION_TYPE_PINNED: c_uint = 1;
     const CU_MEM_LOCATION_TYPE_DEVICE: c_uint = 1;
     const CU_MEM_ALLOC_GRANULARITY_RECOMMENDED: c_uint = 1;
