@@ -6,6 +6,8 @@ use anyhow::{Result, bail};
 use infermem::KvCache;
 use infermem::device::Stream;
 use infermem::dtype::DType;
+use infermem::graph::plan::Effort;
+use infermem::graph::{ArenaPlan, Intermediate};
 use infermem::pool::MemoryPool;
 use infermem::pool::chunk::Fetcher;
 
@@ -14,14 +16,16 @@ use crate::batch::{Batch, Sizes};
 use crate::blocks::allocate;
 use crate::config::Config;
 use crate::operators::Operators;
+use crate::report::ActivationBytes;
 use crate::stretch::Variable::{Sequences, TableWidth, Tokens};
-use crate::stretch::{Recording, Stretch};
+use crate::stretch::{Operand, Recording, Stretch};
 use crate::weights::Weights;
 
 #[derive(Debug)]
 pub struct Forward {
     /// One for the whole step or, if weights are streamed, one for each layer.
     stretches: Vec<Stretch>,
+    pub activation_bytes: ActivationBytes,
 }
 
 impl Forward {
@@ -37,43 +41,40 @@ impl Forward {
     ) -> Result<Self> {
         let Config { hidden_size, mlp_size, heads, .. } = *config;
         let Sizes { num_tokens, num_sequences, .. } = batch.capacity;
-        let lens = [
-            num_tokens * hidden_size,
-            num_tokens * hidden_size,
-            num_tokens * heads.qkv_size(),
-            num_tokens * heads.query_size(),
-            num_tokens * 2 * mlp_size,
-            num_tokens * mlp_size,
-            num_sequences * hidden_size,
-        ];
-        let [hidden, normed, qkv, attended, gate_up, gated, last] =
-            &allocate(pool, DType::F32, lens)?;
+        // Each is declared where it is needed. The planner decides which of them share memory.
+        let rows = |count: usize, len: usize| Intermediate::new(count * len * size_of::<f32>());
+        let hidden = &rows(num_tokens, hidden_size);
         let (positions, cu_seqlens) = (&batch.positions.device, &batch.cu_seqlens.device);
         let logits = &batch.logits.device;
 
         let op = Operators::new(config, cache.block_size(), sampling.temperature);
-        let (mut stretches, mut step) = (Vec::new(), Recording::default());
+        let (mut parts, mut step) = (Vec::new(), Recording::default());
         let embedding = &weights.embedding.packed;
         step.launch(&op.embed, &[Tokens], &[&batch.token_ids.device, embedding], &[hidden]);
         for (index, layer) in weights.layers.iter().enumerate() {
             if index > 0 && weights.fetcher.is_some() {
-                stretches.push(mem::take(&mut step).finish(&weights.homes, stream)?);
+                parts.push(mem::take(&mut step));
             }
             let [keys, values] = cache.tensors(0, index) else { bail!("K and V must be apart") };
             let (keys, values) = (keys.buffer(), values.buffer());
             let (slots, tables) = (&batch.slots.device, &batch.block_tables.device);
+            let [normed, qkv, attended] = &[hidden_size, heads.qkv_size(), heads.query_size()]
+                .map(|len| rows(num_tokens, len));
             step.launch(&op.rms_norm, &[Tokens], &[hidden, &layer.attention_norm], &[normed]);
             step.matmul(&op.matmul, Tokens, normed, &layer.qkv, qkv, false);
             step.launch(&op.rope_and_store, &[Tokens], &[positions, slots], &[qkv, keys, values]);
-            let inputs = [qkv, keys, values, tables, cu_seqlens, positions];
+            let inputs: [&dyn Operand; _] = [qkv, keys, values, tables, cu_seqlens, positions];
             step.launch(&op.attention, &[Tokens, Sequences, TableWidth], &inputs, &[attended]);
             step.matmul(&op.matmul, Tokens, attended, &layer.attention_out, hidden, true);
 
+            let [normed, gate_up, gated] =
+                &[hidden_size, 2 * mlp_size, mlp_size].map(|len| rows(num_tokens, len));
             step.launch(&op.rms_norm, &[Tokens], &[hidden, &layer.mlp_norm], &[normed]);
             step.matmul(&op.matmul, Tokens, normed, &layer.gate_up, gate_up, false);
             step.launch(&op.swiglu, &[Tokens], &[gate_up], &[gated]);
             step.matmul(&op.matmul, Tokens, gated, &layer.down, hidden, true);
         }
+        let [last, normed] = &[hidden_size; 2].map(|len| rows(num_sequences, len));
         step.launch(&op.last_rows, &[Sequences], &[hidden, cu_seqlens], &[last]);
         step.launch(&op.rms_norm, &[Sequences], &[last, &weights.norm], &[normed]);
         step.matmul(&op.matmul, Sequences, normed, &weights.head, logits, false);
@@ -83,8 +84,21 @@ impl Forward {
             step.launch(&op.cumulate, &[Sequences], &[], &[logits]);
         }
 
-        stretches.push(step.finish(&weights.homes, stream)?);
-        Ok(Self { stretches })
+        parts.push(step);
+
+        let plan = ArenaPlan::new(parts.iter().flat_map(|part| &part.launches), Effort::Fast)?;
+        let [arena] = allocate(pool, DType::U8, [plan.arena_bytes()])?;
+        let finish = |mut part: Recording| {
+            plan.bind(&mut part.launches, &arena)?;
+            part.finish(&weights.homes, stream)
+        };
+        Ok(Self {
+            stretches: parts.into_iter().map(finish).collect::<Result<_>>()?,
+            activation_bytes: ActivationBytes {
+                planned: plan.arena_bytes(),
+                unplanned: plan.unshared_bytes(),
+            },
+        })
     }
 
     pub fn num_launches(&self) -> usize {
@@ -97,7 +111,7 @@ impl Forward {
         let Some(fetcher) = fetcher else { return self.stretches[0].run(values, Vec::new()) };
         for (layer, stretch) in self.stretches.iter_mut().enumerate() {
             fetcher.fetch(layer)?;
-            stretch.run(values, stretch.moved_weights(fetcher)?)?;
+            stretch.run(values, stretch.fetched_weights(fetcher)?)?;
         }
         Ok(())
     }

@@ -33,7 +33,11 @@ pub fn generate(engine: &mut Engine, tokenizer: &Tokenizer, inputs: Vec<Input>) 
         scope.spawn(|_| served = engine.serve(requests, replies));
         converse(tokenizer, inputs, num_samples, to_core, from_core)
     });
-    Ok(Report { weight_bytes: engine.weights.bytes(), ..served.and(report)? })
+    Ok(Report {
+        weight_bytes: engine.weights.bytes(),
+        activation_bytes: engine.forward.activation_bytes,
+        ..served.and(report)?
+    })
 }
 
 fn converse(

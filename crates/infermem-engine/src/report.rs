@@ -17,6 +17,18 @@ pub struct Report {
     pub elapsed_ms: f64,
     #[serde(flatten)]
     pub weight_bytes: WeightBytes,
+    #[serde(flatten)]
+    pub activation_bytes: ActivationBytes,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct ActivationBytes {
+    /// The arena that they share.
+    #[serde(rename = "activation_bytes")]
+    pub planned: usize,
+    /// What they would take if none shared memory.
+    #[serde(rename = "activation_bytes_unplanned")]
+    pub unplanned: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]

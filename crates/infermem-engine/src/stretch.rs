@@ -1,8 +1,10 @@
 //! Launches that are replayed together, with no fetch of weights between them.
 
 use anyhow::Result;
-use infermem::device::{Buffer, Stream};
-use infermem::graph::{GraphBatchExecutor, HostGraphs, HostKernel, Launch, Update};
+use infermem::device::{Access, Buffer, Stream};
+use infermem::graph::{
+    Arg, GraphBatchExecutor, HostGraphs, HostKernel, Intermediate, Launch, Update,
+};
 use infermem::pool::chunk::{Fetcher, TensorId};
 
 use crate::streaming::Homes;
@@ -32,32 +34,43 @@ impl Stretch {
         self.graphs.launches().len()
     }
 
-    /// The updates for the weights that are not where they were last time.
-    pub fn moved_weights(&self, fetcher: &Fetcher) -> Result<Vec<Update>> {
-        let mut updates = Vec::new();
-        for &(launch, arg, id) in &self.weights {
-            let (now, bound) = (fetcher.tensor(id)?, &self.graphs.launches()[launch].args()[arg]);
-            if bound.as_buffer().is_some_and(|(before, _)| before.address() != now.address()) {
-                updates.push(Update::buffer(launch, arg, &now));
-            }
-        }
-        Ok(updates)
+    /// Binds each weight to where it is now. The executor skips those that have not moved.
+    pub fn fetched_weights(&self, fetcher: &Fetcher) -> Result<Vec<Update>> {
+        let bind = |&(launch, arg, id)| Ok(Update::buffer(launch, arg, &fetcher.tensor(id)?));
+        self.weights.iter().map(bind).collect()
     }
 
-    /// Replays it, updating only `moved` and the variables that differ from the last time.
-    pub fn run(&mut self, values: [usize; 3], moved: Vec<Update>) -> Result<()> {
+    /// Replays it, updating `weights` and the variables that differ from the last time.
+    pub fn run(&mut self, values: [usize; 3], weights: Vec<Update>) -> Result<()> {
         let changed = (0..values.len()).filter(|&i| values[i] != self.values[i]).flat_map(|i| {
             self.uses[i].iter().map(move |&(launch, arg)| Update::scalar(launch, arg, values[i]))
         });
-        self.graphs.execute(changed.chain(moved))?;
+        self.graphs.execute(changed.chain(weights))?;
         self.values = values;
         Ok(())
     }
 }
 
+/// A buffer or an activation.
+pub trait Operand {
+    fn arg(&self, access: Access) -> Arg;
+}
+
+impl Operand for Buffer {
+    fn arg(&self, access: Access) -> Arg {
+        Arg::Buffer(self.clone(), access)
+    }
+}
+
+impl Operand for Intermediate {
+    fn arg(&self, access: Access) -> Arg {
+        Arg::Intermediate(self.clone(), access)
+    }
+}
+
 #[derive(Default)]
 pub struct Recording {
-    launches: Vec<Launch>,
+    pub launches: Vec<Launch>,
     uses: [Vec<(usize, usize)>; 3],
 }
 
@@ -66,24 +79,26 @@ impl Recording {
         &mut self,
         kernel: &HostKernel,
         variables: &[Variable],
-        reads: &[&Buffer],
-        writes: &[&Buffer],
+        reads: &[&dyn Operand],
+        writes: &[&dyn Operand],
     ) {
-        let launch = self.begin(kernel, variables);
-        let launch = reads.iter().copied().fold(launch, Launch::read);
-        self.launches.push(writes.iter().copied().fold(launch, Launch::write));
+        let reads = reads.iter().map(|operand| operand.arg(Access::Read));
+        let args = reads.chain(writes.iter().map(|operand| operand.arg(Access::Write)));
+        let launch = args.fold(self.begin(kernel, variables), Launch::arg);
+        self.launches.push(launch);
     }
 
     pub fn matmul(
         &mut self,
         kernel: &HostKernel,
         rows: Variable,
-        x: &Buffer,
+        x: &Intermediate,
         matrix: &Matrix,
-        out: &Buffer,
+        out: &dyn Operand,
         add: bool,
     ) {
-        let launch = self.begin(kernel, &[rows]).read(x).read(&matrix.packed).write(out);
+        let launch = self.begin(kernel, &[rows]).read_intermediate(x).read(&matrix.packed);
+        let launch = launch.arg(out.arg(Access::Write));
         self.launches.push(launch.scalar(matrix.num_inputs).scalar(matrix.num_outputs).scalar(add));
     }
 
