@@ -107,6 +107,9 @@ pub enum Op<'a> {
     Call(Arc<dyn HostTask>),
     /// Holds up later work until the event completes.
     Wait(RawEvent),
+    /// Launches a kernel or a graph, or begins a capture.
+    #[cfg(feature = "cuda")]
+    Cuda(crate::cuda::Command<'a>),
 }
 
 /// The raw operations of a device.
@@ -131,6 +134,12 @@ pub enum Op<'a> {
 pub unsafe trait Backend: Debug + Send + Sync + 'static {
     /// What kind of hardware this is.
     fn kind(&self) -> DeviceKind;
+
+    /// The CUDA back end that this is, or that it passes its work to.
+    #[cfg(feature = "cuda")]
+    fn as_cuda(&self) -> Option<&crate::cuda::CudaBackend> {
+        None
+    }
 
     /// How much memory there is.
     fn memory_info(&self) -> Result<MemoryInfo>;

@@ -148,6 +148,13 @@ impl Device {
         Ok(buffer)
     }
 
+    pub(crate) fn check_buffer(&self, buffer: &Buffer) -> Result<()> {
+        if buffer.device() != self {
+            return Err(Error::ForeignBuffer { label: buffer.allocation().label.clone() });
+        }
+        Ok(())
+    }
+
     #[inline]
     pub(crate) fn backend(&self) -> &dyn Backend {
         &*self.0.backend

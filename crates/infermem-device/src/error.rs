@@ -163,6 +163,61 @@ pub enum Error {
     /// An event belongs to another device than the stream.
     #[error("the event belongs to another device")]
     ForeignEvent,
+    /// A kernel belongs to another device than the stream or the graph.
+    #[error("kernel `{kernel}` belongs to another device")]
+    ForeignKernel {
+        /// The kernel's name.
+        kernel: Arc<str>,
+    },
+    /// A graph belongs to another device than the stream.
+    #[error("the graph belongs to another device")]
+    ForeignGraph,
+    /// A kernel was given too few or too many arguments.
+    #[error("kernel `{kernel}` takes {num_params} arguments, and was given {num_args}")]
+    ArgCount {
+        /// The kernel's name.
+        kernel: Arc<str>,
+        /// How many it takes.
+        num_params: usize,
+        /// How many it was given.
+        num_args: usize,
+    },
+    /// An argument of a kernel is not the size of its parameter.
+    #[error("argument {index} of kernel `{kernel}` has {arg_bytes} bytes, and needs {param_bytes}")]
+    ArgSize {
+        /// The kernel's name.
+        kernel: Arc<str>,
+        /// The argument's place.
+        index: usize,
+        /// The size of the parameter.
+        param_bytes: usize,
+        /// The size of the argument.
+        arg_bytes: usize,
+    },
+    /// A dimension of a launch is zero, or is more than any GPU takes.
+    #[error("kernel `{kernel}` cannot be launched as {grid:?} blocks of {block:?} threads")]
+    BadDims {
+        /// The kernel's name.
+        kernel: Arc<str>,
+        /// The blocks asked for.
+        grid: [u32; 3],
+        /// The threads asked for in each.
+        block: [u32; 3],
+    },
+    /// A graph has no node of this number. Those of a captured graph have none.
+    #[error("there is no node {index} in a graph of {num_nodes}")]
+    NoSuchNode {
+        /// The node asked for.
+        index: usize,
+        /// How many there are.
+        num_nodes: usize,
+    },
+    /// This cannot be part of a graph, or would break a capture. The capture goes on.
+    #[error("{operation} is not possible while a graph is being captured")]
+    Capturing {
+        /// What was asked.
+        operation: &'static str,
+    },
     /// A host function or view asked to wait for something that it may itself be holding up.
     #[error("a host function cannot wait for its own stream, nor a view for a stream or a buffer")]
     WouldDeadlock,

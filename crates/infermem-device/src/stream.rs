@@ -102,6 +102,16 @@ impl Stream {
         self.0.mode
     }
 
+    /// Whether work put on it by this thread is now recorded as a graph, and not run. Only a GPU's
+    /// stream can be, through `begin_capture`. This calls no driver.
+    #[inline]
+    pub fn is_capturing(&self) -> bool {
+        #[cfg(feature = "cuda")]
+        return self.is_captured_by_cuda();
+        #[cfg(not(feature = "cuda"))]
+        false
+    }
+
     /// Copies `src` to the start of `dst`, which may be longer. `src` can be reused at once.
     pub fn upload<T: Element>(&self, src: &[T], dst: &Buffer) -> Result<()> {
         let src = bytemuck::cast_slice(src);
@@ -198,13 +208,10 @@ impl Stream {
 
     /// Fails unless `buffer` belongs to this stream's device.
     pub fn check_buffer(&self, buffer: &Buffer) -> Result<()> {
-        if buffer.device() != self.device() {
-            return Err(Error::ForeignBuffer { label: buffer.allocation().label.clone() });
-        }
-        Ok(())
+        self.device().check_buffer(buffer)
     }
 
-    fn submit(&self, op: Op<'_>) -> Result<()> {
+    pub(crate) fn submit(&self, op: Op<'_>) -> Result<()> {
         // SAFETY: the stream is live and is this back end's. Every caller has checked the device
         // and the bounds of what `op` names, and borrows it for the call.
         unsafe { self.device().backend().submit(self.0.raw, op) }

@@ -2,13 +2,11 @@
 
 use std::ops::Range;
 
-use super::driver::{self, CopyAttributes, Driver, Handle, call, code_of};
+use super::driver::{self, CopyAttributes, Driver, Handle, LEGACY_STREAMS, call, code_of};
 use crate::Result;
 use crate::backend::MergedRanges;
 
 const SOURCE_IN_STREAM_ORDER: u32 = 1;
-/// The null stream and `CU_STREAM_LEGACY`, which the batch call refuses.
-const LEGACY_STREAMS: [Handle; 2] = [0, 1];
 /// The driver states no limit, but has been reported to crash on tens of thousands.
 const MAX_COPIES: usize = 4096;
 
@@ -24,6 +22,11 @@ pub(super) struct Batch {
 }
 
 impl Batch {
+    /// One that makes a call for each copy, as a capture needs.
+    pub(super) fn one_by_one() -> Self {
+        Self { is_refused: true, ..Self::default() }
+    }
+
     /// # Safety
     ///
     /// The context is current, and the ranges stay valid at these addresses until they are copied.

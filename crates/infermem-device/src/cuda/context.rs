@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use super::capture::Captures;
 use super::deferred::{self, is_in_host_function};
 use super::driver::{Driver, Handle, call};
 use crate::{Error, Result, lock};
@@ -91,6 +92,7 @@ pub(super) fn insist(mut work: impl FnMut() -> Result<()>) {
 
 pub(super) struct Context {
     pub(super) api: Api,
+    pub(super) captures: Captures,
     keeper: Option<Keeper>,
     spare_events: Mutex<Vec<Handle>>,
 }
@@ -100,6 +102,7 @@ impl Context {
         let api = Api { driver, handle };
         Arc::new(Self {
             api,
+            captures: Captures::default(),
             keeper: Some(keeper),
             spare_events: Mutex::new(Vec::with_capacity(MAX_SPARE_EVENTS)),
         })

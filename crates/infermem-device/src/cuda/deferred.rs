@@ -1,5 +1,5 @@
 //! Releases that must wait. A host function may not call the driver, and freeing memory waits for
-//! the whole device, which would never end while a stream is held.
+//! the whole device, which would never end while a stream is held, and would break a capture.
 
 use std::cell::Cell;
 use std::collections::VecDeque;

@@ -6,11 +6,18 @@ use std::{fmt, mem, ptr};
 
 use libloading::Library;
 
+use super::abi::{AllocParams, CopyParams, KernelParams, MemsetParams};
 use crate::{Error, Result};
 
-/// A context, stream or event of the driver.
+/// A context, stream, event or other object of the driver.
 pub(super) type Handle = usize;
 
+/// The null stream and `CU_STREAM_LEGACY`.
+pub(super) const LEGACY_STREAMS: [Handle; 2] = [0, 1];
+/// `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
+pub(super) const PER_THREAD: Handle = 2;
+
+pub(super) const INVALID_VALUE: u32 = 1;
 pub(super) const OUT_OF_MEMORY: u32 = 2;
 pub(super) const NEEDS_NEWER_DRIVER: u32 = 36;
 const NO_DEVICE: u32 = 100;
@@ -141,11 +148,58 @@ functions! {
             *mut u64, *mut u64, *mut usize, usize,
             *mut CopyAttributes, *mut usize, usize, Handle
         ) since 13_000;
+        cuModuleLoadData(*mut Handle, *const c_void) since 11_040;
+        cuModuleGetFunction(*mut Handle, Handle, *const c_char) since 11_040;
+        cuModuleUnload(Handle) since 11_040;
+        cuFuncGetParamInfo(Handle, usize, *mut usize, *mut usize) since 12_040;
+        cuLaunchKernel(
+            Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *const *const u8, usize
+        ) since 11_040;
+        cuStreamBeginCapture_v2(Handle, u32) since 11_040;
+        cuStreamEndCapture(Handle, *mut Handle) since 11_040;
+        cuStreamIsCapturing(Handle, *mut u32) since 11_040;
+        cuGraphCreate(*mut Handle, u32) since 11_040;
+        cuGraphDestroy(Handle) since 11_040;
+        cuGraphAddEmptyNode(*mut Handle, Handle, *const Handle, usize) since 11_040;
+        cuGraphAddKernelNode(
+            *mut Handle, Handle, *const Handle, usize, *const KernelParams
+        ) since 11_040;
+        cuGraphAddKernelNode_v2(
+            *mut Handle, Handle, *const Handle, usize, *const KernelParams
+        ) since 12_000;
+        cuGraphAddMemcpyNode(
+            *mut Handle, Handle, *const Handle, usize, *const CopyParams, Handle
+        ) since 11_040;
+        cuGraphAddMemsetNode(
+            *mut Handle, Handle, *const Handle, usize, *const MemsetParams, Handle
+        ) since 11_040;
+        cuGraphGetNodes(Handle, *mut Handle, *mut usize) since 11_040;
+        cuGraphNodeGetType(Handle, *mut u32) since 11_040;
+        cuGraphMemAllocNodeGetParams(Handle, *mut AllocParams) since 11_040;
+        cuGraphMemFreeNodeGetParams(Handle, *mut u64) since 11_040;
+        cuGraphInstantiateWithFlags(*mut Handle, Handle, u64) since 11_040;
+        cuGraphExecDestroy(Handle) since 11_040;
+        cuGraphExecKernelNodeSetParams(Handle, Handle, *const KernelParams) since 11_040;
+        cuGraphExecKernelNodeSetParams_v2(Handle, Handle, *const KernelParams) since 12_000;
+        cuGraphExecMemcpyNodeSetParams(Handle, Handle, *const CopyParams, Handle) since 11_040;
+        cuGraphExecMemsetNodeSetParams(Handle, Handle, *const MemsetParams, Handle) since 11_040;
+        cuGraphLaunch(Handle, Handle) since 11_040;
+        cuDeviceGetGraphMemAttribute(i32, u32, *mut u64) since 11_040;
+        cuDeviceGraphMemTrim(i32) since 11_040;
     }
 }
 
 /// Calls a function of the driver, and names it in the error. Use it in an `unsafe` block.
+/// A `?` follows the name of an optional one.
 macro_rules! call {
+    ($driver:expr, $name:ident?($($arg:expr),*)) => {
+        match $driver.$name {
+            Some(function) => $driver.check(stringify!($name), function($($arg),*)),
+            None => Err($crate::Error::Unsupported {
+                operation: concat!("with this driver, ", stringify!($name)),
+            }),
+        }
+    };
     ($driver:expr, $name:ident($($arg:expr),*)) => {
         $driver.check(stringify!($name), ($driver.$name)($($arg),*))
     };

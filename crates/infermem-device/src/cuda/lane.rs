@@ -11,15 +11,13 @@ use std::thread::{self, ThreadId};
 use super::batch::Batch;
 use super::context::{Context, DriverEvent, insist};
 use super::deferred;
-use super::driver::{Driver, Handle, call};
+use super::driver::{Driver, Handle, PER_THREAD, call};
 use super::functions::Functions;
+use super::held::Held;
 use super::progress::{Past, Point, Progress};
 use super::staging::Staging;
 use crate::claim::is_inside_claim;
-use crate::{Buffer, Result, StreamMode, lock};
-
-/// `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
-const PER_THREAD: Handle = 2;
+use crate::{Result, StreamMode, lock};
 
 /// At most this many operations go by without a mark.
 const OPS_PER_MARK: u64 = 32;
@@ -58,7 +56,7 @@ pub(super) struct Lane {
     pub(super) order: Mutex<Order>,
     marks: Mutex<Marks>,
     /// Each with the number of the operation that uses it.
-    pub(super) held: Mutex<VecDeque<(u64, Buffer)>>,
+    pub(super) held: Mutex<VecDeque<(u64, Held)>>,
     /// Held while buffers are dropped, so that nobody reports their work done before they are.
     retiring: Mutex<()>,
     /// Present if the stream is an engine's.
@@ -84,6 +82,10 @@ impl Lane {
             retiring: Mutex::default(),
             owner,
         })
+    }
+
+    pub(super) fn is_adopted(&self) -> bool {
+        self.owner.is_some()
     }
 
     pub(super) fn point(&self, number: u64) -> Point {
@@ -118,6 +120,7 @@ impl Lane {
     /// Makes sure that a mark covers every operation so far.
     pub(super) fn mark(&self, order: &mut Order) -> Result<()> {
         if order.marked < order.last && !self.progress.has_done(order.last) {
+            self.refuse_capture("waiting for the stream's work")?;
             let event = self.context.api.enter(|driver| {
                 self.follow(driver, order)?;
                 self.context.record(self.handle)

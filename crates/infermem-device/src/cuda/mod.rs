@@ -19,18 +19,29 @@
 //! A view of pinned memory waits for the queued copies that conflict with it. A host function on a
 //! queued stream runs on the driver's thread: it may view pinned memory and drop any handle, but
 //! whatever needs the driver is an error there.
+//!
+//! A [`Kernel`] is launched by itself or in a [`Graph`], which is built from nodes or by a [`Capture`].
 
 #![allow(unsafe_code)]
 
+mod abi;
 mod batch;
+mod capture;
 mod closing;
+mod command;
 mod context;
 mod deferred;
 mod driver;
 mod functions;
+mod graph;
+mod graph_memory;
+mod held;
 mod interop;
+mod kernel;
 mod lane;
 mod memory;
+mod module;
+mod node;
 mod progress;
 mod staging;
 mod submit;
@@ -41,13 +52,20 @@ use std::{fmt, ptr};
 
 pub use cudarc;
 
+pub use self::capture::Capture;
 pub use self::closing::wait_for_dropped_streams;
+pub use self::command::Command;
 use self::context::{Context, Keeper, refuse_host_function};
 pub(crate) use self::deferred::{Pause, is_in_host_function, release};
 use self::driver::{Driver, Handle, call};
 pub use self::driver::{DriverError, SYMBOLS};
+pub use self::graph::{Graph, GraphBuilder};
+pub use self::graph_memory::GraphMemory;
+pub use self::kernel::{INLINE_ARGS, Kernel, KernelArg, KernelCall};
 use self::lane::Lane;
 use self::memory::Memory;
+pub use self::module::Module;
+pub use self::node::Node;
 pub(crate) use self::progress::Transfers;
 use self::submit::Signal;
 #[cfg(doc)]
@@ -123,9 +141,12 @@ impl CudaBackend {
     /// Frees the buffers that only finished work still holds.
     fn reclaim(&self) {
         if !is_in_host_function() {
-            let lanes = Vec::from_iter(lock(&self.lanes).iter().filter_map(Weak::upgrade));
-            lanes.iter().for_each(|lane| lane.reclaim());
+            self.live_lanes().iter().for_each(|lane| lane.reclaim());
         }
+    }
+
+    fn live_lanes(&self) -> Vec<Arc<Lane>> {
+        lock(&self.lanes).iter().filter_map(Weak::upgrade).collect()
     }
 }
 
@@ -149,6 +170,10 @@ unsafe fn borrow<'a, T>(handle: usize) -> &'a T {
 unsafe impl Backend for CudaBackend {
     fn kind(&self) -> DeviceKind {
         DeviceKind::Cuda
+    }
+
+    fn as_cuda(&self) -> Option<&CudaBackend> {
+        Some(self)
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {
@@ -227,6 +252,7 @@ unsafe impl Backend for CudaBackend {
             Op::Copy { src, dst, ranges } => lane.copy(src, dst, ranges),
             Op::Memset { dst, value } => lane.memset(dst, value),
             Op::Call(task) => lane.call(task),
+            Op::Cuda(command) => (command.0)(lane),
             // SAFETY: the caller passes a live event.
             Op::Wait(event) => lane.wait(unsafe { borrow(event.0) }),
         }

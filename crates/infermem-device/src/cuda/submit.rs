@@ -2,15 +2,18 @@
 
 use std::sync::{Arc, MutexGuard};
 
+use super::batch::Batch;
 use super::context::{DriverEvent, insist};
 use super::deferred::{is_in_host_function, may_block};
 use super::driver::{Driver, call};
 use super::functions::{Function, Outcome};
+use super::held::Held;
+use super::kernel::Kernel;
 use super::lane::{Lane, Order};
 use super::progress::{Past, Transfer};
 use super::staging::num_pieces;
 use crate::backend::MergedRanges;
-use crate::claim::{is_inside_claim, start_transfer};
+use crate::claim::{Users, is_inside_claim, start_transfer};
 use crate::host::work;
 use crate::{Buffer, Error, HostTask, Result, StreamMode, lock};
 
@@ -39,23 +42,24 @@ impl Signal {
 }
 
 /// The buffers of an operation, each with whether it is written.
-type Touched<'a> = [(&'a Buffer, bool)];
+pub(super) type Touched<'a> = [(&'a Buffer, bool)];
 
 // Every buffer here belongs to this device and is long enough, as `Backend::submit` requires.
 impl Lane {
     pub(super) fn upload(&self, src: &[u8], dst: &Buffer) -> Result<()> {
+        self.refuse_capture("uploading from a slice")?;
         if src.is_empty() {
             return Ok(());
         }
         if self.mode == StreamMode::Inline {
             // SAFETY: `run` holds `dst`, and on an inline stream waits while `src` is borrowed.
-            return self.run(&[(dst, true)], 1, true, |driver, _| unsafe {
+            return self.run(&[(dst, true)], None, 1, true, |driver, _| unsafe {
                 let from = src.as_ptr().expose_provenance() as u64;
                 call!(driver, cuMemcpyAsync(dst.address() as u64, from, src.len(), self.handle))
             });
         }
         // SAFETY: `run` holds `dst` until the last piece is done.
-        self.run(&[(dst, true)], num_pieces(src.len()), false, |driver, order| unsafe {
+        self.run(&[(dst, true)], None, num_pieces(src.len()), false, |driver, order| unsafe {
             self.upload_staged(driver, order, src, dst.address())
         })
     }
@@ -69,16 +73,18 @@ impl Lane {
             return work::download(src, dst);
         }
         // SAFETY: `run` holds `src`, and waits while `dst` is borrowed.
-        self.run(&[(src, false)], 1, true, |driver, _| unsafe {
+        self.run(&[(src, false)], None, 1, true, |driver, _| unsafe {
             let to = dst.as_mut_ptr().expose_provenance() as u64;
             call!(driver, cuMemcpyAsync(to, src.address() as u64, dst.len(), self.handle))
         })
     }
 
     pub(super) fn copy(&self, src: &Buffer, dst: &Buffer, ranges: MergedRanges<'_>) -> Result<()> {
-        // SAFETY: `run` holds both buffers.
-        self.run(&[(src, false), (dst, true)], 1, false, |driver, order| unsafe {
-            order.batch.copy(driver, self.handle, (src.address(), dst.address()), ranges)
+        self.run_or_capture(&[(src, false), (dst, true)], None, |driver, order| {
+            let mut captured = Batch::one_by_one();
+            let batch = order.map_or(&mut captured, |order| &mut order.batch);
+            // SAFETY: the stream or the graph holds both buffers.
+            unsafe { batch.copy(driver, self.handle, (src.address(), dst.address()), ranges) }
         })
     }
 
@@ -86,8 +92,8 @@ impl Lane {
         if dst.len_bytes() == 0 {
             return Ok(());
         }
-        // SAFETY: `run` holds `dst`.
-        self.run(&[(dst, true)], 1, false, |driver, _| unsafe {
+        // SAFETY: the stream or the graph holds `dst`.
+        self.run_or_capture(&[(dst, true)], None, |driver, _| unsafe {
             call!(
                 driver,
                 cuMemsetD8Async(dst.address() as u64, value, dst.len_bytes(), self.handle)
@@ -96,6 +102,7 @@ impl Lane {
     }
 
     pub(super) fn call(&self, task: Arc<dyn HostTask>) -> Result<()> {
+        self.refuse_capture("queueing a host function")?;
         match self.mode {
             // An engine's kernels may be on the stream.
             StreamMode::Inline => self.synchronize().and_then(|()| work::call(task)),
@@ -107,7 +114,7 @@ impl Lane {
         self.retire(false);
         // Both are dropped out here, where no lock is held.
         let (mut function, mut refused) = (Some(function), None);
-        self.run(&[], 1, false, |driver, order| {
+        self.run(&[], None, 1, false, |driver, order| {
             self.prime_staging(driver, order)?;
             let Some(function) = function.take() else { return Ok(()) };
             let work = (function, self.point(order.last + 1), order.past.clone());
@@ -117,10 +124,11 @@ impl Lane {
     }
 
     pub(super) fn wait(&self, signal: &Signal) -> Result<()> {
+        self.refuse_capture("waiting for an event")?;
         if self.mode == StreamMode::Inline {
             return signal.poll(true).map(drop);
         }
-        self.run(&[], 1, false, |driver, order| {
+        self.run(&[], None, 1, false, |driver, order| {
             // SAFETY: both are live.
             unsafe { call!(driver, cuStreamWaitEvent(self.handle, signal.event.handle, 0)) }?;
             signal.past.points().iter().for_each(|point| order.past.add(point));
@@ -135,6 +143,7 @@ impl Lane {
     pub(super) fn record(&self) -> Result<Signal> {
         let signal = self.context.api.enter(|driver| {
             let order = lock(&self.order);
+            self.refuse_capture("recording an event")?;
             self.follow(driver, &order)?;
             let (event, mut past) = (self.context.record(self.handle)?, order.past.clone());
             past.add(&self.point(order.last));
@@ -152,6 +161,7 @@ impl Lane {
         }
         let past = self.context.api.enter(|driver| {
             let order = lock(&self.order);
+            self.refuse_capture("waiting for the stream")?;
             self.follow(driver, &order)?;
             let (last, past) = (order.last, order.past.clone());
             drop(order);
@@ -164,23 +174,43 @@ impl Lane {
 
     /// Runs `queue`, which puts `count` operations on the stream. The buffers are held first, so
     /// that they outlive whatever it has queued even if it fails midway.
-    fn run(
+    pub(super) fn run(
         &self,
         touched: &Touched<'_>,
+        kernel: Option<&Kernel>,
+        count: u64,
+        waits: bool,
+        queue: impl FnOnce(&Driver, &mut Order) -> Result<()>,
+    ) -> Result<()> {
+        let held = touched.iter().map(|(buffer, _)| Held::from((*buffer).clone()));
+        let held = held.chain(kernel.map(Kernel::held));
+        let outcome = self.run_using(viewable(touched), held, count, waits, queue);
+        // Freeing waits for a host function just queued, which may itself wait for the caller.
+        if !touched.is_empty() || kernel.is_some() {
+            self.retire(waits || self.mode == StreamMode::Inline);
+        }
+        outcome
+    }
+
+    /// As `run`, given the distinct allocations that the host can view. It retires nothing.
+    pub(super) fn run_using<'a>(
+        &self,
+        viewable: impl Iterator<Item = (&'a Users, bool)> + Clone,
+        held: impl Iterator<Item = Held>,
         count: u64,
         waits: bool,
         queue: impl FnOnce(&Driver, &mut Order) -> Result<()>,
     ) -> Result<()> {
         let (waits, mut marked) = (waits || self.mode == StreamMode::Inline, None);
         let outcome = self.context.api.enter(|driver| {
-            let mut order = self.begin(touched, count)?;
+            let mut order = self.begin(viewable.clone(), held, count)?;
             let last = order.last + count;
             // Numbers must end in order, even those under which nothing is queued.
             let follow = || self.follow(driver, &order);
             let followed = follow().inspect_err(|_| insist(follow));
             let queued = followed.and_then(|()| queue(driver, &mut order));
             order.last = last;
-            let is_viewable = touched.iter().any(|(buffer, _)| buffer.is_mappable());
+            let is_viewable = viewable.clone().next().is_some();
             marked = self.finish(driver, &mut order, is_viewable).then_some(last);
             drop(order);
             if waits { queued.and(self.drain(driver, last)) } else { queued }
@@ -192,22 +222,16 @@ impl Lane {
                 _ = self.wait_for_mark(last.saturating_sub(MAX_OPS_IN_FLIGHT));
             }
         }
-        // Freeing waits for a host function just queued, which may itself wait for the caller.
-        if !touched.is_empty() {
-            self.retire(waits);
-        }
         outcome
     }
 
     /// Locks the order, holds the buffers, and keeps views off those that the host can reach.
-    fn begin(&self, touched: &Touched<'_>, count: u64) -> Result<MutexGuard<'_, Order>> {
-        // A copy within one allocation claims it once, as its writer.
-        let distinct = match touched {
-            [(src, _), (dst, _)] if std::ptr::eq(src.users(), dst.users()) => &touched[1..],
-            _ => touched,
-        };
-        let viewable = distinct.iter().filter(|(buffer, _)| buffer.is_mappable());
-        let viewable = viewable.map(|(buffer, writes)| (buffer.users(), *writes));
+    fn begin<'a>(
+        &self,
+        viewable: impl Iterator<Item = (&'a Users, bool)> + Clone,
+        held: impl Iterator<Item = Held>,
+        count: u64,
+    ) -> Result<MutexGuard<'_, Order>> {
         let note = |order: &MutexGuard<'_, Order>| {
             for (users, writes) in viewable.clone() {
                 let (at, after) = (self.point(order.last + count), order.past.clone());
@@ -215,12 +239,22 @@ impl Lane {
             }
         };
         loop {
-            if let Some(order) = start_transfer(viewable.clone(), lock(&self.order), note)? {
-                let held =
-                    touched.iter().map(|(buffer, _)| (order.last + count, (*buffer).clone()));
-                lock(&self.held).extend(held);
+            let order = lock(&self.order);
+            self.refuse_capture("work on this stream")?;
+            if let Some(order) = start_transfer(viewable.clone(), order, note)? {
+                lock(&self.held).extend(held.map(|held| (order.last + count, held)));
                 return Ok(order);
             }
         }
     }
+}
+
+/// The allocations that the host can view, once each: as written, if any of their buffers is.
+fn viewable<'a>(touched: &'a Touched<'a>) -> impl Iterator<Item = (&'a Users, bool)> + Clone {
+    let mappable = touched.iter().enumerate().filter(|(_, (buffer, _))| buffer.is_mappable());
+    mappable.filter_map(|(index, (buffer, _))| {
+        let is_same = |(other, _): &&(&Buffer, bool)| std::ptr::eq(other.users(), buffer.users());
+        let writes = touched.iter().filter(is_same).any(|(_, writes)| *writes);
+        touched[..index].iter().find(is_same).is_none().then_some((buffer.users(), writes))
+    })
 }

@@ -158,6 +158,8 @@ unsafe impl Backend for HostBackend {
                 (None, Some(signal)) => signal.wait(),
                 (Some(queue), Some(signal)) => push(queue, Job::Wait(signal)),
             },
+            #[cfg(feature = "cuda")]
+            (_, Op::Cuda(_)) => Err(Error::Unsupported { operation: "CUDA on this device" }),
             (None, Op::Upload { src, dst }) => work::upload(src, dst),
             (None, Op::Copy { src, dst, ranges }) => work::copy(src, dst, ranges),
             (None, Op::Memset { dst, value }) => work::memset(dst, value),

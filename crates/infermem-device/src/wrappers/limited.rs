@@ -43,7 +43,7 @@ impl Limited {
 unsafe impl Backend for Limited {
     forward!(kind, is_mappable, create_stream, destroy_stream, submit, synchronize);
     forward!(record_event, poll_event, destroy_event);
-    forward!(page_bytes, reserve, unreserve, native_handle, adopt_stream);
+    forward!(page_bytes, reserve, unreserve, native_handle, adopt_stream, as_cuda);
 
     fn memory_info(&self) -> Result<MemoryInfo> {
         let inner = match self.inner.memory_info() {

@@ -6,6 +6,10 @@
 macro_rules! forward {
     ($($method:ident),*) => { $(forward!(@one $method);)* };
     (@one kind) => { forward!(@safe kind() -> crate::DeviceKind); };
+    (@one as_cuda) => {
+        #[cfg(feature = "cuda")]
+        forward!(@safe as_cuda() -> Option<&crate::cuda::CudaBackend>);
+    };
     (@one memory_info) => { forward!(@safe memory_info() -> crate::Result<crate::MemoryInfo>); };
     (@one is_mappable) => { forward!(@safe is_mappable(memory_type: crate::MemoryType) -> bool); };
     (@one free) => { forward!(@raw free(allocation: &crate::Allocation) -> ()); };

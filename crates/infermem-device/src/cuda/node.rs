@@ -1,0 +1,190 @@
+//! One node of a graph: checking it, adding it and updating it.
+
+use smallvec::SmallVec;
+
+use super::abi::{CopyParams, MemsetParams};
+use super::context::Api;
+use super::driver::{Handle, call};
+use super::held::{Held, Viewable};
+use super::kernel::{Kernel, KernelCall};
+use super::progress::Point;
+use crate::backend::MergedRanges;
+use crate::{Buffer, CopyRange, Device, Result};
+
+/// The work of one node of a [`Graph`](super::Graph).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Node<'a> {
+    /// Launches a kernel.
+    Kernel(KernelCall<'a>),
+    /// Copies `src` to the start of `dst`, which may be longer. The bytes must not overlap.
+    Copy {
+        /// What is read.
+        src: &'a Buffer,
+        /// What is written.
+        dst: &'a Buffer,
+    },
+    /// Sets every byte of `dst`.
+    Memset {
+        /// What is written.
+        dst: &'a Buffer,
+        /// The byte.
+        value: u8,
+    },
+}
+
+/// The driver's type of node. It has no copy or memset of zero bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Empty,
+    Kernel,
+    Copy,
+    Memset,
+}
+
+impl<'a> Node<'a> {
+    /// Fails if a stream of `device` would refuse the same work. This calls no driver.
+    pub fn check(&self, device: &Device) -> Result<()> {
+        match *self {
+            Self::Kernel(call) => call.check(device),
+            Self::Copy { src, dst } => {
+                device.check_buffer(src)?;
+                device.check_buffer(dst)?;
+                MergedRanges::checked(src, dst, &[CopyRange::new(0, 0, src.len_bytes())]).map(drop)
+            }
+            Self::Memset { dst, .. } => device.check_buffer(dst),
+        }
+    }
+
+    pub(super) fn kind(&self) -> Kind {
+        match self {
+            Self::Kernel(_) => Kind::Kernel,
+            Self::Copy { src, .. } if src.len_bytes() > 0 => Kind::Copy,
+            Self::Memset { dst, .. } if dst.len_bytes() > 0 => Kind::Memset,
+            _ => Kind::Empty,
+        }
+    }
+
+    fn buffers(&self) -> impl Iterator<Item = (&'a Buffer, bool)> {
+        let (call, others) = match *self {
+            Self::Kernel(call) => (Some(call), [None, None]),
+            Self::Copy { src, dst } => (None, [Some((src, false)), Some((dst, true))]),
+            Self::Memset { dst, .. } => (None, [None, Some((dst, true))]),
+        };
+        call.into_iter().flat_map(|call| call.buffers()).chain(others.into_iter().flatten())
+    }
+
+    /// # Safety
+    ///
+    /// The node has been checked, `graph` is live, and `before` are distinct nodes of it.
+    pub(super) unsafe fn add(&self, api: &Api, graph: Handle, before: &[Handle]) -> Result<Handle> {
+        let (mut handle, count, context) = (0, before.len(), api.handle);
+        let (node, before) =
+            (&mut handle, if count == 0 { std::ptr::null() } else { before.as_ptr() });
+        // SAFETY: as the caller promises. The driver copies the parameters.
+        api.enter(|driver| unsafe {
+            match *self {
+                _ if self.kind() == Kind::Empty => {
+                    call!(driver, cuGraphAddEmptyNode?(node, graph, before, count))
+                }
+                Self::Kernel(call) => call.with_params(|params| {
+                    if driver.cuGraphAddKernelNode_v2.is_some() {
+                        call!(driver, cuGraphAddKernelNode_v2?(node, graph, before, count, params))
+                    } else {
+                        call!(driver, cuGraphAddKernelNode?(node, graph, before, count, params))
+                    }
+                }),
+                Self::Copy { src, dst } => {
+                    let copy = &CopyParams::new(src, dst);
+                    call!(driver, cuGraphAddMemcpyNode?(node, graph, before, count, copy, context))
+                }
+                Self::Memset { dst, value } => {
+                    let set = &MemsetParams::new(dst, value);
+                    call!(driver, cuGraphAddMemsetNode?(node, graph, before, count, set, context))
+                }
+            }
+        })?;
+        Ok(handle)
+    }
+
+    /// # Safety
+    ///
+    /// The node has been checked, and `node` is one of its kind in the graph that `exec` came from.
+    pub(super) unsafe fn set(&self, api: &Api, exec: Handle, node: Handle) -> Result<()> {
+        // SAFETY: as the caller promises. The driver copies the parameters.
+        api.enter(|driver| unsafe {
+            match *self {
+                _ if self.kind() == Kind::Empty => Ok(()),
+                Self::Kernel(call) => call.with_params(|params| {
+                    if driver.cuGraphExecKernelNodeSetParams_v2.is_some() {
+                        call!(driver, cuGraphExecKernelNodeSetParams_v2?(exec, node, params))
+                    } else {
+                        call!(driver, cuGraphExecKernelNodeSetParams?(exec, node, params))
+                    }
+                }),
+                Self::Copy { src, dst } => {
+                    let copy = &CopyParams::new(src, dst);
+                    call!(driver, cuGraphExecMemcpyNodeSetParams?(exec, node, copy, api.handle))
+                }
+                Self::Memset { dst, value } => {
+                    let set = &MemsetParams::new(dst, value);
+                    call!(driver, cuGraphExecMemsetNodeSetParams?(exec, node, set, api.handle))
+                }
+            }
+        })
+    }
+}
+
+/// A node of the driver, and what it uses now.
+pub(super) struct Bound {
+    pub(super) handle: Handle,
+    pub(super) kind: Kind,
+    kernel: Option<Kernel>,
+    /// The kernel of the source graph's node, which updates leave as it is.
+    _first_kernel: Option<Kernel>,
+    buffers: SmallVec<[(Buffer, bool); 2]>,
+}
+
+impl Bound {
+    pub(super) fn new(handle: Handle, node: &Node<'_>, viewable: &mut Viewable) -> Self {
+        let kernel = if let Node::Kernel(call) = node { Some(call.kernel.clone()) } else { None };
+        let (kind, _first_kernel, buffers) = (node.kind(), kernel.clone(), SmallVec::new());
+        let mut bound = Self { handle, kind, kernel, _first_kernel, buffers };
+        bound.rebind(node, viewable, None);
+        bound
+    }
+
+    /// Holds what `node` uses. What that replaces lives until the launch `last` is done.
+    pub(super) fn rebind(
+        &mut self,
+        node: &Node<'_>,
+        viewable: &mut Viewable,
+        last: Option<&Point>,
+    ) {
+        if let (Node::Kernel(call), Some(kernel)) = (node, &mut self.kernel)
+            && kernel != call.kernel
+        {
+            std::mem::replace(kernel, call.kernel.clone()).held().drop_after(last);
+        }
+        let let_go = |(buffer, writes): (Buffer, bool), viewable: &mut Viewable| {
+            viewable.remove(&buffer, writes);
+            Held::from(buffer).drop_after(last);
+        };
+        let mut count = 0;
+        for (buffer, writes) in node.buffers() {
+            match self.buffers.get_mut(count) {
+                Some(old) if old.0.keeps_alive(buffer) && old.1 == writes => {}
+                Some(old) => {
+                    viewable.add(buffer, writes);
+                    let_go(std::mem::replace(old, (buffer.clone(), writes)), viewable);
+                }
+                None => {
+                    viewable.add(buffer, writes);
+                    self.buffers.push((buffer.clone(), writes));
+                }
+            }
+            count += 1;
+        }
+        self.buffers.drain(count..).for_each(|old| let_go(old, viewable));
+    }
+}
