@@ -53,6 +53,12 @@ pub fn read_all(path: &Path) -> Result<Vec<u8>> {
         .and_then(|reader| reader.take(MAX_FILE_BYTES + 1).read_to_end(&mut text))
         .with_context(|| format!("cannot read {name}"))?;
     ensure!(len as u64 <= MAX_FILE_BYTES, "{name} is longer than {} MiB", MAX_FILE_BYTES >> 20);
+    let mut lines = text.split(|byte| matches!(byte, b'\r' | b'\n'));
+    ensure!(
+        lines.all(|line| line.len() as u64 <= MAX_LINE_BYTES),
+        "{name} has a line longer than {} MiB",
+        MAX_LINE_BYTES >> 20
+    );
     Ok(text)
 }
 

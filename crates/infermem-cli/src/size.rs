@@ -24,6 +24,9 @@ pub fn parse_count<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
 fn parse(text: &str, expected: &str) -> Result<u64, String> {
     let plain = text.replace('_', "").to_ascii_lowercase();
     let (number, unit) = split_unit(&plain);
+    if is_grouped(number) {
+        return Err("write it with no separators between the digits".to_owned());
+    }
     let (decimal, exponent) = number.split_once('e').unwrap_or((number, "0"));
     let exponent: i16 = exponent.parse().map_err(|_| expected)?;
     let (whole, fraction) = decimal.split_once('.').unwrap_or((decimal, ""));
@@ -45,6 +48,13 @@ fn parse(text: &str, expected: &str) -> Result<u64, String> {
         scaled / power.filter(|&power| scaled.is_multiple_of(power)).ok_or(expected)?
     };
     value.try_into().map_err(|_| TOO_LARGE.to_owned())
+}
+
+/// Whether it is like `4,096`, `4 096` or `1.048.576`, whose meaning depends on the country.
+fn is_grouped(number: &str) -> bool {
+    let groups = number.split(|c: char| matches!(c, ',' | '.' | '\'') || c.is_whitespace());
+    let is_digits = |group: &str| !group.is_empty() && group.bytes().all(|b| b.is_ascii_digit());
+    groups.clone().all(is_digits) && groups.count() > 1 + usize::from(number.contains('.'))
 }
 
 fn split_unit(text: &str) -> (&str, u128) {

@@ -107,6 +107,8 @@ fn the_same_table_saved_another_way_gives_the_same_report(#[case] input: impl As
 #[case("x,1,2,4,096", "the header has 4 cells, but this row has 5")]
 #[case("x,1,2", "the header has 4 cells, but this row has 3")]
 #[case("x,1,2,\"8\ny,1,2,8", "a quote is never closed")]
+#[case("Total,,,7024", "this row is the total of the others")]
+#[case("x,1,2,\"4,096\"", "`size` is \"4,096\": write it with no separators")]
 #[case("Total,3,9,7024", "this row is the total of the others")]
 fn a_bad_row_is_named_with_its_cause(
     #[case] row: &str,
@@ -127,6 +129,12 @@ fn a_bad_row_is_named_with_its_cause(
 fn a_bad_table_is_refused(#[case] input: &str, #[case] message: &str) {
     let error = Folder::new(input).plan("").unwrap_err();
     assert!(error.contains(message), "{error}");
+}
+
+#[test]
+fn an_endless_line_is_refused() {
+    let error = Folder::new(vec![b','; (16 << 20) + 1]).plan("").unwrap_err();
+    assert!(error.contains("in.csv has a line longer than 16 MiB"), "{error}");
 }
 
 #[test]

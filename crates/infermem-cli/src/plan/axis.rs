@@ -31,7 +31,7 @@ impl Axis {
 
     /// Round sizes, in binary units.
     pub fn byte_ticks(&self) -> Vec<(f64, String)> {
-        self.ticks((0..64).map(|power| 1 << power), 40.0, |bytes| {
+        self.ticks((0..64).map(|power| 1 << power), 32.0, |bytes| {
             let (name, unit) = Bytes(bytes).unit();
             if bytes == 0 {
                 "0".to_owned()

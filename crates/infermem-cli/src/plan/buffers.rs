@@ -13,7 +13,7 @@ use crate::{
 
 /// The columns that a table must have.
 pub const COLUMNS: [&str; 4] = ["id", "lower", "upper", "size"];
-/// The largest size or alignment. As many as a table can have still add up within 64 bits.
+/// The largest size or alignment.
 const MAX_BYTES: u64 = 1 << 42;
 
 #[derive(Debug)]
@@ -37,16 +37,16 @@ pub fn read(table: &Table) -> Result<Vec<Buffer<'_>>> {
         *column = table.column(name)?.with_context(|| format!("no `{name}` column"))?;
     }
     let alignment = table.column("alignment")?;
-    let read = |row| buffer(row, columns, alignment).with_context(|| table.place_of(row));
-    let buffers: Vec<_> = table.rows().iter().map(read).collect::<Result<_>>()?;
-
     let (last, others) =
-        buffers.split_last().with_context(|| format!("{} has no buffers", table.name()))?;
+        table.rows().split_last().with_context(|| format!("{} has no buffers", table.name()))?;
+    let read = |row| buffer(row, columns, alignment).with_context(|| table.place_of(row));
+    let mut buffers: Vec<_> = others.iter().map(read).collect::<Result<_>>()?;
     ensure!(
-        !is_total(last, others),
+        !is_total(last, columns, &buffers),
         "{}: this row is the total of the others, not a buffer; remove it",
-        table.place_of(&table.rows()[others.len()])
+        table.place_of(last)
     );
+    buffers.push(read(last)?);
     Ok(buffers)
 }
 
@@ -78,13 +78,11 @@ fn bounded_bytes(text: &str) -> Result<u64, String> {
     if bytes <= MAX_BYTES { Ok(bytes) } else { Err(format!("the limit is {}", Bytes(MAX_BYTES))) }
 }
 
-/// Whether `last` is a spreadsheet's row of sums, which would pass for a huge buffer.
-fn is_total(last: &Buffer<'_>, others: &[Buffer<'_>]) -> bool {
-    let sums = |field: fn(&Buffer<'_>) -> u64| {
-        others.iter().map(|other| u128::from(field(other))).sum::<u128>() == field(last).into()
-    };
-    let id = last.id.to_lowercase();
+/// Whether `row` is a spreadsheet's row of sums, which could pass for a huge buffer.
+fn is_total(row: &Row, columns: [usize; 4], others: &[Buffer<'_>]) -> bool {
+    let [id, _, upper, size] = columns.map(|column| row.cell(column).to_lowercase());
+    let sum = |field: fn(&Buffer<'_>) -> u64| others.iter().map(field).fold(0, u64::saturating_add);
     (id.is_empty() || id.contains("total") || id == "sum")
-        && sums(|buffer| buffer.size_bytes)
-        && sums(|buffer| buffer.live.end)
+        && parse_bytes(&size) == Ok(sum(|buffer| buffer.size_bytes))
+        && (upper.is_empty() || parse_count(&upper) == Ok(sum(|buffer| buffer.live.end)))
 }

@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use infermem::graph::plan::{self, Plan};
 use serde::Serialize;
 
@@ -25,7 +25,7 @@ const OFFSET_COLUMN: &str = "offset";
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Effort {
-    /// Place each buffer at once
+    /// A few greedy passes
     Fast,
     /// Search for a smaller arena, for a few seconds
     Best,
@@ -62,7 +62,10 @@ pub fn run(options: &Options) -> Result<()> {
         Effort::Best => plan::Effort::BEST,
     };
     let lifetimes = Vec::from_iter(buffers.iter().map(Buffer::lifetime));
-    let plan = Plan::new(&lifetimes, effort).with_context(|| table.name().to_owned())?;
+    let plan = Plan::new(&lifetimes, effort).map_err(|error| {
+        let row = error.buffer().and_then(|index| table.rows().get(index));
+        anyhow!(error).context(row.map_or(table.name().to_owned(), |row| table.place_of(row)))
+    })?;
 
     // Opened afresh, so that an interrupted search leaves no temporary file.
     let [csv, svg] = options.destinations()?;

@@ -25,8 +25,11 @@ const PACKING_HEIGHT: f64 = 560.0;
 const LIVE_TOP: f64 = PACKING_TOP + PACKING_HEIGHT + 26.0;
 const LIVE_HEIGHT: f64 = 110.0;
 const PAGE_HEIGHT: f64 = LIVE_TOP + LIVE_HEIGHT + 56.0;
-/// A buffer that is thinner either way becomes shading.
+/// Among more than `MAX_OUTLINED` buffers, one that is thinner either way becomes shading.
 const MIN_SIDE: f64 = 1.5;
+const MAX_OUTLINED: usize = 2000;
+/// Keeps the frame off what lies at the peak.
+const HEADROOM: f64 = 10.0;
 /// The room that a label needs, and that each of its characters does.
 const LABEL_HEIGHT: f64 = 13.0;
 const CHAR_WIDTH: f64 = 6.7;
@@ -35,7 +38,7 @@ const MAX_TOOLTIP_CHARS: usize = 200;
 /// They only tell neighbours apart. A prime number of them keeps out of step with repeated layers.
 const FILLS: [&str; 7] =
     ["#8fb8e0", "#f5c07f", "#97cfae", "#c5afe0", "#eea5a0", "#8fd0d8", "#dcd68c"];
-const SHADING: &str = "#5b7390";
+const SHADING: &str = "#7890ad";
 const STYLE: &str = "\
 text{font:12px system-ui,'Segoe UI','DejaVu Sans',sans-serif;fill:#475262}
 .title{font-size:18px;font-weight:bold;fill:#17202c}
@@ -78,7 +81,7 @@ pub fn draw(
     packing.draw_buffers(buffers, plan.offsets(), out)?;
     packing.close(bound, out)?;
 
-    let live = Panel::new("live", LIVE_TOP, LIVE_HEIGHT, &time, peak);
+    let live = Panel::new("live", LIVE_TOP, LIVE_HEIGHT, &time, bound);
     live.open(out)?;
     live.draw_live_bytes(buffers, out)?;
     live.close(bound, out)?;
@@ -102,8 +105,8 @@ struct Panel<'a> {
 }
 
 impl<'a> Panel<'a> {
-    fn new(name: &'a str, top: f64, height: f64, time: &'a Axis, peak_bytes: u64) -> Self {
-        Self { name, top, height, time, bytes: Axis::new(0..peak_bytes, height) }
+    fn new(name: &'a str, top: f64, height: f64, time: &'a Axis, most_bytes: u64) -> Self {
+        Self { name, top, height, time, bytes: Axis::new(0..most_bytes, height - HEADROOM) }
     }
 
     fn y(&self, bytes: u64) -> f64 {
@@ -150,7 +153,7 @@ impl<'a> Panel<'a> {
         for ((buffer, &offset), fill) in buffers.iter().zip(offsets).zip(FILLS.iter().cycle()) {
             let x = self.time.px(buffer.live.start)..self.time.px(buffer.live.end);
             let y = self.y(offset + buffer.size_bytes)..self.y(offset);
-            if (x.end - x.start).min(y.end - y.start) >= MIN_SIDE {
+            if buffers.len() <= MAX_OUTLINED || (x.end - x.start).min(y.end - y.start) >= MIN_SIDE {
                 draw_buffer(buffer, offset, &x, &y, fill, out)?;
             } else {
                 shading.add(&x, &y);
