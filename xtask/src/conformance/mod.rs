@@ -4,6 +4,7 @@
 
 mod model;
 mod nvidia;
+mod plan;
 mod pytorch;
 mod replay;
 
@@ -27,6 +28,8 @@ pub enum Suite {
     Agents,
     /// The caching allocator's peak memory on traces of PyTorch
     Pytorch,
+    /// The planner's arenas on hard packings and on the buffers of real models
+    Plan,
     /// The reference engine's tokens against those of transformers
     Model,
     /// The CUDA crates against NVIDIA's header and driver library, which it fetches
@@ -53,6 +56,7 @@ pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
             }
             Suite::Agents => replay::run(&data()?, &[replay::AGENTS], &mut checks),
             Suite::Pytorch => pytorch::run(&data()?, &mut checks),
+            Suite::Plan => plan::run(&data()?, &mut checks),
             Suite::Model => model::run(&data()?, &mut checks),
             Suite::Nvidia => nvidia::run(&mut checks),
             Suite::Cudarc => nvidia::cudarc(&mut checks),
