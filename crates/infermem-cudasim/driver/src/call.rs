@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::error::{NO_DEVICE, Result, UNKNOWN, failure, misuse, require};
 use crate::state::{self, HOST_FUNCTION_RETURNED, State};
-use crate::types::CUresult;
+use crate::types::{CUgraph, CUresult};
 
 // No destructors here: programs call the driver from their own destructors and at exit.
 thread_local! {
@@ -22,6 +22,8 @@ thread_local! {
 pub struct Call {
     pub name: &'static str,
     pub thread: usize,
+    /// The capture that the call's stream is in. A broken rule invalidates it.
+    pub capture: Option<CUgraph>,
     /// Empty only inside `sleep`.
     state: Option<MutexGuard<'static, State>>,
 }
@@ -31,7 +33,7 @@ pub fn enter(name: &'static str, since: i32, body: impl FnOnce(&mut Call) -> Res
     if THREAD.get() == 0 {
         THREAD.set(state::new_handle());
     }
-    let mut call = Call { name, thread: THREAD.get(), state: Some(state::lock()) };
+    let mut call = Call { name, thread: THREAD.get(), capture: None, state: Some(state::lock()) };
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         call.admit(since)?;
         body(&mut call)
@@ -42,6 +44,9 @@ pub fn enter(name: &'static str, since: i32, body: impl FnOnce(&mut Call) -> Res
     };
     if let Some(rule) = &fault.violation {
         call.violate(rule);
+        if let Some(graph) = call.capture {
+            call.invalidate(graph);
+        }
     }
     fault.code
 }
@@ -71,7 +76,7 @@ impl Call {
                 misuse(code, "cuInit has not succeeded")
             });
         }
-        Ok(())
+        self.refuse_if_always_unsafe()
     }
 
     /// Records a broken rule. Used alone where the real driver would carry on without a word.

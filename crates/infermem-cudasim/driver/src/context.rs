@@ -114,6 +114,7 @@ impl Call {
         }
         self.events.retain(|_, event| event.context != context);
         self.streams.retain(|_, stream| stream.context != context);
+        self.captures.retain(|_, capture| capture.context != context);
         self.modules.retain(|_, module| module.context != context);
         self.functions.retain(|_, function| function.context != context);
         self.instances.retain(|_, instance| instance.context != context);

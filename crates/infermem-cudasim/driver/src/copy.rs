@@ -11,6 +11,15 @@ use crate::transfer::{Source, Transfer};
 use crate::types::*;
 
 impl Call {
+    /// The calls without a stream cannot be captured.
+    fn stream_for_transfer(&mut self, stream: Option<CUstream>) -> Result<CUstream> {
+        let key = self.stream_for_work(stream.unwrap_or(0))?;
+        if stream.is_none() {
+            self.refuse_if_unsafe()?;
+        }
+        Ok(key)
+    }
+
     /// Copies on `stream`, or as the calls without a stream do.
     ///
     /// # Safety
@@ -23,12 +32,16 @@ impl Call {
         bytes: usize,
         stream: Option<CUstream>,
     ) -> Result {
-        let key = self.stream_for_work(stream.unwrap_or(0))?;
+        let key = self.stream_for_transfer(stream)?;
         if bytes == 0 {
             return Ok(());
         }
         let (to, from) = (self.span(to, bytes, WRITE)?, self.span(from, bytes, READ)?);
         self.check_independent([(&to, &from)].into_iter());
+        if self.capture.is_some() {
+            let transfer = Transfer { to, from: Source::Span(from) };
+            return self.submit(key, Work::Transfers(vec![transfer]));
+        }
         let staged = from.kind.is_none() && !to.is_host();
         let waits = match stream {
             Some(_) => to.kind.is_none() || (to.is_host() && from.is_host()),
@@ -54,7 +67,7 @@ impl Call {
         bytes: usize,
         stream: Option<CUstream>,
     ) -> Result {
-        let key = self.stream_for_work(stream.unwrap_or(0))?;
+        let key = self.stream_for_transfer(stream)?;
         if bytes == 0 {
             return Ok(());
         }
@@ -81,6 +94,7 @@ impl Call {
     ) -> Result {
         let Batch { to, from, sizes, attributes, starts } = batch;
         let stream = self.stream_for_work(stream)?;
+        self.refuse_if_captured()?;
         require!(
             self.streams[&stream].role != Role::Legacy,
             INVALID_VALUE,

@@ -79,8 +79,9 @@ entry_points! {
     2000 [cuCtxGetDevice] (device: *mut CUdevice) => |call| out(device)?.set(call.device_of(0)?);
     13000 [cuCtxGetDevice_v2] (device: *mut CUdevice, context: CUcontext)
         => |call| out(device)?.set(call.device_of(context)?);
-    2000 [cuCtxSynchronize] () => |call| call.synchronize_context(0);
-    13000 [cuCtxSynchronize_v2] (context: CUcontext) => |call| call.synchronize_context(context);
+    2000 [cuCtxSynchronize] () => |call| call.refuse_if_capturing(0).and_then(|()| call.synchronize_context(0));
+    13000 [cuCtxSynchronize_v2] (context: CUcontext)
+        => |call| call.refuse_if_capturing(context).and_then(|()| call.synchronize_context(context));
 
     // Memory
     3020 [cuMemGetInfo_v2] (free: *mut usize, total: *mut usize) => |call| {
@@ -98,7 +99,7 @@ entry_points! {
             address.set(allocated.0).and(pitch.set(allocated.1))
         };
     3020 [cuMemFree_v2] (address: CUdeviceptr)
-        => |call| call.free(address, &[Kind::Device, Kind::Managed, Kind::Pooled]);
+        => |call| call.free(address, &[Kind::Device, Kind::Managed, Kind::Pooled, Kind::GraphMemory]);
     3020 [cuMemAllocHost_v2] (address: *mut *mut c_void, bytes: usize)
         => |call| out(address)?.set(call.allocate_pinned(bytes, 0)? as _);
     2020 [cuMemHostAlloc] (address: *mut *mut c_void, bytes: usize, flags: c_uint)
@@ -150,8 +151,6 @@ entry_points! {
             put_if_wanted(green, 0);
             out(context)?.set(call.stream_context(stream)?)
         };
-    10000 [cuStreamIsCapturing cuStreamIsCapturing_ptsz] (stream: CUstream, status: *mut CUstreamCaptureStatus)
-        => |call| out(status)?.set(call.stream(stream).map(|_| CU_STREAM_CAPTURE_STATUS_NONE)?);
     10000 [cuLaunchHostFunc cuLaunchHostFunc_ptsz] (stream: CUstream, function: CUhostFn, data: *mut c_void)
         => |call| call.launch_host_function(stream, function, data);
 
@@ -283,6 +282,32 @@ entry_points! {
     10020 [cuGraphExecMemsetNodeSetParams]
         (instance: CUgraphExec, node: CUgraphNode, fill: *const CUDA_MEMSET_NODE_PARAMS, context: CUcontext)
         => |call| call.fill_node(&array(fill, 1)?[0], context).and_then(|work| call.update_node(instance, node, work));
+
+    // Capture
+    10010 [cuStreamBeginCapture_v2 cuStreamBeginCapture_v2_ptsz] (stream: CUstream, mode: CUstreamCaptureMode)
+        => |call| call.begin_capture(stream, mode);
+    10000 [cuStreamEndCapture cuStreamEndCapture_ptsz] (stream: CUstream, graph: *mut CUgraph)
+        => |call| out(graph)?.set(0).and(out(graph)?.set(call.end_capture(stream)?));
+    10000 [cuStreamIsCapturing cuStreamIsCapturing_ptsz] (stream: CUstream, status: *mut CUstreamCaptureStatus)
+        => |call| out(status)?.set(call.capture_status(stream)?.0);
+    10010 [cuStreamGetCaptureInfo cuStreamGetCaptureInfo_ptsz]
+        (stream: CUstream, status: *mut CUstreamCaptureStatus, id: *mut cuuint64_t)
+        => |call| {
+            let (status, found) = (out(status)?, call.capture_status(stream)?);
+            put_if_wanted(id, found.1);
+            status.set(found.0)
+        };
+    10010 [cuThreadExchangeStreamCaptureMode] (mode: *mut CUstreamCaptureMode)
+        => |call| out(mode)?.set(call.exchange_capture_mode(*mode)?);
+
+    // Graph memory
+    11040 [cuGraphMemAllocNodeGetParams] (node: CUgraphNode, allocation: *mut CUDA_MEM_ALLOC_NODE_PARAMS)
+        => |call| out(allocation)?.set(call.allocation_node(node)?);
+    11040 [cuGraphMemFreeNodeGetParams] (node: CUgraphNode, address: *mut CUdeviceptr)
+        => |call| out(address)?.set(call.free_node(node)?);
+    11040 [cuDeviceGetGraphMemAttribute] (device: CUdevice, attribute: CUgraphMem_attribute, bytes: *mut c_void)
+        => |call| out(bytes.cast())?.set(call.graph_memory_attribute(device, attribute)?);
+    11040 [cuDeviceGraphMemTrim] (device: CUdevice) => |call| call.trim_graph_memory(device);
 
     // Virtual memory
     10020 [cuMemGetAllocationGranularity]

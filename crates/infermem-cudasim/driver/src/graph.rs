@@ -74,6 +74,7 @@ impl Call {
     pub fn destroy_graph(&mut self, handle: CUgraph) -> Result {
         self.graph(handle)?;
         self.remove_graph(handle);
+        self.sweep_graph_memory();
         Ok(())
     }
 

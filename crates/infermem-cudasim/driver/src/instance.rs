@@ -12,9 +12,9 @@ use crate::types::*;
 
 pub struct Instance {
     pub context: CUcontext,
-    pub source: CUgraph,
+    source: CUgraph,
     pub nodes: Vec<Node>,
-    pub frees_on_launch: bool,
+    frees_on_launch: bool,
     /// The end of its latest launch or upload.
     latest: Option<Mark>,
 }
@@ -48,6 +48,7 @@ impl Call {
     pub fn destroy_instance(&mut self, handle: CUgraphExec) -> Result {
         self.instance(handle)?;
         self.instances.remove(&handle);
+        self.sweep_graph_memory();
         Ok(())
     }
 
@@ -82,6 +83,7 @@ impl Call {
     /// The stream for a launch or an upload.
     fn stream_for_instance(&mut self, handle: CUgraphExec, stream: CUstream) -> Result<CUstream> {
         let stream = self.stream_for_work(stream)?;
+        self.refuse_if_captured()?;
         let same = self.instance(handle)?.context == self.streams[&stream].context;
         require!(same, INVALID_VALUE, "the instance and the stream belong to different contexts");
         Ok(stream)
@@ -100,6 +102,8 @@ impl Call {
 
     pub fn upload_instance(&mut self, handle: CUgraphExec, stream: CUstream) -> Result {
         let stream = self.stream_for_instance(handle, stream)?;
+        let nodes = self.instances[&handle].nodes.clone();
+        self.back_graph_memory(&nodes)?;
         self.take_turn(handle, stream, Vec::new())
     }
 
@@ -109,7 +113,7 @@ impl Call {
         if nodes.iter().any(|node| matches!(node.work, Work::Host(_))) {
             self.watch_host_functions()?;
         }
-        let mut works = Vec::new();
+        let mut works = self.book_graph_memory(&nodes, self.instances[&handle].frees_on_launch)?;
         for index in self.order(&nodes) {
             let mut work = nodes[index].work.clone();
             if let Work::Transfers(transfers) = &mut work {

@@ -8,6 +8,7 @@
 mod declare;
 
 mod call;
+mod capture;
 mod context;
 mod control;
 mod copy;
@@ -15,6 +16,7 @@ mod device;
 mod error;
 mod exports;
 mod graph;
+mod graph_memory;
 mod host_function;
 mod instance;
 mod kernel;

@@ -23,6 +23,7 @@ const HOST_BYTES: usize = 64 << 30;
 pub enum Kind {
     Device,
     Pooled,
+    GraphMemory,
     Managed,
     Pinned,
     Registered,
@@ -88,6 +89,11 @@ impl Region {
         self.access.get(&device).is_some_and(|flags| flags & needed == needed)
     }
 
+    /// Fills device memory with fresh garbage.
+    pub fn spoil(&mut self, variant: usize) -> Result {
+        self.hidden.as_mut().map_or(Ok(()), |pages| pages.fill_with_garbage(self.bytes, variant))
+    }
+
     fn last_uses(&self) -> Vec<Mark> {
         self.uses.iter().map(|(&stream, &count)| Mark { stream, count }).collect()
     }
@@ -133,7 +139,7 @@ impl State {
 
     pub fn remove_region(&mut self, address: usize) {
         let Some(region) = self.regions.remove(&address) else { return };
-        if region.hidden.is_some() {
+        if matches!(region.kind, Kind::Device | Kind::Pooled) {
             *self.used_bytes.entry(region.device).or_default() -= region.bytes;
         }
         if let Some(handle) = region.physical {
@@ -168,7 +174,7 @@ impl State {
 }
 
 impl Call {
-    fn add_region(
+    pub fn add_region(
         &mut self,
         kind: Kind,
         bytes: usize,
@@ -177,15 +183,17 @@ impl Call {
     ) -> Result<usize> {
         let context = self.current()?;
         require!(bytes > 0, INVALID_VALUE, "an allocation of 0 bytes");
-        if !kind.host_can_read() {
+        let charged = matches!(kind, Kind::Device | Kind::Pooled);
+        if charged {
             self.find_room(device, bytes)?;
         } else if bytes > HOST_BYTES {
             return Err(failure(OUT_OF_MEMORY));
         }
         let memory = Pages::garbage(bytes, self.pick(GARBAGE_VARIANTS))?;
         let mut region = Region::new(kind, bytes, device, memory.start());
-        region.context = (kind != Kind::Pooled).then_some(context);
-        region.usable = kind != Kind::Pooled;
+        region.usable = !matches!(kind, Kind::Pooled | Kind::GraphMemory);
+        region.context = region.usable.then_some(context);
+        region.free_is_queued = kind == Kind::GraphMemory;
         region.flags = flags;
         let mut address = memory.start();
         if kind.host_can_read() {
@@ -194,6 +202,8 @@ impl Call {
             address =
                 region.addresses.insert(Pages::forbidden(ALIGNMENT + bytes)?).start() + ALIGNMENT;
             region.hidden = Some(memory);
+        }
+        if charged {
             *self.used_bytes.entry(device).or_default() += bytes;
         }
         self.regions.insert(address, region);
@@ -252,6 +262,10 @@ impl Call {
         if bytes == 0 {
             return Ok(0);
         }
+        if self.capture.is_some() {
+            return self.capture_allocation(stream, bytes, device);
+        }
+        self.refuse_if_unsafe()?;
         let address = self.add_region(Kind::Pooled, bytes, device, 0)?;
         let id = self.regions[&address].id;
         self.enqueue(stream, Work::Allocate { address, id }, None)?;
@@ -282,6 +296,10 @@ impl Call {
         }
         let context = self.current()?;
         let region = self.allocation(address, kinds)?;
+        if region.kind == Kind::GraphMemory {
+            self.free_graph_memory(address);
+            return Ok(());
+        }
         if region.kind == Kind::Pooled {
             self.remove_idle_region(address);
             return Ok(());
@@ -298,10 +316,14 @@ impl Call {
 
     /// Removes a region for a call that does not wait for the work on it.
     pub fn remove_idle_region(&mut self, address: usize) {
+        self.check_idle(address);
+        self.remove_region(address);
+    }
+
+    pub fn check_idle(&mut self, address: usize) {
         if self.regions.get(&address).is_some_and(|region| self.is_in_use(region)) {
             self.violate(&format!("work is still pending on {address:#x}"));
         }
-        self.remove_region(address);
     }
 
     pub fn free_async(&mut self, address: usize, stream: CUstream) -> Result {
@@ -310,7 +332,11 @@ impl Call {
         if address == 0 {
             return Ok(());
         }
-        let region = self.allocation(address, &[Kind::Pooled, Kind::Device])?;
+        if let Some(graph) = self.capture {
+            return self.capture_free(graph, stream, address);
+        }
+        self.refuse_if_unsafe()?;
+        let region = self.allocation(address, &[Kind::Pooled, Kind::Device, Kind::GraphMemory])?;
         region.free_is_queued = true;
         let id = region.id;
         self.enqueue(stream, Work::Free { address, id }, None).map(drop)

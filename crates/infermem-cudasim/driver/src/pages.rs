@@ -56,18 +56,25 @@ impl Pages {
 
     /// Memory that holds one of the variants of garbage.
     pub fn garbage(bytes: usize, variant: usize) -> Result<Self> {
-        let pages = Self::forbidden(bytes)?;
+        let mut pages = Self::forbidden(bytes)?;
+        pages.fill_with_garbage(bytes, variant)?;
+        Ok(pages)
+    }
+
+    /// Replaces the first `bytes`.
+    pub fn fill_with_garbage(&mut self, bytes: usize, variant: usize) -> Result {
+        assert!(bytes <= self.bytes);
         let file = GARBAGE.as_ref().ok_or(failure(OUT_OF_MEMORY))?.as_raw_fd();
         for offset in (0..bytes).step_by(WINDOW) {
-            let (at, length) = ((pages.start + offset) as *mut _, WINDOW.min(bytes - offset));
+            let (at, length) = ((self.start + offset) as *mut _, WINDOW.min(bytes - offset));
             let (access, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE);
             let from = ((variant + offset / WINDOW) % GARBAGE_VARIANTS * PAGE) as libc::off_t;
-            // SAFETY: this replaces a part of `pages`, which nothing else knows of yet.
+            // SAFETY: this replaces only a part of the range that `self` owns.
             if unsafe { libc::mmap(at, length, access, flags, file, from) } == MAP_FAILED {
                 return Err(failure(OUT_OF_MEMORY));
             }
         }
-        Ok(pages)
+        Ok(())
     }
 
     /// Gives the memory back and keeps the addresses, which then fault.

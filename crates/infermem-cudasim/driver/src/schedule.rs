@@ -156,6 +156,12 @@ impl State {
             Work::Nothing | Work::Running => Ok(()),
             Work::Transfers(transfers) => self.transfer(transfers),
             Work::Kernel(kernel) => self.run_kernel(&kernel),
+            Work::Allocate { address, .. } if self.is_graph_memory(address) => {
+                self.set_graph_memory_usable(address, true)
+            }
+            Work::Free { address, .. } if self.is_graph_memory(address) => {
+                self.set_graph_memory_usable(address, false)
+            }
             Work::Allocate { address, id } => {
                 if let Some(region) = self.regions.get_mut(&address).filter(|r| r.id == id) {
                     region.usable = true;
@@ -184,6 +190,11 @@ impl State {
             }
             Work::Kernel(kernel) => {
                 kernel.words().filter_map(|word| Some(self.region_at(word)?.0)).collect()
+            }
+            Work::Allocate { address, .. } | Work::Free { address, .. }
+                if self.is_graph_memory(*address) =>
+            {
+                vec![*address]
             }
             _ => Vec::new(),
         }
@@ -219,8 +230,13 @@ impl Call {
         Ok(Mark { stream: handle, count })
     }
 
+    /// Queues work, or adds it to the stream's capture.
     pub fn submit(&mut self, stream: CUstream, work: Work) -> Result {
-        self.enqueue(stream, work, None).map(drop)
+        match self.capture {
+            Some(graph) => self.capture_work(graph, stream, work),
+            None => _ = self.enqueue(stream, work, None)?,
+        }
+        Ok(())
     }
 
     /// Runs work until `marks` are reached. The lock is let go while a host function is in the way.

@@ -157,6 +157,12 @@ impl State {
             let region = self.regions.get(&start).filter(|region| region.id == id);
             require!(region.is_some(), ILLEGAL_ADDRESS, "ran after {start:#x} was freed");
             let usable = region.is_some_and(|region| region.usable);
+            let of_graph = span.kind == Some(Kind::GraphMemory);
+            require!(
+                usable || !of_graph,
+                ILLEGAL_ADDRESS,
+                "ran while {start:#x} was freed or not yet allocated"
+            );
             require!(usable, ILLEGAL_ADDRESS, "ran before another stream had allocated {start:#x}");
         }
         if span.kind.is_none() { self.check_pageable(span.address, span.bytes) } else { Ok(()) }
@@ -170,12 +176,16 @@ impl State {
 }
 
 impl Call {
-    /// A span for work that is queued now.
+    /// A span for work on a stream.
     pub fn span(&self, side: Side, bytes: usize, needed: u32) -> Result<Span> {
-        self.check_not_freed(self.resolve(side, bytes, needed, self.device_of(0)?)?)
+        let device = self.device_of(0)?;
+        if self.capture.is_some() {
+            return self.node_span(side, bytes, needed, device);
+        }
+        self.check_not_freed(self.resolve(side, bytes, needed, device)?)
     }
 
-    /// A span for a node of a graph.
+    /// A span for a node of a graph. Graph memory need not be allocated until the node runs.
     pub fn node_span(
         &self,
         side: Side,
@@ -183,6 +193,7 @@ impl Call {
         needed: u32,
         device: CUdevice,
     ) -> Result<Span> {
-        self.check_not_freed(self.resolve(side, bytes, needed, device)?)
+        let span = self.resolve(side, bytes, needed, device)?;
+        if span.kind == Some(Kind::GraphMemory) { Ok(span) } else { self.check_not_freed(span) }
     }
 }

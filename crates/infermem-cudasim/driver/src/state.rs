@@ -6,9 +6,11 @@ use std::str::FromStr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 
+use crate::capture::{Capture, CapturedRecord};
 use crate::context::Context;
 use crate::control::Injection;
 use crate::graph::Node;
+use crate::graph_memory::GraphPool;
 use crate::instance::Instance;
 use crate::memory::Region;
 use crate::module::{Function, Module, Registration};
@@ -45,6 +47,8 @@ pub struct Event {
     pub context: CUcontext,
     /// The place of the latest record.
     pub mark: Option<Mark>,
+    /// Set if the latest record was captured, and then there is no mark.
+    pub captured: Option<CapturedRecord>,
 }
 
 /// Ordered maps throughout: the schedule must depend on the seed alone.
@@ -76,6 +80,10 @@ pub struct State {
     /// Each node's graph, and its index there.
     pub nodes: BTreeMap<CUgraphNode, (CUgraph, usize)>,
     pub instances: BTreeMap<CUgraphExec, Instance>,
+    pub captures: BTreeMap<CUgraph, Capture>,
+    /// The capture mode of each thread that has set one.
+    pub capture_modes: BTreeMap<usize, CUstreamCaptureMode>,
+    pub graph_pools: BTreeMap<CUdevice, GraphPool>,
 
     /// Allocations and mappings, by address.
     pub regions: BTreeMap<usize, Region>,

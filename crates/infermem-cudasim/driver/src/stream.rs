@@ -36,6 +36,7 @@ impl Call {
             INVALID_CONTEXT,
             "the stream's context is {owner:#x}, but {current:#x} is current"
         );
+        self.join_capture_of(stream)?;
         Ok(stream)
     }
 
@@ -53,6 +54,8 @@ impl Call {
     }
 
     pub fn destroy_stream(&mut self, handle: CUstream) -> Result {
+        self.created_stream(handle)?;
+        self.leave_capture(handle);
         let stream = self.created_stream(handle)?;
         stream.role = Role::Destroyed;
         if stream.queue.is_empty() {
@@ -64,6 +67,8 @@ impl Call {
     /// What waiting for a stream waits for. The legacy one covers every blocking stream.
     fn stream_end(&mut self, handle: CUstream) -> Result<Vec<Mark>> {
         let stream = self.stream(handle)?;
+        self.join_capture_of(stream)?;
+        self.refuse_if_unsafe()?;
         let mut marks = self.ahead_of(stream);
         if self.streams[&stream].role != Role::Legacy {
             marks.retain(|mark| mark.stream == stream);
@@ -83,8 +88,19 @@ impl Call {
 
     pub fn wait_for_event(&mut self, stream: CUstream, event: CUevent, flags: u32) -> Result {
         let stream = self.stream_for_work(stream)?;
-        require!(flags == 0, INVALID_VALUE, "flags {flags:#x} are not valid outside a capture");
+        require!(flags == 0, INVALID_VALUE, "flags {flags:#x} are not simulated");
+        if let Some(record) = self.event(event)?.captured.clone() {
+            return self.wait_for_captured(stream, record);
+        }
         let mark = self.event(event)?.mark;
+        if self.capture.is_some() {
+            require!(
+                mark.is_none(),
+                STREAM_CAPTURE_ISOLATION,
+                "the event was recorded outside the capture"
+            );
+            return Ok(());
+        }
         self.enqueue(stream, Work::Nothing, mark).map(drop)
     }
 
@@ -98,7 +114,7 @@ impl Call {
         let known = CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING;
         require!(flags & !known == 0, INVALID_VALUE, "flags {flags:#x} are not simulated");
         let handle = new_handle();
-        self.events.insert(handle, Event { context, mark: None });
+        self.events.insert(handle, Event { context, mark: None, captured: None });
         Ok(handle)
     }
 
@@ -112,17 +128,31 @@ impl Call {
         let stream = self.stream_for_work(stream)?;
         let same = self.event(event)?.context == self.streams[&stream].context;
         require!(same, INVALID_HANDLE, "the event and the stream belong to different contexts");
-        self.event(event)?.mark = Some(self.enqueue(stream, Work::Nothing, None)?);
+        let record = match self.capture {
+            Some(graph) => (None, Some(self.capture_record(graph, stream))),
+            None => (Some(self.enqueue(stream, Work::Nothing, None)?), None),
+        };
+        let event = self.event(event)?;
+        (event.mark, event.captured) = record;
         Ok(())
     }
 
+    /// What waiting for an event waits for.
+    fn event_end(&mut self, handle: CUevent) -> Result<Option<Mark>> {
+        if let Some(record) = self.event(handle)?.captured.clone() {
+            self.refuse_captured_event(&record)?;
+        }
+        self.refuse_if_unsafe()?;
+        Ok(self.event(handle)?.mark)
+    }
+
     pub fn query_event(&mut self, handle: CUevent) -> Result {
-        let mark = self.event(handle)?.mark;
+        let mark = self.event_end(handle)?;
         if self.poll(mark.as_slice()) { Ok(()) } else { Err(failure(NOT_READY)) }
     }
 
     pub fn synchronize_event(&mut self, handle: CUevent) -> Result {
-        let mark = self.event(handle)?.mark;
+        let mark = self.event_end(handle)?;
         self.wait(mark.as_slice())
     }
 }

@@ -119,11 +119,34 @@ c_items! {
         width: usize,
         height: usize,
     }
+    // `maxSize` stands for itself and for the fields after it, which vary by version.
+    struct CUmemPoolProps {
+        allocType: c_uint,
+        handleTypes: c_uint,
+        location: CUmemLocation,
+        win32SecurityAttributes: usize,
+        maxSize: [usize; 8],
+    }
+    struct CUDA_MEM_ALLOC_NODE_PARAMS {
+        poolProps: CUmemPoolProps,
+        accessDescs: *const CUmemAccessDesc,
+        accessDescCount: usize,
+        bytesize: usize,
+        dptr: CUdeviceptr,
+    }
 
     const CU_STREAM_LEGACY: CUstream = 1;
     const CU_STREAM_PER_THREAD: CUstream = 2;
     const CU_STREAM_NON_BLOCKING: c_uint = 1;
     const CU_STREAM_CAPTURE_STATUS_NONE: c_uint = 0;
+    const CU_STREAM_CAPTURE_STATUS_ACTIVE: c_uint = 1;
+    const CU_STREAM_CAPTURE_STATUS_INVALIDATED: c_uint = 2;
+    const CU_STREAM_CAPTURE_MODE_GLOBAL: c_uint = 0;
+    const CU_STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
+    const CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT: c_uint = 0;
+    const CU_GRAPH_MEM_ATTR_USED_MEM_HIGH: c_uint = 1;
+    const CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT: c_uint = 2;
+    const CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH: c_uint = 3;
     const CU_LAUNCH_PARAM_END_AS_INT: usize = 0;
     const CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT: usize = 1;
     const CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT: usize = 2;

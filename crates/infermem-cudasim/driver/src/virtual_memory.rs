@@ -7,7 +7,7 @@ use crate::pages::{GARBAGE_VARIANTS, Pages};
 use crate::state::{State, new_handle};
 use crate::types::*;
 
-const GRANULARITY: usize = 2 << 20;
+pub const GRANULARITY: usize = 2 << 20;
 
 pub struct Physical {
     pub bytes: usize,
