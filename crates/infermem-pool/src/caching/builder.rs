@@ -25,7 +25,7 @@ impl Builder {
         Self { device, limit_bytes: usize::MAX, segment_bytes: None, is_checking: false }
     }
 
-    /// The most that it may take from the device, cache included. Only whole pages count.
+    /// The most that it may take from the device, cache and arenas included. Only whole pages count.
     pub fn limit_bytes(self, limit_bytes: usize) -> Self {
         Self { limit_bytes, ..self }
     }

@@ -41,6 +41,15 @@ pub enum Error {
         /// Its label.
         label: String,
     },
+    /// A graph would keep the buffer's address, and the allocator would not know.
+    #[error("`{label}` is for a stream that is being captured with no arena of this allocator")]
+    NoArena {
+        /// The label of the request.
+        label: String,
+    },
+    /// An arena serves one capture at a time, and a stream has one arena at a time.
+    #[error("the arena, or another for the same stream, is open already")]
+    AlreadyOpen,
     /// A check was asked of an allocator that has no canaries.
     #[error("the allocator was not built in checking mode")]
     NotChecking,

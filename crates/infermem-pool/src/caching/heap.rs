@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use infermem_device::{ALIGNMENT_BYTES, Buffer, Device, Error, Reservation, Result};
 
@@ -36,6 +38,9 @@ pub(super) struct Heap {
     backed: Ranges,
     pub(super) capacity_bytes: usize,
     pub(super) reserved_bytes: usize,
+    /// What it and its siblings have reserved, which `capacity_bytes` limits. It grows only under the
+    /// allocator's lock.
+    family_bytes: Arc<AtomicUsize>,
 }
 
 impl Heap {
@@ -60,8 +65,32 @@ impl Heap {
                 by_base: BTreeMap::new(),
             },
         };
-        let (device, backed) = (device.clone(), Ranges::default());
-        Ok(Self { device, memory, arenas, backed, capacity_bytes, reserved_bytes: 0 })
+        let (device, (backed, reserved_bytes, family_bytes)) = (device.clone(), Default::default());
+        Ok(Self { device, memory, arenas, backed, capacity_bytes, reserved_bytes, family_bytes })
+    }
+
+    /// An empty heap that grows in the same way, and shares this one's limit.
+    pub(super) fn sibling(&self) -> Result<Self> {
+        let segment_bytes = match self.memory {
+            Memory::Pages(_) => None,
+            Memory::Segments { segment_bytes, .. } => Some(segment_bytes),
+        };
+        let mut sibling = Self::new(&self.device, self.capacity_bytes, segment_bytes)?;
+        sibling.family_bytes = Arc::clone(&self.family_bytes);
+        Ok(sibling)
+    }
+
+    /// The aligned length of a buffer with `extra_bytes` more, if the heap could ever hold it.
+    pub(super) fn padded_bytes(
+        &self,
+        len_bytes: usize,
+        extra_bytes: usize,
+    ) -> super::Result<usize> {
+        let capacity_bytes = self.capacity_bytes;
+        (len_bytes.checked_next_multiple_of(ALIGNMENT_BYTES))
+            .and_then(|aligned_bytes| aligned_bytes.checked_add(extra_bytes))
+            .filter(|&padded_bytes| padded_bytes <= capacity_bytes)
+            .ok_or(super::Error::TooLarge { requested_bytes: len_bytes, capacity_bytes })
     }
 
     /// Takes free addresses, which may have no memory yet.
@@ -108,13 +137,14 @@ impl Heap {
     pub(super) fn take_new(&mut self, len_bytes: usize) -> Result<Option<Extent>> {
         let Memory::Segments { segment_bytes, by_base } = &mut self.memory else { return Ok(None) };
         let larger = (*segment_bytes > len_bytes).then_some(*segment_bytes);
-        let room_bytes = self.capacity_bytes - self.reserved_bytes;
+        let room_bytes = self.capacity_bytes - self.family_bytes.load(Relaxed);
         for size_bytes in larger.into_iter().chain([len_bytes]).filter(|&size| size <= room_bytes) {
             let Some(segment) = if_room(self.device.alloc(size_bytes, LABEL))? else { continue };
             let base = segment.address();
             by_base.insert(base, segment);
             self.backed.insert(base..base + size_bytes);
             self.reserved_bytes += size_bytes;
+            self.family_bytes.fetch_add(size_bytes, Relaxed);
             let arena = self.arenas.entry(base).or_insert(OffsetAllocator::new(size_bytes as u64));
             return Ok(carve(base, arena, len_bytes));
         }
@@ -143,12 +173,13 @@ impl Heap {
         if new_bytes > 0 {
             let (base, whole) = (pages.address(), pages_around(pages, range));
             let offsets = whole.start - base..whole.end - base;
-            let room_bytes = self.capacity_bytes - self.reserved_bytes;
+            let room_bytes = self.capacity_bytes - self.family_bytes.load(Relaxed);
             if new_bytes > room_bytes || if_room(pages.map(offsets))?.is_none() {
                 return Ok(false);
             }
             self.backed.insert(whole);
             self.reserved_bytes += new_bytes;
+            self.family_bytes.fetch_add(new_bytes, Relaxed);
         }
         Ok(true)
     }
@@ -204,6 +235,7 @@ impl Heap {
         };
         self.backed.remove(&freed);
         self.reserved_bytes -= freed.len();
+        self.family_bytes.fetch_sub(freed.len(), Relaxed);
         Ok(())
     }
 
@@ -215,6 +247,12 @@ impl Heap {
     pub(super) fn buffers(&self) -> Vec<Buffer> {
         let all = self.unused([].into_iter());
         all.iter().filter_map(|range| self.buffer(range).ok()).collect()
+    }
+}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        self.family_bytes.fetch_sub(self.reserved_bytes, Relaxed);
     }
 }
 

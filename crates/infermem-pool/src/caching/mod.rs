@@ -20,6 +20,7 @@
 //!
 //! **Reused memory is not zeroed.** It holds whatever its last user left there.
 
+mod arena;
 mod builder;
 mod checker;
 mod error;
@@ -35,6 +36,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use infermem_device::{Buffer, Device, Event, Stream, StreamMode};
 
+pub use self::arena::{Arena, Footprint, Routing};
 pub use self::builder::Builder;
 pub use self::checker::{Corruption, CorruptionKind, POISON};
 pub use self::error::{Error, Result};
@@ -81,6 +83,8 @@ impl CachingAllocator {
     /// When memory is short, or 64 free ranges in a row are in use by other streams, `stream` is made
     /// to wait for another whose range it takes over. If that is not enough, the call waits for the
     /// streams, gives back the cache and tries again.
+    ///
+    /// While `stream` is being captured, the buffer comes from the [`Arena`] that is open for it.
     pub fn alloc(&self, stream: &Stream, len_bytes: usize, label: &str) -> Result<Buffer> {
         self.check_stream(stream)?;
         if len_bytes == 0 {
@@ -132,7 +136,13 @@ impl CachingAllocator {
         self.state().trim()
     }
 
-    /// Its counters.
+    /// A new, empty arena for the graphs that are captured with this allocator.
+    pub fn arena(&self) -> Result<Arena> {
+        let heap = self.state().new_heap()?;
+        Ok(Arena::new(self, heap))
+    }
+
+    /// Its counters, which leave out its arenas.
     pub fn stats(&self) -> Stats {
         self.state().stats()
     }
@@ -175,7 +185,11 @@ impl CachingAllocator {
     fn wait_for_streams(&self) -> Result<()> {
         let streams = self.state().streams();
         for stream in streams {
-            order::is_over(stream.record()?.synchronize().map(|()| true))?;
+            match wait_for(&stream) {
+                // It takes no event, and its ranges stay tied to it.
+                Err(_) if stream.is_capturing() => {}
+                outcome => outcome?,
+            }
         }
         // Only now has their work let go of its buffers. Even on an idle stream, the events that
         // release those ranges take a moment.
@@ -201,6 +215,10 @@ impl fmt::Debug for CachingAllocator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CachingAllocator").field("device", &self.device).finish_non_exhaustive()
     }
+}
+
+fn wait_for(stream: &Stream) -> Result<()> {
+    Ok(order::is_over(stream.record()?.synchronize().map(|()| true)).map(drop)?)
 }
 
 /// Ignores poisoning, since `Drop` must not panic.

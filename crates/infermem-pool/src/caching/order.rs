@@ -100,6 +100,11 @@ impl Order {
         });
     }
 
+    /// Forgets `stream`, whose work is all done.
+    pub(super) fn forget(&mut self, stream: &Stream) {
+        self.lanes.retain(|lane| lane.stream != *stream);
+    }
+
     /// What `user`, or the host if there is none, must wait for before it touches `range`.
     pub(super) fn conflict(
         &mut self,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The lengths of the buffers that a handle or queued work still holds.
+    /// The lengths of the buffers that a handle, queued work or a graph still holds.
     pub live_bytes: usize,
     /// What alignment and canaries add to them.
     pub padding_bytes: usize,

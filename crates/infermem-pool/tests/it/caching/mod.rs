@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod arena;
 mod checking;
 mod limits;
 pub mod streams;

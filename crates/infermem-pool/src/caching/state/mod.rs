@@ -3,7 +3,10 @@
 //! A freed range goes straight back to the heap, where it joins its neighbours whichever stream
 //! freed them. `Order` remembers who may still be using which free addresses.
 
+mod routes;
+
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,9 +14,10 @@ use std::sync::Arc;
 use infermem_device::{ALIGNMENT_BYTES, Buffer, Event, Stream};
 use smallvec::{SmallVec, smallvec};
 
+use super::arena::Route;
 use super::checker::{Checker, GUARD_BYTES};
 use super::heap::{Extent, Heap};
-use super::lease::{Returns, lend};
+use super::lease::{Holder, Returns, lend};
 use super::order::Order;
 use super::ranges::Ranges;
 use super::{Error, LiveBuffer, Result, Snapshot, Stats, lock};
@@ -42,6 +46,9 @@ struct Block {
     extent: Extent,
     buffer: LiveBuffer,
     streams: SmallVec<[Stream; 1]>,
+    has_buffer: bool,
+    /// The graphs that may use it.
+    num_graphs: usize,
 }
 
 pub(super) struct State {
@@ -51,30 +58,47 @@ pub(super) struct State {
     live: BTreeMap<usize, Block>,
     returns: Returns,
     /// Trades places with the list in `returns`, so that both keep their capacity.
-    spare_returns: Vec<usize>,
+    spare_returns: Vec<(usize, Holder)>,
     checker: Option<Checker>,
     /// In checking mode, freed blocks that have yet to be inspected and poisoned.
     quarantine: Vec<Block>,
     /// The addresses that `shed` has unmapped before.
     shed: Ranges,
+    /// One for each stream whose buffers come from an arena now.
+    routes: Vec<Route>,
     pub(super) stats: Stats,
 }
 
 impl State {
     pub(super) fn new(heap: Heap, checker: Option<Checker>) -> Self {
-        let (order, live, returns, spare_returns, quarantine, shed, stats) = Default::default();
-        Self { heap, order, live, returns, spare_returns, checker, quarantine, shed, stats }
+        let (order, live, returns, spare_returns, quarantine, shed, routes, stats) =
+            Default::default();
+        Self { heap, order, live, returns, spare_returns, checker, quarantine, shed, routes, stats }
     }
 
     /// Frees the ranges of the buffers that have gone since the last call.
     pub(super) fn take_returns(&mut self) {
         mem::swap(&mut *lock(&self.returns), &mut self.spare_returns);
-        for address in self.spare_returns.drain(..) {
-            let Some(block) = self.live.remove(&address) else { continue };
+        for (address, holder) in self.spare_returns.drain(..) {
+            let Entry::Occupied(mut entry) = self.live.entry(address) else { continue };
+            match holder {
+                Holder::Buffer => entry.get_mut().has_buffer = false,
+                Holder::Graph => entry.get_mut().num_graphs -= 1,
+            }
+            if entry.get().has_buffer || entry.get().num_graphs > 0 {
+                continue;
+            }
+            let block = entry.remove();
             let range = &block.extent.range;
             self.stats.live_bytes -= block.buffer.len_bytes;
             self.stats.padding_bytes -= range.len() - block.buffer.len_bytes;
-            block.streams.iter().for_each(|stream| self.order.tie(stream, range.clone()));
+            // A routed stream was idle when its route opened, has run nothing since, and can take no
+            // event.
+            let is_routed =
+                |stream: &Stream| self.routes.iter().any(|route| route.stream == *stream);
+            for stream in block.streams.iter().filter(|stream| !is_routed(stream)) {
+                self.order.tie(stream, range.clone());
+            }
             match self.checker {
                 Some(_) => self.quarantine.push(block),
                 None => self.heap.give_back(block.extent),
@@ -90,12 +114,14 @@ impl State {
         label: &str,
         placement: Placement,
     ) -> Result<Option<(Buffer, Fences)>> {
+        if let Some(index) = self.route_of(stream) {
+            return Ok(Some((self.place_in_arena(index, len_bytes, label)?, Vec::new())));
+        }
+        if stream.is_capturing() {
+            return Err(Error::NoArena { label: label.into() });
+        }
         let guard_bytes = if self.checker.is_some() { GUARD_BYTES } else { 0 };
-        let capacity_bytes = self.heap.capacity_bytes;
-        let padded_bytes = (len_bytes.checked_next_multiple_of(ALIGNMENT_BYTES))
-            .and_then(|aligned_bytes| aligned_bytes.checked_add(2 * guard_bytes))
-            .filter(|&padded_bytes| padded_bytes <= capacity_bytes)
-            .ok_or(Error::TooLarge { requested_bytes: len_bytes, capacity_bytes })?;
+        let padded_bytes = self.heap.padded_bytes(len_bytes, 2 * guard_bytes)?;
         self.drain_quarantine()?;
 
         let mut passed = Vec::new();
@@ -116,7 +142,8 @@ impl State {
         let label = Arc::clone(&buffer.allocation().label);
         let (record, streams) =
             (LiveBuffer { label, address, len_bytes }, smallvec![stream.clone()]);
-        self.live.insert(address, Block { extent, buffer: record, streams });
+        let block = Block { extent, buffer: record, streams, has_buffer: true, num_graphs: 0 };
+        self.live.insert(address, block);
         let stats = &mut self.stats;
         stats.live_bytes += len_bytes;
         stats.padding_bytes += padded_bytes - len_bytes;
@@ -192,8 +219,15 @@ impl State {
     }
 
     pub(super) fn record_stream(&mut self, buffer: &Buffer, stream: &Stream) -> Result<()> {
+        if self.routes.iter_mut().any(|route| route.record_stream(buffer, stream)) {
+            return Ok(());
+        }
+        let route = self.route_of(stream);
         let block = (self.live.get_mut(&buffer.allocation().address))
             .ok_or_else(|| Error::ForeignBuffer { label: buffer.label().into() })?;
+        if let Some(index) = route {
+            self.routes[index].pins.push(block.pin(&self.heap, &self.returns)?);
+        }
         if !block.streams.contains(stream) {
             block.streams.push(stream.clone());
         }
