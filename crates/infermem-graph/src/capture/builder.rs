@@ -1,0 +1,127 @@
+//! The cache's settings.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use infermem_device::{BoxError, Buffer, Stream};
+use infermem_pool::caching::{self, CachingAllocator};
+
+use super::check::Reader;
+use super::input::{Inputs, Layout};
+use super::{Error, GraphCache, Input, Result, graph};
+
+const DEFAULT_MAX_GRAPHS: usize = 128;
+
+/// The settings of a [`GraphCache`].
+#[must_use]
+pub struct Builder<K, T> {
+    stream: Stream,
+    buckets: Vec<usize>,
+    allocator: Option<CachingAllocator>,
+    layouts: Vec<Arc<Layout>>,
+    state: Vec<Buffer>,
+    num_warm_ups: usize,
+    max_graphs: usize,
+    reader: Option<Reader<T>>,
+    key: PhantomData<fn(K)>,
+}
+
+impl<K, T> Builder<K, T> {
+    pub(super) fn new(stream: &Stream, mut buckets: Vec<usize>) -> Self {
+        buckets.sort_unstable();
+        buckets.dedup();
+        Self {
+            stream: stream.clone(),
+            max_graphs: DEFAULT_MAX_GRAPHS.max(buckets.len()),
+            buckets,
+            allocator: None,
+            layouts: Vec::new(),
+            state: Vec::new(),
+            num_warm_ups: 1,
+            reader: None,
+            key: PhantomData,
+        }
+    }
+
+    /// The allocator that the forward pass uses. In a capture its buffers come from one arena, which
+    /// all graphs share. Any other allocator refuses the stream meanwhile.
+    pub fn allocator(self, allocator: &CachingAllocator) -> Self {
+        Self { allocator: Some(allocator.clone()), ..self }
+    }
+
+    /// Adds an input, which every step must then give.
+    pub fn input<E>(mut self, input: &Input<E>) -> Self {
+        self.layouts.push(Arc::clone(&input.layout));
+        self
+    }
+
+    /// Adds a buffer that the forward pass changes even for padding rows, or changes again when it is
+    /// repeated: a random generator's counter, or recurrent state. It is saved on the host and put
+    /// back around each capture, and around the eager run of checking mode, which also compares it.
+    pub fn state(mut self, buffer: &Buffer) -> Self {
+        self.state.push(buffer.clone());
+        self
+    }
+
+    /// How often the forward pass runs eagerly before each capture, to load kernels and make
+    /// workspaces. Every row is padding then. The default is once.
+    pub fn num_warm_ups(self, num_warm_ups: usize) -> Self {
+        Self { num_warm_ups, ..self }
+    }
+
+    /// The most graphs that it holds, over all keys and buckets. A capture past that evicts the one
+    /// used longest ago. The default is 128, or the number of buckets if that is more.
+    pub fn max_graphs(self, max_graphs: usize) -> Self {
+        Self { max_graphs, ..self }
+    }
+
+    /// Runs the forward pass before each replay, and fails with [`Error::Mismatch`] unless the output,
+    /// the inputs and the [state](Self::state) end up the same, bit for bit. This is slow.
+    ///
+    /// `read` is given an output and the step's number of rows, and returns the bytes to compare.
+    pub fn checking(
+        self,
+        read: impl Fn(&T, usize) -> Result<Vec<u8>, BoxError> + Send + 'static,
+    ) -> Self {
+        Self { reader: Some(Box::new(read)), ..self }
+    }
+
+    /// Makes the cache, which has no graphs yet.
+    pub fn build(self) -> Result<GraphCache<K, T>> {
+        let Self { stream, buckets, state, num_warm_ups, max_graphs, reader, .. } = self;
+        if buckets.contains(&0) {
+            return Err(Error::EmptyBucket);
+        }
+        if max_graphs < buckets.len() {
+            return Err(Error::TooFewGraphs { max_graphs, num_buckets: buckets.len() });
+        }
+        let inputs = Inputs::new(&stream, self.layouts, buckets.last().copied().unwrap_or(0))?;
+        state.iter().try_for_each(|buffer| stream.check_buffer(buffer))?;
+        if self.allocator.as_ref().is_some_and(|allocator| allocator.device() != stream.device()) {
+            return Err(caching::Error::ForeignStream.into());
+        }
+        let buckets = if graph::is_supported(&stream) { buckets } else { Vec::new() };
+        let allocator = self.allocator.filter(|_| !buckets.is_empty());
+        Ok(GraphCache {
+            arena: allocator.map(|allocator| allocator.arena()).transpose()?,
+            stream,
+            buckets,
+            inputs,
+            state,
+            num_warm_ups,
+            max_graphs,
+            reader,
+            graphs: HashMap::new(),
+            num_uses: 0,
+            in_arena: None,
+        })
+    }
+}
+
+impl<K, T> fmt::Debug for Builder<K, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("buckets", &self.buckets).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,85 @@
+//! Undoing the side effects of extra runs, and comparing a replay with eager execution.
+
+use infermem_device::{BoxError, Buffer, Stream};
+
+use super::graph::Graph;
+use super::{Error, Pass, Result};
+
+/// Gives the bytes of so many rows of an output.
+pub(super) type Reader<T> = Box<dyn Fn(&T, usize) -> Result<Vec<u8>, BoxError> + Send>;
+
+/// What some buffers held at one moment.
+pub(super) struct Saved<'a> {
+    stream: &'a Stream,
+    buffers: &'a [Buffer],
+    contents: Vec<Vec<u8>>,
+}
+
+impl<'a> Saved<'a> {
+    fn new(stream: &'a Stream, buffers: &'a [Buffer]) -> Result<Self> {
+        let contents = buffers.iter().map(|buffer| Ok(buffer.typed()?.to_vec(stream)?));
+        Ok(Self { stream, buffers, contents: contents.collect::<Result<_>>()? })
+    }
+
+    /// Runs `work`, and then puts back what `buffers` held, even after an error or a panic.
+    pub(super) fn around<R>(
+        stream: &'a Stream,
+        buffers: &'a [Buffer],
+        work: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let mut undo = Undo(Some(Self::new(stream, buffers)?));
+        let outcome = work();
+        let restored = undo.restore();
+        outcome.and_then(|value| restored.map(|()| value))
+    }
+}
+
+struct Undo<'a>(Option<Saved<'a>>);
+
+impl Undo<'_> {
+    fn restore(&mut self) -> Result<()> {
+        let Some(Saved { stream, buffers, contents }) = self.0.take() else { return Ok(()) };
+        Ok(buffers.iter().zip(contents).try_for_each(|(dst, src)| stream.upload(&src, dst))?)
+    }
+}
+
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        if let Err(error) = self.restore() {
+            tracing::warn!(%error, "state could not be restored after a panic in a forward pass");
+        }
+    }
+}
+
+/// Runs `forward` and then `graph`, each from the same `state`, and compares what they leave.
+///
+/// Both run all of the bucket's rows: with fewer, a library may pick kernels that round otherwise.
+pub(super) fn replay_checked<T: Send + Sync + 'static>(
+    graph: &mut Graph<T>,
+    (stream, state): (&Stream, &[Buffer]),
+    read: impl Fn(&T) -> Result<Vec<u8>>,
+    forward: impl FnOnce(&mut Pass) -> Result<T, BoxError>,
+) -> Result<()> {
+    let num_rows = graph.num_rows;
+    let (eager_output, eager_state) = Saved::around(stream, state, || {
+        let (output, _pass) = Pass::run(num_rows, forward)?;
+        stream.synchronize()?;
+        Ok((read(&output)?, Saved::new(stream, state)?.contents))
+    })?;
+    graph.launch(stream)?;
+
+    let compare = |eager: &[u8], replayed: &[u8], buffer: Option<&Buffer>| {
+        if eager == replayed {
+            return Ok(());
+        }
+        let offset_bytes = eager.iter().zip(replayed).take_while(|(a, b)| a == b).count();
+        let state = buffer.map(|buffer| buffer.label().into());
+        Err(Error::Mismatch { num_rows, state, offset_bytes })
+    };
+    stream.synchronize()?;
+    compare(&eager_output, &read(&graph.output)?, None)?;
+    let pairs = eager_state.iter().zip(Saved::new(stream, state)?.contents);
+    pairs
+        .zip(state)
+        .try_for_each(|((eager, replayed), buffer)| compare(eager, &replayed, Some(buffer)))
+}
