@@ -48,7 +48,8 @@ impl Destination {
 
     /// Whether a commit would replace the file at `path`.
     pub fn replaces(&self, path: &Path) -> bool {
-        matches!(&self.sink, Sink::Staged { target, .. } if resolve(path).is_ok_and(|path| path == *target))
+        let Sink::Staged { target, .. } = &self.sink else { return false };
+        resolve(path).is_ok_and(|path| path == *target)
     }
 
     /// Writes the whole result, gzipped if the name ends in `.gz`.
@@ -111,6 +112,9 @@ impl Sink {
 /// `path` with its links followed. Only its folder has to exist.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
     fs::canonicalize(path).or_else(|error| {
+        if path.to_string_lossy().ends_with(path::is_separator) {
+            return Err(error);
+        }
         let path = path::absolute(path)?;
         let (folder, name) = path.parent().zip(path.file_name()).ok_or(error)?;
         Ok(fs::canonicalize(folder)?.join(name))

@@ -150,7 +150,8 @@ fn planning_in_place_changes_only_the_offsets() {
 
 #[rstest]
 #[case("--out in.csv --svg missing/plan.svg", "cannot write missing/plan.svg")]
-#[case("--svg ./in.csv", "--svg would replace in.csv")]
+#[case("--svg ./in.csv", "--svg would replace the input")]
+#[case("--out missing/", "cannot write missing/")]
 #[case("--out new --svg ./new", "the same file")]
 #[case("--out - --svg -", "the same file")]
 #[cfg_attr(target_os = "linux", case("--out in.csv --svg /dev/full", "cannot write /dev/full"))]
@@ -160,6 +161,15 @@ fn a_failed_write_leaves_the_folder_as_it_was(#[case] flags: &str, #[case] messa
     assert!(error.contains(message), "{error}");
     assert_eq!(folder.text("in.csv"), TABLE);
     assert_eq!(fs::read_dir(&folder.0).unwrap().count(), 1);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_drawing_never_replaces_the_file_on_standard_input() {
+    let folder = Folder::new(TABLE);
+    let input = fs::File::open(folder.0.path().join("in.csv")).unwrap();
+    assert!(!folder.command("- --svg in.csv").stdin(input).output().unwrap().status.success());
+    assert_eq!(folder.text("in.csv"), TABLE);
 }
 
 #[cfg(unix)]

@@ -98,7 +98,8 @@ impl Options {
         let csv = self.out.as_deref().map(Destination::open).transpose()?;
         let svg = self.svg.as_deref().map(Destination::open).transpose()?;
         if let Some(svg) = &svg {
-            ensure!(!svg.replaces(&self.file), "--svg would replace {}", self.file.display());
+            let input = if self.file == *"-" { Path::new("/dev/stdin") } else { &self.file };
+            ensure!(!svg.replaces(input), "--svg would replace the input");
             let is_shared = self.out.as_deref().is_some_and(|out| svg.replaces(out))
                 || (svg.is_stdout() && csv.as_ref().is_some_and(Destination::is_stdout));
             ensure!(!is_shared, "--out and --svg name the same file");
