@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use infermem_cudasim::{Sim, folder};
 
 use crate::support::SEEDS;
@@ -20,6 +21,35 @@ fn cudarc_runs_unchanged() {
             let numbers = second.clone_htod(&[1_u32, 2]).unwrap();
             first.memcpy_dtod(&numbers, &mut zeros.slice_mut(1..3)).unwrap();
             assert_eq!(second.clone_dtoh(&zeros).unwrap(), [0, 1, 2, 0]);
+        }
+        sim.assert_clean();
+    }
+}
+
+#[test]
+fn cudarc_captures_and_replays() {
+    for seed in SEEDS {
+        let sim = Sim::start(seed);
+        {
+            let context = CudaContext::new(0).unwrap();
+            // SAFETY: everything is on one stream.
+            unsafe { context.disable_event_tracking() };
+            let stream = context.new_stream().unwrap();
+            let mut input = stream.alloc_zeros::<u32>(2).unwrap();
+            let mut output = stream.alloc_zeros::<u32>(3).unwrap();
+            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+            let mut scratch = stream.alloc_zeros::<u32>(3).unwrap();
+            stream.memcpy_dtod(&input, &mut scratch.slice_mut(1..)).unwrap();
+            stream.memcpy_dtod(&scratch, &mut output).unwrap();
+            drop(scratch);
+            let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+            let graph = stream.end_capture(flags).unwrap().unwrap();
+            graph.upload().unwrap();
+            for n in 1..4 {
+                stream.memcpy_htod(&[n, 9], &mut input).unwrap();
+                graph.launch().unwrap();
+                assert_eq!(stream.clone_dtoh(&output).unwrap(), [0, n, 9]);
+            }
         }
         sim.assert_clean();
     }

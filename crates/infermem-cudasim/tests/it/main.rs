@@ -6,9 +6,15 @@
 #[macro_use]
 mod support;
 
+mod capture;
+mod capture_rules;
 mod clients;
 mod contexts;
 mod controls;
 mod copies;
+mod graph_memory;
+mod graph_support;
+mod graphs;
+mod kernels;
 mod memory;
 mod streams;

@@ -25,13 +25,13 @@ pub fn symbol(name: &str) -> usize {
 }
 
 pub fn call(name: &str, arguments: &[usize]) -> u32 {
-    type Function =
-        unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize, usize, usize) -> u32;
-    let [a, b, c, d, e, f, g, h, i] =
+    type W = usize;
+    type Function = unsafe extern "C" fn(W, W, W, W, W, W, W, W, W, W, W) -> u32;
+    let [a, b, c, d, e, f, g, h, i, j, k] =
         std::array::from_fn(|i| arguments.get(i).copied().unwrap_or(0));
     // SAFETY: every parameter is an integer or a pointer, which Linux passes in a word of its own,
     // and a callee ignores spare ones. The tests pass pointers that are valid or are refused.
-    unsafe { std::mem::transmute::<usize, Function>(symbol(name))(a, b, c, d, e, f, g, h, i) }
+    unsafe { std::mem::transmute::<usize, Function>(symbol(name))(a, b, c, d, e, f, g, h, i, j, k) }
 }
 
 /// Calls an entry point and gives its result code.
@@ -53,6 +53,11 @@ macro_rules! get {
         ok!($name(&raw mut result $(, $argument)*));
         result
     }};
+}
+
+/// Calls an entry point whose first parameter is its result, and gives only its result code.
+macro_rules! attempt {
+    ($name:ident($($argument:expr),*)) => { cu!($name([0_usize].as_mut_ptr() $(, $argument)*)) };
 }
 
 /// A simulator with a context on the first device.
