@@ -166,8 +166,8 @@ impl Graph {
     /// Replaces a node that was [added](GraphBuilder::add) with one of the same kind, in one call
     /// of the driver. Launches that are queued are not affected, and keep the old buffers alive.
     ///
-    /// The driver may refuse a copy or memset of another length, or in another type of memory.
-    /// After an error the node is as it was.
+    /// A copy or memset keeps its types of memory, and the driver may refuse another length. After
+    /// an error the node is as it was.
     ///
     /// # Safety
     ///
@@ -177,7 +177,7 @@ impl Graph {
         let bound = find(&mut parts.nodes, index)?;
         node.check(&self.device)?;
         if node.kind() != bound.kind {
-            let operation = "changing a node's kind, or whether it is empty,";
+            let operation = "changing a node's kind, its type of memory or whether it is empty";
             return Err(Error::Unsupported { operation });
         }
         // SAFETY: the node is checked, and is of the same kind.

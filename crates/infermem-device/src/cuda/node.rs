@@ -9,7 +9,7 @@ use super::held::{Held, Viewable};
 use super::kernel::{Kernel, KernelCall};
 use super::progress::Point;
 use crate::backend::MergedRanges;
-use crate::{Buffer, CopyRange, Device, Result};
+use crate::{Buffer, CopyRange, Device, MemoryType, Result};
 
 /// The work of one node of a [`Graph`](super::Graph).
 #[derive(Clone, Copy, Debug)]
@@ -33,13 +33,13 @@ pub enum Node<'a> {
     },
 }
 
-/// The driver's type of node. It has no copy or memset of zero bytes.
+/// What no update may change. The driver has no copy or memset of zero bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Empty,
     Kernel,
-    Copy,
-    Memset,
+    Copy(MemoryType, MemoryType),
+    Memset(MemoryType),
 }
 
 impl<'a> Node<'a> {
@@ -59,8 +59,10 @@ impl<'a> Node<'a> {
     pub(super) fn kind(&self) -> Kind {
         match self {
             Self::Kernel(_) => Kind::Kernel,
-            Self::Copy { src, .. } if src.len_bytes() > 0 => Kind::Copy,
-            Self::Memset { dst, .. } if dst.len_bytes() > 0 => Kind::Memset,
+            Self::Copy { src, dst } if src.len_bytes() > 0 => {
+                Kind::Copy(src.memory_type(), dst.memory_type())
+            }
+            Self::Memset { dst, .. } if dst.len_bytes() > 0 => Kind::Memset(dst.memory_type()),
             _ => Kind::Empty,
         }
     }

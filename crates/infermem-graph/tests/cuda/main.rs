@@ -1,0 +1,21 @@
+//! CUDA graphs, on the simulated driver or, with `INFERMEM_GPU=1`, on a GPU.
+
+#![allow(unsafe_code)]
+
+mod kernels;
+
+use infermem_cudasim::{Harness, Sim};
+use infermem_device::BoxError;
+use infermem_device::cuda::wait_for_dropped_streams;
+
+type Outcome = Result<(), BoxError>;
+
+const HARNESS: Harness = Harness::new(wait_for_dropped_streams).preparing(kernels::register);
+
+fn on_gpu(num_seeds: u64, test: impl Fn() -> Outcome) {
+    HARNESS.with_seeds(num_seeds, || test().unwrap());
+}
+
+fn on_sim(seed: u64, test: impl FnOnce(&Sim) -> Outcome) {
+    HARNESS.with_seed(seed, |sim| test(sim).unwrap());
+}
