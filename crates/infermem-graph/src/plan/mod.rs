@@ -17,7 +17,13 @@
 #![forbid(unsafe_code)]
 
 mod error;
+mod exact;
+mod greedy;
 mod problem;
+mod reorder;
+mod restarts;
+mod search;
+mod waiting;
 
 use std::ops::Range;
 
@@ -25,7 +31,7 @@ pub use error::PlanError;
 use problem::Problem;
 
 /// The most buffers in one plan.
-pub const MAX_BUFFERS: usize = 1 << 24;
+pub const MAX_BUFFERS: usize = 1 << 22;
 
 /// The most that all sizes, each with the padding that its alignment may need, can add up to.
 pub const MAX_TOTAL_BYTES: u64 = 1 << 62;
@@ -75,19 +81,20 @@ impl Lifetime {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Effort {
-    /// A few greedy passes.
+    /// Three greedy passes, in O(n log n) time.
     #[default]
     Fast,
     /// Starts from the fast plan and searches for a smaller one.
     Search {
-        /// The steps that it may take. It stops sooner at a plan that cannot be beaten.
+        /// Its budget, in steps of one to three nanoseconds in a release build. A larger one never
+        /// gives a larger plan. The search stops sooner at a plan that it knows to be the smallest.
         work: u64,
     },
 }
 
 impl Effort {
     /// A search of a few seconds at most, in a release build.
-    pub const BEST: Self = Self::Search { work: 3_000_000_000 };
+    pub const BEST: Self = Self::Search { work: 2_000_000_000 };
 }
 
 /// An offset for each buffer, such that buffers that are live at once share no byte.
@@ -100,20 +107,27 @@ pub struct Plan {
 
 impl Plan {
     /// Places the buffers. One with no bytes, or that is never live, gets offset 0 and no room.
-    pub fn new(lifetimes: &[Lifetime], _effort: Effort) -> Result<Self, PlanError> {
+    ///
+    /// # Errors
+    ///
+    /// A lifetime is reversed, an alignment is not a power of two, or the input passes
+    /// [`MAX_BUFFERS`] or [`MAX_TOTAL_BYTES`].
+    pub fn new(lifetimes: &[Lifetime], effort: Effort) -> Result<Self, PlanError> {
         let problem = Problem::new(lifetimes)?;
-        let mut items = problem.items.clone();
-        items.sort_by_key(|item| std::cmp::Reverse(item.size_bytes));
-        let mut offsets = vec![0; lifetimes.len()];
-        let mut floors = vec![0; problem.loads.len()];
-        for item in items {
-            let floors = &mut floors[item.sections()];
-            let offset = item.offset_above(floors.iter().copied().max().unwrap_or(0));
-            floors.fill(offset + item.size_bytes);
-            offsets[item.buffer as usize] = offset;
+        let lower_bound_bytes = problem.max_load_bytes();
+        let problem = problem.padded();
+        let mut packing = greedy::pack(&problem);
+        if let Effort::Search { work } = effort {
+            packing = search::improve(&problem, packing, work);
         }
-        let peak_bytes = floors.into_iter().max().unwrap_or(0);
-        Ok(Self { offsets, peak_bytes, lower_bound_bytes: problem.lower_bound_bytes() })
+
+        let mut plan = Self { offsets: vec![0; lifetimes.len()], peak_bytes: 0, lower_bound_bytes };
+        for (item, offset) in problem.items.iter().zip(packing.offsets) {
+            let buffer = item.buffer as usize;
+            plan.offsets[buffer] = offset;
+            plan.peak_bytes = plan.peak_bytes.max(offset + lifetimes[buffer].size_bytes);
+        }
+        Ok(plan)
     }
 
     /// Each buffer's offset in bytes, in the order of the lifetimes.

@@ -6,6 +6,7 @@ mod checking;
 mod edges;
 mod host;
 mod intermediates;
+mod plan;
 mod recorder;
 mod updates;
 

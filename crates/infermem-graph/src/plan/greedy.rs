@@ -1,0 +1,97 @@
+//! Greedy passes that fill the arena from the bottom up.
+
+use std::{cmp::Reverse, ops::Range};
+
+use super::{
+    problem::{Item, Packing, Problem},
+    waiting::Waiting,
+};
+
+/// Which items a pass prefers: those with the largest key.
+const PREFERENCES: [fn(&Item) -> u64; 3] = [
+    Item::area,
+    |item| u64::from(!item.start) << 32 | item.num_sections(),
+    |item| u64::from(item.end) << 32 | item.num_sections(),
+];
+
+/// The work of ordering and placing an item, and of reading a node of the tree to find it.
+const WORK_PER_ITEM: u64 = 150;
+const WORK_PER_VISIT: u64 = 4;
+
+/// The best of a pass for each preference. All of them always run, so that the time depends on
+/// the number of items and not on luck.
+pub(super) fn pack(problem: &Problem) -> Packing {
+    let passes = PREFERENCES.iter().map(|preference| {
+        let key = |_, item: &Item| Reverse((preference(item), item.align_bytes, item.size_bytes));
+        pass(problem, &problem.order_by(key)).0
+    });
+    passes.min_by_key(|packing| packing.peak_bytes).unwrap_or_default()
+}
+
+/// Puts in a valley the first item of `order` that lies within it, or if none does, wastes the
+/// valley up to its lower wall, until the skyline is flat. Also returns the work done.
+pub(super) fn pass(problem: &Problem, order: &[u32]) -> (Packing, u64) {
+    let mut waiting = Waiting::new(problem, order);
+    let mut skyline = Skyline::default();
+    skyline.push(0..problem.loads.len(), 0);
+    let mut packing = Packing { offsets: vec![0; order.len()], peak_bytes: 0 };
+    while let Some(Ledge { sections, floor }) = skyline.pop_valley() {
+        if let Some(index) = waiting.take_within(sections.clone()) {
+            let item = &problem.items[index];
+            let offset = item.offset_above(floor);
+            packing.offsets[index] = offset;
+            packing.peak_bytes = packing.peak_bytes.max(offset + item.size_bytes);
+            skyline.push(item.sections().end..sections.end, floor);
+            skyline.push(item.sections(), offset + item.size_bytes);
+            skyline.push(sections.start..item.sections().start, floor);
+        } else if let Some(wall) = skyline.lower_wall() {
+            skyline.push(sections, wall);
+        }
+    }
+    (packing, WORK_PER_ITEM * order.len() as u64 + WORK_PER_VISIT * waiting.num_visits)
+}
+
+/// A run of sections that are filled to one height.
+struct Ledge {
+    sections: Range<usize>,
+    floor: u64,
+}
+
+/// The top of what is placed, as the ledges on either side of a cursor, each with the nearest
+/// last. What happens in one valley cannot change another, so taking the leftmost gives the same
+/// packing as taking the lowest, with no heap and few cache misses.
+#[derive(Default)]
+struct Skyline {
+    /// Each is lower than the one before.
+    left: Vec<Ledge>,
+    right: Vec<Ledge>,
+}
+
+impl Skyline {
+    /// Removes the leftmost ledge that is below both its neighbours, and leaves the cursor there.
+    fn pop_valley(&mut self) -> Option<Ledge> {
+        let mut ledge = self.right.pop()?;
+        loop {
+            if let Some(next) = self.right.pop_if(|next| next.floor == ledge.floor) {
+                ledge.sections.end = next.sections.end;
+            } else if let Some(previous) = self.left.pop_if(|left| left.floor <= ledge.floor) {
+                self.right.push(std::mem::replace(&mut ledge, previous));
+            } else if let Some(next) = self.right.pop_if(|next| next.floor < ledge.floor) {
+                self.left.push(std::mem::replace(&mut ledge, next));
+            } else {
+                return Some(ledge);
+            }
+        }
+    }
+
+    fn lower_wall(&self) -> Option<u64> {
+        self.left.last().into_iter().chain(self.right.last()).map(|ledge| ledge.floor).min()
+    }
+
+    /// Adds a ledge just right of the cursor.
+    fn push(&mut self, sections: Range<usize>, floor: u64) {
+        if !sections.is_empty() {
+            self.right.push(Ledge { sections, floor });
+        }
+    }
+}
