@@ -80,7 +80,8 @@ impl<K, T> Builder<K, T> {
     /// Runs the forward pass before each replay, and fails with [`Error::Mismatch`] unless the output,
     /// the inputs and the [state](Self::state) end up the same, bit for bit. This is slow.
     ///
-    /// `read` is given an output and the step's number of rows, and returns the bytes to compare.
+    /// `read` is given an output and the step's number of rows, and returns the bytes to compare. If
+    /// the pass writes its output to an older buffer, make that state, or the replay finds it written.
     pub fn checking(
         self,
         read: impl Fn(&T, usize) -> Result<Vec<u8>, BoxError> + Send + 'static,

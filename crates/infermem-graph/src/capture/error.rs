@@ -12,7 +12,7 @@ pub enum Error {
     #[error("a bucket must have at least one row")]
     EmptyBucket,
     /// The graphs of one key would evict each other.
-    #[error("a cache of {max_graphs} graphs cannot hold {num_buckets} buckets")]
+    #[error("`max_graphs` is {max_graphs}, which is less than the {num_buckets} buckets")]
     TooFewGraphs {
         /// The bound.
         max_graphs: usize,
@@ -55,7 +55,7 @@ pub enum Error {
     },
     /// An input was given more or fewer rows than the step has.
     #[error(
-        "input `{input}` was given {given_bytes} bytes, and {num_rows} rows have {needed_bytes}"
+        "input `{input}` was given {given_bytes} bytes, and a step of {num_rows} has {needed_bytes}"
     )]
     WrongLength {
         /// The label of its buffer.

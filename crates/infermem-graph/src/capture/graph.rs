@@ -4,11 +4,16 @@
 
 use std::sync::Arc;
 
-use infermem_device::{BoxError, Stream};
+use infermem_device::{BoxError, DeviceKind, Stream};
 use infermem_pool::caching::{Arena, Footprint, Routing};
 
-pub(super) use self::driver::{driver_bytes, is_supported};
+pub(super) use self::driver::driver_bytes;
 use super::{Pass, Result};
+
+/// True of a GPU even without the feature `cuda`, where capturing is an error and not just slow.
+pub(super) fn is_supported(stream: &Stream) -> bool {
+    stream.device().kind() == DeviceKind::Cuda
+}
 
 pub(super) struct Graph<T> {
     // The driver's graph shares these two, and outlives this one while a launch is queued.
@@ -54,14 +59,10 @@ impl<T: Send + Sync + 'static> Graph<T> {
 
 #[cfg(feature = "cuda")]
 mod driver {
+    use infermem_device::Stream;
     pub(super) use infermem_device::cuda::Graph;
-    use infermem_device::{DeviceKind, Stream};
 
-    use crate::capture::Result;
-
-    pub fn is_supported(stream: &Stream) -> bool {
-        stream.device().kind() == DeviceKind::Cuda
-    }
+    use super::{Result, is_supported};
 
     pub fn driver_bytes(stream: &Stream) -> Result<usize> {
         let memory = is_supported(stream).then(|| stream.device().cuda_graph_memory());
@@ -82,6 +83,7 @@ mod driver {
         let (returned, kept) = record()?;
         capture.keep(kept);
         let mut graph = capture.end()?;
+        // An engine's tensors free their memory when they are dropped.
         graph.disown_leftovers();
         Ok((graph, returned))
     }
@@ -91,7 +93,7 @@ mod driver {
 mod driver {
     use infermem_device::{Error, Stream};
 
-    use crate::capture::Result;
+    use super::Result;
 
     pub(super) enum Graph {}
 
@@ -101,14 +103,13 @@ mod driver {
         }
     }
 
-    pub fn is_supported(_: &Stream) -> bool {
-        false
-    }
-
     pub fn driver_bytes(_: &Stream) -> Result<usize> {
         Ok(0)
     }
 
+    /// # Safety
+    ///
+    /// It does nothing.
     pub(super) unsafe fn capture<R>(
         _: &Stream,
         _: impl FnOnce() -> Result<(R, Box<dyn Send + Sync>)>,

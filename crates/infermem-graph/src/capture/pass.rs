@@ -21,6 +21,9 @@ impl Pass {
 
     /// Hands over something that raw work uses by address, such as a tensor, or the host memory that
     /// a copy reads. A graph keeps it for life, and an eager step for as long as its [`Output`].
+    ///
+    /// A stream holds the graphs in flight. So if this or the pass's result owns a clone of the
+    /// cache's stream, wait for the stream before dropping both, or they keep each other.
     pub fn keep(&mut self, value: impl Send + Sync + 'static) {
         self.kept.push(Box::new(value));
     }

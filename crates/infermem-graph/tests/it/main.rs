@@ -2,6 +2,7 @@
 
 mod allocations;
 mod baseline;
+mod capture;
 mod checking;
 mod edges;
 mod host;

@@ -1,0 +1,116 @@
+//! Captures that end badly.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use infermem_device::cuda::cudarc::driver::result;
+use infermem_graph::capture::Error;
+use rstest::rstest;
+
+use super::{PADDING, Rig, capture};
+use crate::on_gpu;
+
+#[rstest]
+fn an_error_or_a_panic_leaves_the_stream_the_cache_and_the_allocator_working(
+    #[values(false, true)] panics: bool,
+    #[values(false, true)] is_in_the_capture: bool,
+) {
+    on_gpu(4, || {
+        let rig = Rig::new()?;
+        let state = rig.device.alloc_typed::<u32>(2, "state")?;
+        let mut graphs = rig.builder(&[1, 2]).state(&state).build()?;
+        let failing = || {
+            capture(&mut graphs, 0, |pass| {
+                let y = rig.scale(2)(pass)?;
+                rig.stream.memset(&state, 1)?;
+                match pass.num_rows() == 1 && rig.stream.is_capturing() == is_in_the_capture {
+                    true if panics => resume_unwind(Box::new(())),
+                    true => Err("no such layer".into()),
+                    false => Ok(y),
+                }
+            })
+        };
+        let message =
+            catch_unwind(AssertUnwindSafe(failing)).ok().map(|e| e.unwrap_err().to_string());
+        assert_eq!(
+            message.as_deref(),
+            (!panics).then_some("the forward pass failed: no such layer")
+        );
+        assert_eq!((rig.stream.is_capturing(), graphs.num_graphs()), (false, 1));
+        assert_eq!(state.to_vec(&rig.stream)?, [0, 0]);
+        let eager = rig.tensor(1)?;
+        assert_eq!(rig.allocator.snapshot().live[0].address, eager.address());
+
+        capture(&mut graphs, 0, rig.scale(3))?;
+        assert_eq!(rig.replay(&mut graphs, 0, &[1, 2])?, [3, 5]);
+        assert_eq!(rig.replay(&mut graphs, 0, &[1])?, [4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pass_that_reads_the_device_is_told_that_it_cannot() {
+    on_gpu(1, || {
+        let rig = Rig::new()?;
+        let mut graphs = rig.builder(&[1]).build()?;
+        let outcome = capture(&mut graphs, 0, |pass| {
+            let y = rig.scale(2)(pass)?;
+            assert_eq!(y.to_vec(&rig.stream)?, [2 * PADDING + 1]);
+            Ok(y)
+        });
+        let Err(Error::Forward(cause)) = outcome else { panic!("{outcome:?}") };
+        assert!(matches!(cause.downcast_ref(), Some(infermem_device::Error::Capturing { .. })));
+        Ok(())
+    });
+}
+
+mod simulated {
+    use infermem_cudasim::Failure;
+
+    use super::{Error, PADDING, Rig, capture, result};
+    use crate::on_sim;
+
+    #[test]
+    fn a_capture_that_foreign_code_broke_is_an_error_and_can_be_repeated() {
+        on_sim(0, |sim| {
+            let rig = Rig::new()?;
+            let mut graphs = rig.builder(&[1]).build()?;
+            let outcome = capture(&mut graphs, 0, |pass| {
+                // SAFETY: the stream is live.
+                _ = unsafe {
+                    result::stream::synchronize(rig.stream.cuda_stream().unwrap().cast())
+                };
+                rig.tensor(pass.num_rows())
+            });
+            assert!(matches!(outcome, Err(Error::Device(_))), "{outcome:?}");
+            assert!(!sim.take_violations().is_empty());
+            capture(&mut graphs, 0, rig.scale(2))?;
+            assert_eq!(rig.replay(&mut graphs, 0, &[1])?, [3]);
+            Ok(())
+        });
+    }
+
+    #[test]
+    fn after_any_failed_driver_call_a_second_attempt_works() {
+        let (mut n, mut is_reached) = (0, true);
+        while is_reached {
+            n += 1;
+            on_sim(n, |sim| {
+                let rig = Rig::new()?;
+                let mut graphs = rig.builder(&[2]).build()?;
+                let mut attempt = || {
+                    capture(&mut graphs, 0, rig.scale(2))?;
+                    rig.replay(&mut graphs, 0, &[1])
+                };
+                sim.fail(Failure::nth(n));
+                let first = attempt();
+                is_reached = !sim.failed_calls().is_empty();
+                sim.stop_failing();
+                for output in first.into_iter().chain([attempt()?]) {
+                    assert_eq!(output, [3, 2 * PADDING + 1]);
+                }
+                Ok(())
+            });
+        }
+        assert!(n > 20, "only {n} calls");
+    }
+}
