@@ -63,9 +63,16 @@ impl Captures {
         lock(&self.list).iter_mut().find(|one| one.key == key).map(|one| work(&mut one.parts))
     }
 
-    fn forbids(&self, stream: Handle) -> bool {
-        let (key, is_legacy) = (Key::new(stream), LEGACY_STREAMS.contains(&stream));
-        lock(&self.list).iter().any(|one| one.key == key || (is_legacy && one.blocks_legacy))
+    /// Fails if work on `stream` now would be captured, or would break a capture.
+    #[inline]
+    pub(super) fn refuse(&self, stream: Handle, operation: &'static str) -> Result<()> {
+        let forbids = |one: &Recording| {
+            one.key == Key::new(stream) || (one.blocks_legacy && LEGACY_STREAMS.contains(&stream))
+        };
+        if self.is_any() && lock(&self.list).iter().any(forbids) {
+            return Err(Error::Capturing { operation });
+        }
+        Ok(())
     }
 
     fn add(&self, recording: Recording) {
@@ -90,14 +97,9 @@ impl Parts {
 }
 
 impl Lane {
-    /// Fails if work on this stream now would be captured, or would break a capture.
     #[inline]
     pub(super) fn refuse_capture(&self, operation: &'static str) -> Result<()> {
-        let captures = &self.context.captures;
-        if captures.is_any() && captures.forbids(self.handle) {
-            return Err(Error::Capturing { operation });
-        }
-        Ok(())
+        self.context.captures.refuse(self.handle, operation)
     }
 
     /// Runs `queue`, which is one operation that a graph can hold. It gets the stream's order

@@ -110,6 +110,7 @@ functions! {
         cuCtxSetCurrent(Handle);
         cuCtxPushCurrent_v2(Handle);
         cuCtxPopCurrent_v2(*mut Handle);
+        cuCtxSynchronize();
         cuCtxGetDevice(*mut i32);
         cuMemGetInfo_v2(*mut usize, *mut usize);
         cuMemAlloc_v2(*mut u64, usize);

@@ -52,6 +52,10 @@ impl Drop for Parts {
         let leftovers = if self.is_launched { mem::take(&mut self.leftovers) } else { Vec::new() };
         // SAFETY: all of these are ours, and every launch is done.
         deferred::release(move || unsafe {
+            // An engine's later work may still read them, and freeing these does not wait.
+            if !leftovers.is_empty() {
+                context.api.undo(|driver| call!(driver, cuCtxSynchronize()));
+            }
             for address in leftovers {
                 context.api.undo(|driver| call!(driver, cuMemFree_v2(address)));
             }
@@ -187,7 +191,7 @@ impl Graph {
     }
 
     /// The addresses that captured code allocated in stream order and did not free. Each launch
-    /// allocates them afresh, and dropping the graph frees them.
+    /// allocates them afresh, and dropping the graph waits for the GPU and frees them.
     pub fn leftover_addresses(&self) -> impl ExactSizeIterator<Item = usize> {
         self.parts.leftovers.iter().map(|&address| address as usize)
     }

@@ -94,6 +94,8 @@ impl Device {
             Api { driver: Driver::load()?.0, handle: slice.context().cu_ctx().expose_provenance() };
         let (len_bytes, mut address) = (slice.num_bytes(), 0);
         let ready = self.check_context(slice.context()).and_then(|()| {
+            let captures = &self.driver_context()?.captures;
+            captures.refuse(slice.stream().cu_stream().addr(), "adopting the stream's memory")?;
             api.enter(|driver| {
                 let stream = Arc::clone(slice.stream());
                 address = slice.device_ptr_mut(&stream).0 as usize;

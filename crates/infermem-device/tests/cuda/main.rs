@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)]
 
+mod capture;
 mod conforming;
+mod graphs;
 mod interop;
 mod pinned;
 mod simulated;
