@@ -29,6 +29,9 @@
 
 mod arg;
 mod backend;
+pub mod capture;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod edges;
 mod error;
 mod executor;
@@ -42,6 +45,8 @@ mod update;
 
 pub use arg::{Arg, ArgKind, MAX_ARGS};
 pub use backend::{Changes, GraphBackend};
+#[cfg(feature = "cuda")]
+pub use cuda::CudaGraphs;
 pub use edges::Edges;
 pub use error::{Error, Result};
 pub use executor::{ExecutorBuilder, GraphBatchExecutor};
