@@ -10,6 +10,7 @@ use crate::{
 };
 
 const NAME: &str = "infermem-gpu-bundle";
+const BENCHMARKS: &str = "--example gpu-bench --example gpu-graph-bench";
 const MAX_BYTES: u64 = 40 << 20;
 
 pub fn run() -> Result<()> {
@@ -21,10 +22,9 @@ pub fn run() -> Result<()> {
 
     let script = include_str!("bundle.sh").replace("@GPU_VARIABLE@", GPU_VARIABLE);
     let (mut total_bytes, mut runs) = (0, Vec::new());
-    for artifact in cargo(&format!(
-        "build --locked --profile bundle {GPU_TESTS} --example gpu-bench {FEATURES}"
-    ))
-    .artifacts()?
+    for artifact in
+        cargo(&format!("build --locked --profile bundle {GPU_TESTS} {BENCHMARKS} {FEATURES}"))
+            .artifacts()?
     {
         let Some(executable) = artifact["executable"].as_str() else { continue };
         let manifest =

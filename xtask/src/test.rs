@@ -12,7 +12,7 @@ pub const GPU_VARIABLE: &str = "INFERMEM_GPU";
 /// Leaves out the tests that need the simulator's controls.
 pub const GPU_FILTER: [&str; 2] = ["--skip", "simulated::"];
 /// The crates that have a `cuda` test target.
-pub const GPU_TESTS: &str = "--package infermem-device --package infermem-hooks --package infermem-pool --package infermem --test cuda";
+pub const GPU_TESTS: &str = "--package infermem-device --package infermem-graph --package infermem-hooks --package infermem-pool --package infermem --test cuda";
 
 pub fn run() -> Result<()> {
     cargo(&format!("test --locked --workspace {FEATURES}"))

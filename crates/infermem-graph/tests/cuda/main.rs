@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+mod capture;
+mod explicit;
 mod kernels;
 
 use infermem_cudasim::{Harness, Sim};
