@@ -21,10 +21,8 @@ const WORK_PER_VISIT: u64 = 4;
 /// The best of a pass for each preference. All of them always run, so that the time depends on
 /// the number of items and not on luck.
 pub(super) fn pack(problem: &Problem) -> Packing {
-    let passes = PREFERENCES.iter().map(|preference| {
-        let key = |_, item: &Item| Reverse((preference(item), item.align_bytes, item.size_bytes));
-        pass(problem, &problem.order_by(key)).0
-    });
+    let orders = PREFERENCES.iter().map(|key| problem.order_by(|_, item| Reverse(key(item))));
+    let passes = orders.map(|order| pass(problem, &order).0);
     passes.min_by_key(|packing| packing.peak_bytes).unwrap_or_default()
 }
 

@@ -1,6 +1,6 @@
 //! Checks lifetimes, and restates them over sections of time.
 
-use std::ops::Range;
+use std::{cmp::Reverse, ops::Range};
 
 use super::{Lifetime, MAX_BUFFERS, MAX_TOTAL_BYTES, PlanError};
 
@@ -75,6 +75,10 @@ impl Problem {
             }
             items[index as usize].end = num_sections;
         }
+        // Ties in any order fall back on this one, and items that are placed together lie together.
+        items.sort_unstable_by_key(|item| {
+            (item.start, Reverse((item.end, item.align_bytes, item.size_bytes)), item.buffer)
+        });
         Ok(Self::of(items))
     }
 
