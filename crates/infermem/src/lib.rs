@@ -32,6 +32,7 @@
 //! | [`kv`] | Which block holds which tokens |
 //! | [`graph`] | Recording launches once and replaying them |
 //! | [`wire`] | msgpack with zero-copy tensors, as vLLM speaks it |
+//! | [`events`] | Telling routers what is cached, as vLLM does |
 //! | `hooks` (a feature) | Seeing the CUDA allocations of any code in the process |
 
 #![forbid(unsafe_code)]
@@ -47,6 +48,7 @@ mod storage;
 
 pub use infermem_device as device;
 pub use infermem_dtype as dtype;
+pub use infermem_events as events;
 pub use infermem_graph as graph;
 #[cfg(feature = "hooks")]
 pub use infermem_hooks as hooks;

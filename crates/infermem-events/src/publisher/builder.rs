@@ -1,0 +1,154 @@
+//! A publisher's options, and its sockets.
+
+use std::time::Duration;
+
+use super::{MAX_BATCH_BYTES, PublishError, Publisher, log::Log, millis, replay};
+use crate::{Form, Translator};
+
+/// Peers send only subscriptions and requests for replay. One that sends more is disconnected.
+const MAX_INCOMING_FRAME_BYTES: usize = 4096;
+const MAX_INCOMING_MESSAGES: i32 = 64;
+
+/// The options of a [`Publisher`].
+#[derive(Debug)]
+#[must_use]
+pub struct PublisherBuilder {
+    translator: Translator,
+    endpoint: String,
+    connects: bool,
+    replay_endpoint: Option<String>,
+    topic: String,
+    form: Form,
+    data_parallel_rank: u32,
+    replay_batches: usize,
+    buffer_bytes: usize,
+    linger: Duration,
+}
+
+impl PublisherBuilder {
+    pub(super) fn new(translator: Translator) -> Self {
+        Self {
+            translator,
+            endpoint: Publisher::DEFAULT_ENDPOINT.into(),
+            connects: false,
+            replay_endpoint: None,
+            topic: String::new(),
+            form: Form::default(),
+            data_parallel_rank: 0,
+            replay_batches: 10_000,
+            buffer_bytes: 128 << 20,
+            linger: Duration::from_secs(1),
+        }
+    }
+
+    /// Listens for subscribers here, in place of [`Publisher::DEFAULT_ENDPOINT`]. With a port of 0
+    /// the system [picks one](Publisher::endpoint).
+    pub fn bind(self, endpoint: &str) -> Self {
+        Self { endpoint: endpoint.into(), connects: false, ..self }
+    }
+
+    /// Connects to a subscriber that listens, as llm-d's may, and reconnects as needed.
+    pub fn connect(self, endpoint: &str) -> Self {
+        Self { endpoint: endpoint.into(), connects: true, ..self }
+    }
+
+    /// Listens here for requests to send missed batches again. By default there is no replay.
+    pub fn replay(self, endpoint: &str) -> Self {
+        Self { replay_endpoint: Some(endpoint.into()), ..self }
+    }
+
+    /// The first frame of every message; empty by default. llm-d expects `kv@POD@MODEL`.
+    pub fn topic(self, topic: &str) -> Self {
+        Self { topic: topic.into(), ..self }
+    }
+
+    /// Which vLLM to look like; 0.35.0 by default.
+    pub fn form(self, form: Form) -> Self {
+        Self { form, ..self }
+    }
+
+    /// The replica's rank; 0 by default. It is not added to the ports, as vLLM's is.
+    pub fn data_parallel_rank(self, data_parallel_rank: u32) -> Self {
+        Self { data_parallel_rank, ..self }
+    }
+
+    /// The most batches kept for replay; 10,000 by default.
+    pub fn replay_batches(self, replay_batches: usize) -> Self {
+        Self { replay_batches, ..self }
+    }
+
+    /// The most bytes kept for replay, and queued for any one subscriber; 128 MiB by default.
+    pub fn buffer_bytes(self, buffer_bytes: usize) -> Self {
+        Self { buffer_bytes, ..self }
+    }
+
+    /// How long dropping the publisher waits for what is still queued; a second by default.
+    pub fn linger(self, linger: Duration) -> Self {
+        Self { linger, ..self }
+    }
+
+    /// Opens the sockets.
+    pub fn build(self) -> Result<Publisher, PublishError> {
+        let context = zmq::Context::new();
+        // To subscribers XPUB is PUB, but it also tells us when one has joined.
+        let socket = self.socket(&context, zmq::XPUB)?;
+        let queue_batches = (self.buffer_bytes / MAX_BATCH_BYTES).max(1);
+        socket.set_sndhwm(queue_batches.try_into().unwrap_or(i32::MAX))?;
+        let endpoint = open(&socket, &self.endpoint, self.connects)?;
+
+        let mut replay = None;
+        if let Some(endpoint) = &self.replay_endpoint {
+            let socket = self.socket(&context, zmq::ROUTER)?;
+            socket.set_sndhwm(replay::QUEUE_BATCHES)?;
+            // Or else it would drop what a slow client has no room for.
+            socket.set_router_mandatory(true)?;
+            let endpoint = open(&socket, endpoint, false)?;
+            let topic = (self.form == Form::Maps).then(|| self.topic.clone());
+            let log = Log::new(self.replay_batches, self.buffer_bytes);
+            replay = Some(replay::Replay::start(&context, socket, endpoint, topic, log)?);
+        }
+        let Self { translator, topic, form, data_parallel_rank, .. } = self;
+        Ok(Publisher {
+            translator,
+            replay,
+            socket,
+            endpoint,
+            topic,
+            form,
+            data_parallel_rank,
+            num_batches: 0,
+            num_subscriptions: 0,
+        })
+    }
+
+    fn socket(&self, context: &zmq::Context, kind: zmq::SocketType) -> zmq::Result<zmq::Socket> {
+        let socket = context.socket(kind)?;
+        socket.set_linger(millis(self.linger))?;
+        socket.set_maxmsgsize((MAX_INCOMING_FRAME_BYTES + self.topic.len()) as i64)?;
+        socket.set_rcvhwm(MAX_INCOMING_MESSAGES)?;
+        Ok(socket)
+    }
+}
+
+/// Returns the endpoint with its port filled in.
+fn open(socket: &zmq::Socket, endpoint: &str, connects: bool) -> Result<String, PublishError> {
+    let attempt = || {
+        // The bindings panic on this.
+        if endpoint.contains('\0') {
+            return Err(zmq::Error::EINVAL);
+        }
+        socket.set_ipv6(endpoint.starts_with("tcp://["))?;
+        if connects {
+            return socket.connect(endpoint).map(|()| endpoint.into());
+        }
+        socket.bind(endpoint)?;
+        Ok(socket.get_last_endpoint()?.unwrap_or_else(|_| endpoint.into()))
+    };
+    attempt().map_err(|error| PublishError::Endpoint {
+        endpoint: endpoint.into(),
+        reason: match error {
+            zmq::Error::EINVAL => format!("expected one like {}", Publisher::DEFAULT_ENDPOINT),
+            error => error.to_string(),
+        },
+    })
+}

@@ -1,0 +1,204 @@
+//! Publishing over ZeroMQ.
+
+mod builder;
+mod log;
+mod replay;
+
+use std::time::{Duration, Instant, SystemTime};
+use std::{fmt, io};
+
+use infermem_kv::{Event, KvManager};
+
+pub use self::builder::PublisherBuilder;
+use crate::{Batch, Form, KvEvent, Translator};
+
+/// ZeroMQ bounds a queue in messages, so a bound in bytes takes a bound on each batch.
+const MAX_BATCH_BYTES: usize = 32 << 10;
+/// Far more than peers send between two steps, yet a flood cannot keep the engine reading.
+const MAX_NOTICES_PER_CALL: usize = 1024;
+
+/// Why events could not be published.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PublishError {
+    /// An endpoint is malformed, in use or not this machine's.
+    #[error("cannot open the endpoint {endpoint:?}: {reason}")]
+    Endpoint {
+        /// The endpoint, as given.
+        endpoint: String,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// ZeroMQ failed, as when the process is out of file descriptors.
+    #[error("ZeroMQ failed: {0}")]
+    Socket(String),
+    /// The replay thread could not be started.
+    #[error("cannot start the replay thread")]
+    Thread(#[source] io::Error),
+    /// An event is past the wire's limits.
+    #[error("cannot encode a batch of events")]
+    Encode(#[from] infermem_wire::Error),
+}
+
+impl From<zmq::Error> for PublishError {
+    fn from(error: zmq::Error) -> Self {
+        Self::Socket(error.to_string())
+    }
+}
+
+/// Publishes a KV manager's events as vLLM does, for routers such as NVIDIA Dynamo and llm-d.
+///
+/// ```
+/// use infermem_events::Publisher;
+/// use infermem_kv::KvManager;
+///
+/// let mut kv = KvManager::builder(1024, 16).events(true).build()?;
+/// let mut publisher = Publisher::bind(&kv, "tcp://127.0.0.1:0")?;
+/// publisher.publish(kv.drain_events())?; // after each step
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// Events hold the tokens and salts of prompts, and anyone who can reach an endpoint can read them.
+pub struct Publisher {
+    translator: Translator,
+    replay: Option<replay::Replay>,
+    socket: zmq::Socket,
+    endpoint: String,
+    topic: String,
+    form: Form,
+    data_parallel_rank: u32,
+    num_batches: u64,
+    /// How many prefixes of the topic are subscribed to.
+    num_subscriptions: usize,
+}
+
+impl Publisher {
+    /// vLLM's port, on loopback only.
+    pub const DEFAULT_ENDPOINT: &str = "tcp://127.0.0.1:5557";
+
+    /// A publisher for `kv` that listens at `endpoint`, with every option at its default.
+    pub fn bind(kv: &KvManager, endpoint: &str) -> Result<Self, PublishError> {
+        Self::builder(Translator::new(kv)).bind(endpoint).build()
+    }
+
+    /// A publisher with options, such as [replay](PublisherBuilder::replay).
+    pub fn builder(translator: Translator) -> PublisherBuilder {
+        PublisherBuilder::new(translator)
+    }
+
+    /// Where subscribers connect, with the real port if 0 was asked for.
+    pub fn endpoint(&self) -> &str {
+        &self.endpoint
+    }
+
+    /// Where replay is served, if it is.
+    pub fn replay_endpoint(&self) -> Option<&str> {
+        self.replay.as_ref().map(|replay| &*replay.endpoint)
+    }
+
+    /// How many batches have been published, which is the sequence number of the next.
+    pub fn num_batches(&self) -> u64 {
+        self.num_batches
+    }
+
+    /// Publishes what [`drain_events`](KvManager::drain_events) gave: as one batch, as several if
+    /// it is large, or as none if it changes nothing.
+    ///
+    /// It never waits. A subscriber whose queue is full misses the batch, and can tell from the
+    /// sequence numbers. The batch is in the replay log by then.
+    pub fn publish(&mut self, events: impl IntoIterator<Item = Event>) -> Result<(), PublishError> {
+        self.read_subscriptions();
+        let events = self.translator.translate(events);
+        if events.is_empty() {
+            return Ok(());
+        }
+        self.send_batches(events, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+    }
+
+    /// Waits until someone is subscribed to the topic, and tells whether that happened in time.
+    /// What is published before then reaches them only by replay.
+    pub fn wait_for_subscriber(&mut self, timeout: Duration) -> Result<bool, PublishError> {
+        let started = Instant::now();
+        loop {
+            self.read_subscriptions();
+            let left = timeout.saturating_sub(started.elapsed());
+            if self.num_subscriptions > 0 || left.is_zero() {
+                return Ok(self.num_subscriptions > 0);
+            }
+            match self.socket.poll(zmq::POLLIN, millis(left).max(1).into()) {
+                Ok(_) | Err(zmq::Error::EINTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn send_batches(&mut self, events: Vec<KvEvent>, now: Duration) -> Result<(), PublishError> {
+        let data_parallel_rank = Some(self.data_parallel_rank);
+        let batch = Batch { timestamp_s: now.as_secs_f64(), events, data_parallel_rank };
+        let (payload, mut events) = (batch.encode(self.form)?, batch.events);
+        if payload.len() > MAX_BATCH_BYTES && events.len() > 1 {
+            // Equal shares of half the limit, so that few need splitting again.
+            let share = (events.len() * (MAX_BATCH_BYTES / 2) / payload.len()).max(1);
+            let mut rest = events.drain(..);
+            while rest.len() > 0 {
+                self.send_batches(rest.by_ref().take(share).collect(), now)?;
+            }
+            return Ok(());
+        }
+        if let Some(replay) = &self.replay {
+            replay.log.push(&payload);
+        }
+        let sequence = self.num_batches.to_be_bytes();
+        self.num_batches += 1;
+        Ok(send(&self.socket, &[self.topic.as_bytes(), &sequence, &payload])?)
+    }
+
+    /// The socket reports the first subscriber to each prefix with a 1, and the last with a 0.
+    fn read_subscriptions(&mut self) {
+        for _ in 0..MAX_NOTICES_PER_CALL {
+            let Ok(notice) = self.socket.recv_msg(zmq::DONTWAIT) else { break };
+            if let Some((kind, prefix)) = notice.split_first()
+                && self.topic.as_bytes().starts_with(prefix)
+            {
+                match kind {
+                    0 => self.num_subscriptions = self.num_subscriptions.saturating_sub(1),
+                    1 => self.num_subscriptions += 1,
+                    _ => {}
+                }
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Publisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Publisher")
+            .field("endpoint", &self.endpoint)
+            .field("replay_endpoint", &self.replay_endpoint())
+            .field("topic", &self.topic)
+            .field("num_batches", &self.num_batches)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Sends one message without waiting. A socket that takes the first frame takes them all.
+fn send(socket: &zmq::Socket, frames: &[&[u8]]) -> zmq::Result<()> {
+    frames.iter().enumerate().try_for_each(|(index, &frame)| {
+        let more = if index + 1 < frames.len() { zmq::SNDMORE } else { 0 };
+        uninterrupted(|| socket.send(frame, zmq::DONTWAIT | more))
+    })
+}
+
+/// A signal, such as a profiler's, can interrupt any call on a socket.
+fn uninterrupted<T>(mut call: impl FnMut() -> zmq::Result<T>) -> zmq::Result<T> {
+    loop {
+        match call() {
+            Err(zmq::Error::EINTR) => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+fn millis(duration: Duration) -> i32 {
+    duration.as_millis().try_into().unwrap_or(i32::MAX)
+}

@@ -1,0 +1,134 @@
+//! What subscribers have been told, and the events that tell them more.
+
+use std::collections::{HashMap, hash_map::Entry};
+
+use infermem_kv::Group;
+use infermem_wire::{Bytes, Value};
+
+use super::block::Block;
+use crate::{BlockHash, BlockRemoved, BlockStored, Digest, ExtraKey, KvEvent};
+
+/// A longer run takes more events, so that batches can be kept small.
+const MAX_EVENT_BLOCKS: usize = 256;
+const MAX_EVENT_TOKENS: usize = 4096;
+
+/// One of vLLM's media.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Place {
+    Gpu,
+    Cpu,
+    Storage,
+}
+
+impl Place {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Gpu => "GPU",
+            Self::Cpu => "CPU",
+            Self::Storage => "STORAGE",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Ledger {
+    pub(super) groups: Vec<Group>,
+    pub(super) whole_digests: bool,
+    pub(super) pending: Vec<KvEvent>,
+    /// Subscribers hear of the first copy to come and of the last to go.
+    copies: HashMap<(Digest, u8, Place), u32>,
+}
+
+impl Ledger {
+    pub(super) fn new(groups: Vec<Group>) -> Self {
+        Self { groups, whole_digests: false, pending: Vec::new(), copies: HashMap::new() }
+    }
+
+    pub(super) fn add(&mut self, block: &Block, group: usize, place: Place) {
+        let copies = self.copies.entry((block.digest, group as u8, place)).or_default();
+        *copies += 1;
+        if *copies > 1 {
+            return;
+        }
+        let (hash, parent) = (self.hash(block.digest), block.parent.map(|it| self.hash(it)));
+        let continues = matches!(self.pending.last(), Some(KvEvent::BlockStored(last))
+            if last.block_hashes.last() == parent.as_ref()
+                && (last.group_idx, last.medium.as_deref()) == (Some(group), Some(place.name()))
+                && last.block_hashes.len() < MAX_EVENT_BLOCKS
+                && last.token_ids.len() + block.tokens.len() <= MAX_EVENT_TOKENS);
+        if !continues {
+            let (kind, window_tokens) = match self.groups[group] {
+                Group::Full => ("full_attention", None),
+                Group::Window { window_tokens } => ("sliding_window", Some(window_tokens)),
+                Group::Recurrent { .. } => ("mamba", None),
+                _ => ("unknown", None),
+            };
+            self.pending.push(KvEvent::BlockStored(BlockStored {
+                parent_block_hash: parent,
+                block_size: block.tokens.len(),
+                medium: Some(place.name().into()),
+                lora_name: block.adapter_name().map(String::from),
+                group_idx: Some(group),
+                kv_cache_spec_kind: Some(kind.into()),
+                kv_cache_spec_sliding_window: window_tokens,
+                ..BlockStored::default()
+            }));
+        }
+        if let Some(KvEvent::BlockStored(event)) = self.pending.last_mut() {
+            let keys = (!block.keys.is_empty()).then(|| block.keys.iter().map(untagged).collect());
+            event.block_hashes.push(hash);
+            event.token_ids.extend_from_slice(&block.tokens);
+            event.extra_keys.get_or_insert_default().push(keys);
+        }
+    }
+
+    pub(super) fn remove(&mut self, digest: Digest, group: usize, place: Place) {
+        let Entry::Occupied(mut copies) = self.copies.entry((digest, group as u8, place)) else {
+            return;
+        };
+        *copies.get_mut() -= 1;
+        if *copies.get() > 0 {
+            return;
+        }
+        copies.remove();
+        let hash = self.hash(digest);
+        match self.pending.last_mut() {
+            Some(KvEvent::BlockRemoved(last))
+                if (last.group_idx, last.medium.as_deref())
+                    == (Some(group), Some(place.name()))
+                    && last.block_hashes.len() < MAX_EVENT_BLOCKS =>
+            {
+                last.block_hashes.push(hash);
+            }
+            _ => self.pending.push(KvEvent::BlockRemoved(BlockRemoved {
+                block_hashes: vec![hash],
+                medium: Some(place.name().into()),
+                group_idx: Some(group),
+                ..BlockRemoved::default()
+            })),
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.copies = HashMap::new();
+        self.pending.push(KvEvent::AllBlocksCleared);
+    }
+
+    fn hash(&self, digest: Digest) -> BlockHash {
+        match self.whole_digests {
+            true => BlockHash::Bytes(Bytes::copy_from_slice(digest.as_bytes())),
+            false => BlockHash::Int(digest.to_u64()),
+        }
+    }
+}
+
+/// Routers know a key by its shape, as they did before vLLM's hashes had tags.
+fn untagged(key: &ExtraKey) -> Value {
+    match key {
+        ExtraKey::Lora { name: text, .. } | ExtraKey::Salt(text) => Value::Str(text.to_string()),
+        ExtraKey::Media { id, offset_tokens } => {
+            Value::Array(vec![Value::Str(id.to_string()), Value::Int((*offset_tokens).into())])
+        }
+        ExtraKey::PromptEmbeds(digest) => Value::Bin(Bytes::copy_from_slice(digest)),
+    }
+}

@@ -1,0 +1,183 @@
+//! From a KV manager's events to vLLM's.
+
+mod block;
+mod ledger;
+mod tier;
+
+use std::{collections::HashMap, fmt, mem, sync::Arc};
+
+use infermem_kv::{BlockKeys, EntryId, Event, Group, KvManager, Medium, OffloadedBlock};
+
+use self::{
+    block::Block,
+    ledger::{Ledger, Place},
+    tier::Tier,
+};
+use crate::{BlockHasher, KvEvent};
+
+/// Turns a [`KvManager`]'s events into those that vLLM would send for the same cache.
+///
+/// It must see all of them, in order, from when the manager was built or last reset. It keeps the
+/// hash, tokens and keys of each cached block, and the hash of each block in a lower tier.
+#[must_use]
+pub struct Translator {
+    block_size: usize,
+    hasher: BlockHasher,
+    adapter_paths: HashMap<String, Arc<str>>,
+    max_offloaded_blocks: usize,
+    /// Without private blocks and what follows them: no request can hit those, and their keys are
+    /// incomplete.
+    blocks: HashMap<EntryId, Block>,
+    tiers: HashMap<Medium, Tier>,
+    ledger: Ledger,
+}
+
+impl Translator {
+    /// A translator for `kv`, whose [events](infermem_kv::KvManagerBuilder::events) must be on.
+    pub fn new(kv: &KvManager) -> Self {
+        Self {
+            block_size: kv.block_size(),
+            hasher: BlockHasher::default(),
+            adapter_paths: HashMap::new(),
+            max_offloaded_blocks: 1 << 20,
+            blocks: HashMap::new(),
+            tiers: HashMap::new(),
+            ledger: Ledger::new(kv.groups().to_vec()),
+        }
+    }
+
+    /// The algorithm and seed. By default, `sha256_cbor` with vLLM's own seed.
+    pub fn hasher(self, hasher: BlockHasher) -> Self {
+        Self { hasher, ..self }
+    }
+
+    /// Sends whole digests in place of integers, as `VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0` does.
+    pub fn whole_digests(mut self, whole_digests: bool) -> Self {
+        self.ledger.whole_digests = whole_digests;
+        self
+    }
+
+    /// The path that is hashed with an adapter's name. By default it is the name again, which will
+    /// do unless the hashes must equal those of a vLLM that serves the same adapter.
+    pub fn adapter_path(mut self, name: &str, path: &str) -> Self {
+        self.adapter_paths.insert(name.into(), path.into());
+        self
+    }
+
+    /// The most blocks to keep track of in each kind of lower tier, since a remote one never says
+    /// what has expired. Past that, the oldest are reported as removed. By default 2²⁰.
+    pub fn max_offloaded_blocks(self, max_offloaded_blocks: usize) -> Self {
+        Self { max_offloaded_blocks, ..self }
+    }
+
+    /// vLLM's events for what [`drain_events`](KvManager::drain_events) gave.
+    pub fn translate(&mut self, events: impl IntoIterator<Item = Event>) -> Vec<KvEvent> {
+        events.into_iter().for_each(|event| self.apply(event));
+        mem::take(&mut self.ledger.pending)
+    }
+
+    fn apply(&mut self, event: Event) {
+        match event {
+            Event::Stored { parent, entries, token_ids, keys, .. } => {
+                self.store(parent, &entries, &token_ids, keys.as_deref());
+            }
+            Event::Removed { entries, .. } => {
+                for group in 0..self.ledger.groups.len() {
+                    entries.iter().for_each(|&entry| self.empty(entry, group));
+                }
+                entries.iter().for_each(|entry| drop(self.blocks.remove(entry)));
+            }
+            Event::Filled { entry, group, .. } => self.fill(entry, group),
+            Event::Emptied { entry, group, .. } => self.empty(entry, group),
+            Event::Offloaded { medium, blocks, .. } => self.offload(medium, &blocks),
+            Event::Dropped { medium, tags, .. } => {
+                let tier = self.tiers.entry(medium).or_default();
+                for (digest, group) in tags.into_iter().filter_map(|tag| tier.remove(tag)) {
+                    self.ledger.remove(digest, group, place(medium));
+                }
+            }
+            Event::Cleared => {
+                (self.blocks, self.tiers) = Default::default();
+                self.ledger.clear();
+            }
+            _ => {}
+        }
+    }
+
+    fn store(
+        &mut self,
+        mut parent: Option<EntryId>,
+        entries: &[EntryId],
+        token_ids: &[u32],
+        mut keys: Option<&BlockKeys>,
+    ) {
+        if keys.is_some_and(block::is_private)
+            || parent.is_some_and(|parent| !self.blocks.contains_key(&parent))
+        {
+            return;
+        }
+        for (&entry, tokens) in entries.iter().zip(token_ids.chunks_exact(self.block_size)) {
+            let before = parent.replace(entry).and_then(|parent| self.blocks.get(&parent));
+            let block =
+                Block::new(before, tokens, keys.take(), &self.adapter_paths, &mut self.hasher);
+            self.blocks.insert(entry, block);
+        }
+        for group in 0..self.ledger.groups.len() {
+            if self.ledger.groups[group] == Group::Full {
+                entries.iter().for_each(|&entry| self.fill(entry, group));
+            }
+        }
+    }
+
+    fn fill(&mut self, entry: EntryId, group: usize) {
+        if let Some(block) = self.blocks.get_mut(&entry)
+            && group < self.ledger.groups.len()
+            && block.groups & 1 << group == 0
+        {
+            block.groups |= 1 << group;
+            self.ledger.add(block, group, Place::Gpu);
+        }
+    }
+
+    fn empty(&mut self, entry: EntryId, group: usize) {
+        if let Some(block) = self.blocks.get_mut(&entry)
+            && block.groups & 1 << group != 0
+        {
+            block.groups &= !(1 << group);
+            self.ledger.remove(block.digest, group, Place::Gpu);
+        }
+    }
+
+    fn offload(&mut self, medium: Medium, blocks: &[OffloadedBlock]) {
+        let tier = self.tiers.entry(medium).or_default();
+        let mut lost = Vec::new();
+        for &OffloadedBlock { entry, group, tag, .. } in blocks {
+            if let Some(block) = self.blocks.get(&entry)
+                && group < self.ledger.groups.len()
+            {
+                self.ledger.add(block, group, place(medium));
+                lost.extend(tier.insert(tag, (block.digest, group)));
+                lost.extend(tier.trim(self.max_offloaded_blocks));
+            }
+        }
+        // Last, so that a block that is offloaded again is never said to be gone.
+        for (digest, group) in lost {
+            self.ledger.remove(digest, group, place(medium));
+        }
+    }
+}
+
+fn place(medium: Medium) -> Place {
+    if medium == Medium::Host { Place::Cpu } else { Place::Storage }
+}
+
+/// Shows no tokens and no salts.
+impl fmt::Debug for Translator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Translator")
+            .field("block_size", &self.block_size)
+            .field("groups", &self.ledger.groups)
+            .field("num_blocks", &self.blocks.len())
+            .finish_non_exhaustive()
+    }
+}
