@@ -4,13 +4,17 @@ use std::fs;
 
 use anyhow::Result;
 
-use crate::cargo::{Run, cargo, root, standalone};
+use crate::{
+    cargo::{Run, cargo, root, standalone},
+    python,
+};
 
 const FORMAT: &str = "fmt --all --check";
 const CLIPPY: &str = "clippy --workspace --locked --all-targets --all-features -- -D warnings";
 
 pub fn run() -> Result<()> {
     cargo(FORMAT).run()?;
+    python::lint()?;
     cargo(CLIPPY).run()?;
     cargo("doc --workspace --locked --all-features --no-deps --document-private-items")
         .env("RUSTDOCFLAGS", "-D warnings")

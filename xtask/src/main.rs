@@ -11,6 +11,7 @@ mod install;
 #[cfg(test)]
 mod layering;
 mod lint;
+mod python;
 mod test;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
@@ -36,14 +37,14 @@ enum Task {
         #[arg(long)]
         gpu: bool,
     },
-    /// Check formatting, clippy, rustdoc and the layering of the crates
+    /// Check formatting, clippy, rustdoc, the layering of the crates, ruff and mypy
     Lint,
     /// Check against outside data and models
     Conformance {
         /// The folder of traces and reference outputs; see docs/testing.md
         #[arg(long, value_name = "DIR")]
         data: Option<PathBuf>,
-        /// [default: all]
+        /// [default: all but vllm]
         suite: Option<conformance::Suite>,
     },
     /// Run the benchmarks, and the comparisons with peers
@@ -57,6 +58,8 @@ enum Task {
         #[arg(long)]
         json: bool,
     },
+    /// Time vLLM's own encoder and decoder on the wire benchmarks' messages; installs vLLM
+    BenchVllm,
     /// Build the simulated CUDA driver, and print its folder
     Cudasim,
     /// Pack the GPU tests and benchmarks for a machine with no Rust, and print the archive's path
@@ -83,6 +86,7 @@ fn run(task: Task) -> Result<()> {
         Task::Lint => lint::run(),
         Task::Conformance { data, suite } => conformance::run(data.as_deref(), suite),
         Task::Bench { area, data, json } => bench::run(area, data.as_deref(), json),
+        Task::BenchVllm => python::vllm("bench.py")?.run(),
     }
 }
 

@@ -1,12 +1,14 @@
 //! `cargo xtask conformance`: checks against other people's data and results.
 //!
-//! Nothing here is ever skipped: what is missing is a failure that says what to provide.
+//! What a suite lacks is a failure that says what to provide, never a skip. One suite is so heavy
+//! that it runs only when named.
 
 mod model;
 mod nvidia;
 mod plan;
 mod pytorch;
 mod replay;
+mod vllm;
 
 use std::path::{Path, PathBuf};
 
@@ -36,6 +38,8 @@ pub enum Suite {
     Nvidia,
     /// The CUDA back end beside candle's cudarc features, and for each toolkit
     Cudarc,
+    /// Messages and KV events exchanged with the real vLLM, which it installs; only when named
+    Vllm,
 }
 
 pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
@@ -60,6 +64,10 @@ pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
             Suite::Model => model::run(&data()?, &mut checks),
             Suite::Nvidia => nvidia::run(&mut checks),
             Suite::Cudarc => nvidia::cudarc(&mut checks),
+            Suite::Vllm if only.is_some() => vllm::run(&mut checks),
+            Suite::Vllm => println!(
+                "skipped vllm: it installs 2 GB, so it runs only as `cargo xtask conformance vllm`"
+            ),
         }
     }
     println!("conformance: {} passed, {} failed", checks.num_passed, checks.num_failed);
