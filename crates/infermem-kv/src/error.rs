@@ -125,6 +125,20 @@ pub enum KvError {
     /// Only a sequence that has not started can repeat its lookup.
     #[error("the sequence has started, so its lookup cannot be repeated")]
     AlreadyStarted,
+    /// The sequence waits for blocks from a lower tier or another process.
+    #[error("the sequence's prefix is loading: poll until it is ready, or cancel the load")]
+    Loading,
+    /// What was to be loaded or restored dates from before a reset, or is another manager's.
+    #[error("the blocks were described by another manager, or by this one before it was reset")]
+    Stale,
+    /// A sequence cannot be described to another process before the end of its media, or after
+    /// being truncated into them.
+    #[error("the sequence has media beyond its {num_tokens} tokens, or was truncated into media")]
+    #[non_exhaustive]
+    UnfinishedMedia {
+        /// Its committed tokens.
+        num_tokens: usize,
+    },
     /// The sequence cannot continue from this length: it never got there, or the window's blocks
     /// or the recurrent state at that point are gone.
     #[error(
@@ -165,13 +179,17 @@ pub enum KvError {
         num_groups: usize,
     },
     /// The cache cannot be reset while it is in use.
-    #[error("the cache is in use by {num_sequences} sequences and {num_pins} pins")]
+    #[error(
+        "the cache is in use by {num_sequences} sequences, {num_pins} pins and {num_transfers} transfers"
+    )]
     #[non_exhaustive]
     InUse {
         /// Sequences not yet released.
         num_sequences: usize,
         /// Prefixes still pinned.
         num_pins: usize,
+        /// Leases and loads not yet ended.
+        num_transfers: usize,
     },
 }
 

@@ -50,8 +50,49 @@ pub enum Event {
         /// The layer group.
         group: usize,
     },
-    /// The index was emptied.
+    /// Blocks of the index are being written to a lower tier.
+    #[non_exhaustive]
+    Offloaded {
+        /// The kind of tier.
+        medium: Medium,
+        /// The blocks.
+        blocks: Vec<OffloadedBlock>,
+    },
+    /// A lower tier has lost blocks, or failed to take them. Some of the tags may be unknown, and a
+    /// remote tier's expiry is not reported.
+    #[non_exhaustive]
+    Dropped {
+        /// The kind of tier.
+        medium: Medium,
+        /// The [tags](OffloadedBlock::tag) of the blocks.
+        tags: Vec<u64>,
+    },
+    /// The index was emptied, and nothing in a lower tier can be hit any more.
     Cleared,
+}
+
+/// What a lower tier keeps its blocks in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Medium {
+    /// The host's memory.
+    Host,
+    /// A local disk.
+    Disk,
+    /// Another machine.
+    Remote,
+}
+
+/// One block of an [`Event::Offloaded`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OffloadedBlock {
+    /// Its entry, which is in the index at this point.
+    pub entry: EntryId,
+    /// Its layer group.
+    pub group: usize,
+    /// What an [`Event::Dropped`] will call it, perhaps long after the entry is removed.
+    pub tag: u64,
 }
 
 /// Collects events. When off, it is one untaken branch a run.
@@ -67,6 +108,10 @@ pub(crate) struct EventLog {
 impl EventLog {
     pub(crate) fn new(enabled: bool) -> Self {
         Self { enabled, pending: Vec::new(), entries: Vec::new(), num_stored: 0 }
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.enabled
     }
 
     /// `node` has grown from `position` on.

@@ -30,6 +30,7 @@
 #![forbid(unsafe_code)]
 
 mod blocks;
+
 mod error;
 mod events;
 mod eviction;
@@ -43,16 +44,17 @@ mod shape;
 mod stats;
 #[cfg(test)]
 mod tests;
+pub mod transfer;
 
 pub use crate::{
     blocks::{BlockCopy, BlockId},
     error::{ConfigError, Foreign, KvError},
-    events::{EntryId, Event},
+    events::{EntryId, Event, Medium, OffloadedBlock},
     eviction::{Adaptive, EvictionPolicy, Lru, Mark, Released, Retention},
     manager::{KvManager, KvManagerBuilder, Slots, Step},
     metadata::Metadata,
     prompt::{Adapter, BlockKeys, Media, Prompt},
-    sequence::{PinnedPrefix, Sequence},
+    sequence::{PinnedPrefix, Sequence, SequenceId},
     shape::{Group, MAX_BLOCK_SIZE, MAX_BLOCKS, MAX_GROUPS, MAX_SEQUENCE_TOKENS},
     stats::{BlockCounts, Stats},
 };

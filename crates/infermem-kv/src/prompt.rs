@@ -21,7 +21,7 @@ pub struct Prompt<'a> {
     adapter: Option<&'a Adapter>,
     salt: Option<&'a [u8]>,
     media: &'a [Media],
-    pub(crate) is_resumed: bool,
+    is_resumed: bool,
 }
 
 impl<'a> Prompt<'a> {
@@ -90,6 +90,20 @@ impl<'a> Prompt<'a> {
             }
         }
         Ok(Keys(keys.into_iter().map(|(position, keys)| (position, Arc::new(keys))).collect()))
+    }
+}
+
+/// What the statistics need to know of a prompt.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Request {
+    pub(crate) prompt_tokens: usize,
+    pub(crate) is_resumed: bool,
+}
+
+impl From<Prompt<'_>> for Request {
+    #[inline]
+    fn from(prompt: Prompt<'_>) -> Self {
+        Self { prompt_tokens: prompt.tokens.len(), is_resumed: prompt.is_resumed }
     }
 }
 
@@ -169,6 +183,10 @@ impl BlockKeys {
     pub fn media(&self) -> &[Media] {
         &self.media
     }
+
+    pub(crate) fn is_private(&self) -> bool {
+        self.nonce != 0
+    }
 }
 
 /// A sequence's keys by block position, in order. Most sequences have none.
@@ -177,7 +195,11 @@ pub(crate) struct Keys(Vec<(u32, Arc<BlockKeys>)>);
 
 impl Keys {
     pub(crate) fn is_private(&self) -> bool {
-        self.0.iter().any(|(_, keys)| keys.nonce != 0)
+        self.iter().any(BlockKeys::is_private)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &BlockKeys> {
+        self.0.iter().map(|(_, keys)| &**keys)
     }
 
     /// Whether a media span ends after `num_tokens`, or may.

@@ -21,6 +21,27 @@ pub struct Sequence {
     serial: u64,
 }
 
+impl Sequence {
+    /// A value that no other live sequence of any manager has, to key a map with.
+    pub fn id(&self) -> SequenceId {
+        SequenceId { slot: self.slot, serial: self.serial }
+    }
+}
+
+/// Tells sequences apart. Unlike a [`Sequence`], it can be copied, and holds nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SequenceId {
+    slot: u32,
+    serial: u64,
+}
+
+impl SequenceId {
+    /// A second handle, which the manager must not close.
+    pub(crate) fn handle(self) -> Sequence {
+        Sequence { slot: self.slot, serial: self.serial }
+    }
+}
+
 /// A cached prefix that stays cached until [`unpin`](crate::KvManager::unpin) consumes this.
 #[derive(Debug)]
 #[must_use = "a prefix stays pinned until it is unpinned"]
@@ -100,6 +121,8 @@ pub(crate) struct State {
     pub(crate) keys: Keys,
     pub(crate) visit: Visit,
     pub(crate) is_resumed: bool,
+    /// Names the load that it waits for.
+    pub(crate) awaited_load: Option<u64>,
     pub(crate) hit_tokens: u32,
     /// The blocks of the prompt that were indexed at admission, served or not.
     pub(crate) matched_blocks: u32,
@@ -136,6 +159,7 @@ impl State {
             keys: Keys::default(),
             visit: Visit::default(),
             is_resumed: false,
+            awaited_load: None,
             hit_tokens: 0,
             matched_blocks: 0,
             num_drafts: 0,
@@ -148,6 +172,19 @@ impl State {
     #[inline]
     pub(crate) fn num_uncommitted(&self) -> usize {
         (self.reserved - self.committed) as usize
+    }
+
+    pub(crate) fn check_loaded(&self) -> Result<(), KvError> {
+        self.awaited_load.map_or(Ok(()), |_| Err(KvError::Loading))
+    }
+
+    /// Fails unless it holds nothing but a cached prefix, which a longer one can replace.
+    pub(crate) fn check_waiting(&self) -> Result<(), KvError> {
+        let has_started = self.phase != Phase::Waiting
+            || self.writable > 0
+            || self.num_uncommitted() > 0
+            || self.copies_before.is_some();
+        if has_started { Err(KvError::AlreadyStarted) } else { self.check_loaded() }
     }
 
     /// Sets the length, with no step under way.
@@ -214,6 +251,7 @@ impl Sequences {
         state.serial =
             u64::from(self.owner) << 32 | u64::from((state.serial as u32).wrapping_add(1));
         state.tail.clear();
+        state.awaited_load = None;
         (state.phase, state.copies_before, state.keys) = (Phase::Waiting, None, Keys::default());
         self.vacant.push(sequence.slot);
     }

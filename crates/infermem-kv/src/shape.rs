@@ -108,6 +108,43 @@ impl Shape {
         }
     }
 
+    /// The position and group of each block that a sequence needs in order to go on after
+    /// `num_tokens`, in rising order. A recurrent state counts as the last position's.
+    pub(crate) fn places(&self, num_tokens: u32) -> impl Iterator<Item = (u32, usize)> {
+        let (whole, end) = (num_tokens / self.block_size, num_tokens.div_ceil(self.block_size));
+        let first = move |group: Group| {
+            self.first_needed(group, if group.is_recurrent() { end } else { whole })
+        };
+        let start = self.groups.iter().map(|&group| first(group)).min().unwrap_or(0);
+        let all = (start..end).flat_map(|at| (0..self.groups.len()).map(move |group| (at, group)));
+        all.filter(move |&(at, group)| at >= first(self.groups[group]))
+    }
+
+    /// The most blocks, up to `end`, that every group can continue from, given that all can from
+    /// `start`, and that `has` tells which later positions of which groups are to be had.
+    pub(crate) fn longest_served(
+        &self,
+        start: u32,
+        mut end: u32,
+        has: impl Fn(u32, usize) -> bool,
+    ) -> u32 {
+        loop {
+            let before = end;
+            for (index, &group) in self.groups.iter().enumerate() {
+                let mut position = end;
+                while position > start.max(self.first_needed(group, end)) {
+                    position -= 1;
+                    if !has(position, index) {
+                        end = position;
+                    }
+                }
+            }
+            if end == before {
+                return end;
+            }
+        }
+    }
+
     /// The blocks that a sequence holds at once while it computes the positions `start..end`.
     pub(crate) fn footprint(&self, start: u32, end: u32) -> usize {
         let of_group = |&group: &Group| match group {

@@ -89,6 +89,7 @@ impl Index {
         let tokens = &tokens[..len * block_size as usize];
         self.tree.append(node, tokens, &fingerprints[..len]);
         self.events.stored(&self.tree, node, position, tokens, keys);
+        self.outbox.stored(&self.tree, node, position, tokens, keys.map(|keys| &**keys));
         node
     }
 
@@ -104,6 +105,7 @@ impl Index {
         self.tree.set_block(node, group, position, block);
         self.blocks.enter_index(block, Home { node, group: group as u8, position, worth });
         self.events.filled(&self.tree, node, group, position);
+        self.outbox.listed(node, group, position, &[block]);
     }
 
     /// Takes over `block`, which holds a group's state after `end` blocks of the path to `node`.

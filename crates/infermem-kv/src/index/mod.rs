@@ -6,13 +6,14 @@ mod evict;
 mod history;
 mod insert;
 mod lookup;
+mod outbox;
 mod resize;
 mod tree;
 mod usage;
 
 use std::time::Duration;
 
-use self::history::History;
+use self::{history::History, outbox::Outbox};
 pub(crate) use self::{
     tree::{MAX_RUN_BLOCKS, NodeId, Tree},
     usage::{Standing, Visit},
@@ -25,6 +26,7 @@ pub(crate) struct Index {
     pub(crate) tree: Tree,
     pub(crate) blocks: Blocks,
     pub(crate) events: EventLog,
+    pub(crate) outbox: Outbox,
     pub(crate) evicted_blocks: u64,
     pub(crate) leaves: LeafQueue,
     history: History,
@@ -41,6 +43,7 @@ impl Index {
         shape: Shape,
         searchable: bool,
         events: bool,
+        num_tiers: usize,
         history_tokens: usize,
         policy: Box<dyn EvictionPolicy>,
     ) -> Self {
@@ -49,6 +52,7 @@ impl Index {
         Self {
             blocks: Blocks::new(shape.num_blocks, shape.is_hybrid()),
             events: EventLog::new(events && searchable),
+            outbox: Outbox::new(if searchable { num_tiers } else { 0 }),
             evicted_blocks: 0,
             leaves: LeafQueue::new(tree.capacity()),
             history: History::new(history_runs),
@@ -117,6 +121,7 @@ impl Index {
             let tail = id;
             id = self.tree.split(tail, end);
             self.events.split(&self.tree, id, tail);
+            self.outbox.split(&self.tree, id, tail, self.shape.groups.len());
             for (group, _) in self.shape.partial_groups() {
                 for &block in self.tree.blocks(id, group) {
                     self.blocks.idle.move_home(block, id);

@@ -108,7 +108,7 @@ impl Index {
     pub(crate) fn start(&mut self, last: NodeId, visit: &mut Visit) {
         visit.started = self.now;
         visit.known_blocks = self.tree[last].end;
-        visit.previous = self.tree[last].standing.legacy().awaited;
+        visit.previous = self.tree[last].standing.legacy().awaited.or(visit.previous);
         let mut id = last;
         while id != NodeId::ROOT {
             self.reuse(id);
@@ -122,6 +122,19 @@ impl Index {
         node.standing.num_uses = node.standing.num_uses.saturating_add(1);
         if std::mem::take(&mut node.standing.awaited) {
             self.policy.reused(node.standing.mark, node.len(), self.now);
+        }
+    }
+
+    /// Lets the runs that were loaded after `start` on the path to `last` stay cached, even if no
+    /// sequence ever starts from them. The policy hears of them only when one does.
+    pub(crate) fn welcome(&mut self, mut last: NodeId, start: u32) {
+        let (now, tick) = (micros(self.now), self.next_tick());
+        while self.tree[last].end > start {
+            let node = &mut self.tree[last];
+            node.standing.num_uses = node.standing.num_uses.saturating_sub(1);
+            node.standing.grant(Terms::new(Retention::new(), now), now);
+            (node.standing.released_micros, node.standing.tick) = (now, tick);
+            last = node.parent;
         }
     }
 

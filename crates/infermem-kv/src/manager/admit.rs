@@ -4,8 +4,8 @@ use super::KvManager;
 use crate::{
     BlockId, Foreign, Group, KvError, PinnedPrefix, Prompt, Retention, Sequence,
     index::{Index, NodeId, Visit},
-    prompt::Keys,
-    sequence::{Phase, State, Table},
+    prompt::{Keys, Request},
+    sequence::{State, Table},
 };
 
 /// Tables start with room for this many blocks beyond the prompt, so that decoding seldom has to
@@ -20,11 +20,11 @@ impl KvManager {
     /// or evicted yet, so the only lack of room that this reports is [`KvError::NeverFits`].
     pub fn admit(&mut self, prompt: Prompt<'_>) -> Result<Sequence, KvError> {
         let keys = prompt.keys(self.index.shape.block_size)?;
-        Ok(self.open(prompt, self.reusable(prompt.tokens())?, keys))
+        Ok(self.open(prompt.into(), self.reusable(prompt.tokens())?, keys))
     }
 
     /// The tokens of a prompt that may come from the cache, unless it can never fit.
-    fn reusable<'a>(&self, tokens: &'a [u32]) -> Result<&'a [u32], KvError> {
+    pub(crate) fn reusable<'a>(&self, tokens: &'a [u32]) -> Result<&'a [u32], KvError> {
         let shape = &self.index.shape;
         let needed_blocks = shape.check_fits((tokens.len() as u32).div_ceil(shape.block_size))?;
         // To start from checkpoints, there must be room for them beside their copies.
@@ -38,14 +38,7 @@ impl KvManager {
     /// This is how requests that arrive together share: hold back all but one, and refresh them
     /// once it has committed the common prefix.
     pub fn refresh(&mut self, sequence: &Sequence, prompt: Prompt<'_>) -> Result<usize, KvError> {
-        let state = self.sequences.get(sequence)?;
-        if state.phase != Phase::Waiting
-            || state.writable > 0
-            || state.num_uncommitted() > 0
-            || state.copies_before.is_some()
-        {
-            return Err(KvError::AlreadyStarted);
-        }
+        self.sequences.get(sequence)?.check_waiting()?;
         let other = self.admit(prompt)?;
         self.sequences.swap(sequence, &other);
         self.close(other, Retention::new());
@@ -66,8 +59,8 @@ impl KvManager {
         // The prompt itself stops a token short of a longer one, and so may need an earlier window
         // or checkpoint.
         let len = prompt.tokens().len();
-        let sequences =
-            [len, len - 1].map(|len| self.open(prompt, &prompt.tokens()[..len], keys.clone()));
+        let sequences = [len, len - 1]
+            .map(|len| self.open(prompt.into(), &prompt.tokens()[..len], keys.clone()));
         self.num_pins += 1;
         Ok(PinnedPrefix { num_tokens: self.num_committed(&sequences[0])?, sequences })
     }
@@ -84,9 +77,9 @@ impl KvManager {
         Ok(())
     }
 
-    /// Makes a sequence for `prompt` that holds what is cached of its first `tokens`.
-    fn open(&mut self, prompt: Prompt<'_>, tokens: &[u32], keys: Keys) -> Sequence {
-        let (index, prompt_tokens) = (&mut self.index, prompt.tokens().len());
+    /// Makes a sequence for a request that holds what is cached of its first `tokens`.
+    pub(crate) fn open(&mut self, request: Request, tokens: &[u32], keys: Keys) -> Sequence {
+        let (index, Request { prompt_tokens, is_resumed }) = (&mut self.index, request);
         let found = index.lookup(tokens, &keys);
         let sequence = self.sequences.insert();
         let state = &mut self.sequences.states[sequence.slot as usize];
@@ -95,7 +88,7 @@ impl KvManager {
         last.standing.is_junction |= last.num_children > 0;
 
         state.rest_at(found.hit * index.shape.block_size);
-        state.is_resumed = prompt.is_resumed;
+        state.is_resumed = is_resumed;
         state.visit = Visit { prompt_tokens: prompt_tokens as u32, ..Visit::default() };
         (state.hit_tokens, state.matched_blocks, state.keys) =
             (state.committed, found.matched, keys);

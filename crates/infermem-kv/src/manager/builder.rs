@@ -2,8 +2,11 @@
 
 use super::KvManager;
 use crate::{
-    Adaptive, ConfigError, EvictionPolicy, Group, Stats, index::Index, sequence::Sequences,
+    Adaptive, ConfigError, EvictionPolicy, Group, Stats,
+    index::Index,
+    sequence::Sequences,
     shape::Shape,
+    transfer::{MAX_TIERS, Transfers},
 };
 
 /// By default the history covers this many times the pool, up to [`AMPLE_HISTORY_TOKENS`] or the
@@ -34,6 +37,7 @@ pub struct KvManagerBuilder {
     policy: Box<dyn EvictionPolicy>,
     prefix_cache: bool,
     events: bool,
+    num_tiers: usize,
     history_tokens: Option<usize>,
 }
 
@@ -46,6 +50,7 @@ impl KvManagerBuilder {
             policy: Box::new(Adaptive::new()),
             prefix_cache: true,
             events: false,
+            num_tiers: 0,
             history_tokens: None,
         }
     }
@@ -76,6 +81,12 @@ impl KvManagerBuilder {
         Self { events, ..self }
     }
 
+    /// How many lower tiers there are to [hand blocks to](KvManager::lease_unsaved), up to
+    /// [`MAX_TIERS`](crate::transfer::MAX_TIERS). Digests are computed only if there are any.
+    pub fn num_tiers(self, num_tiers: usize) -> Self {
+        Self { num_tiers, ..self }
+    }
+
     /// About how many evicted tokens to remember, so as to tell evicted prefixes from cold ones
     /// and to let the policy learn from them. Each 16 blocks or 256 tokens take about 100 bytes.
     ///
@@ -94,11 +105,20 @@ impl KvManagerBuilder {
         });
         let history_blocks = history_tokens / self.block_size;
         ConfigError::check("the history in blocks", history_blocks, 0, MAX_HISTORY_BLOCKS as u32)?;
+        ConfigError::check("the number of tiers", self.num_tiers, 0, MAX_TIERS as u32)?;
         Ok(KvManager {
             sequences: Sequences::new(shape.groups.len(), self.block_size),
-            index: Index::new(shape, self.prefix_cache, self.events, history_tokens, self.policy),
+            index: Index::new(
+                shape,
+                self.prefix_cache,
+                self.events,
+                self.num_tiers,
+                history_tokens,
+                self.policy,
+            ),
             stats: Stats::default(),
             num_pins: 0,
+            transfers: Transfers::new(),
             copies: Vec::new(),
             copy_round: 0,
             batch: Vec::new(),

@@ -78,7 +78,7 @@ impl KvManager {
 }
 
 /// Adds tokens to the tail, and moves every block that they complete into the index.
-fn append_tokens(state: &mut State, index: &mut Index, mut tokens: &[u32]) {
+pub(crate) fn append_tokens(state: &mut State, index: &mut Index, mut tokens: &[u32]) {
     let block_size = index.shape.block_size as usize;
     if !state.tail.is_empty() {
         let (completing, rest) = tokens.split_at(tokens.len().min(block_size - state.tail.len()));
@@ -110,7 +110,9 @@ fn index_run(state: &mut State, index: &mut Index, tokens: &[u32]) -> usize {
         if inserted.is_new {
             let listed = &mut index.tree.blocks_mut(node, group_index)[skipped..];
             if group == Group::Full {
-                listed.copy_from_slice(&table.blocks[start as usize..end as usize]);
+                let own = &table.blocks[start as usize..end as usize];
+                listed.copy_from_slice(own);
+                index.outbox.listed(node, group_index, start, own);
                 continue;
             }
             listed.fill(BlockId::NULL);
@@ -118,7 +120,8 @@ fn index_run(state: &mut State, index: &mut Index, tokens: &[u32]) -> usize {
         if group.is_recurrent() {
             continue;
         }
-        for position in start..end {
+        // After a load, the window may start beyond the end of the index.
+        for position in start.max(table.first)..end {
             let own = &mut table.blocks[position as usize];
             let listed = index.tree.block_at(node, group_index, position);
             if listed.is_null() {

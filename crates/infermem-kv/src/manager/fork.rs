@@ -9,7 +9,9 @@ impl KvManager {
     /// It takes no blocks. The two share them all, and the first to write to a shared one gets a
     /// copy. The sequence must have no step under way.
     pub fn fork(&mut self, sequence: &Sequence) -> Result<Sequence, KvError> {
-        let reserved_slots = self.sequences.get(sequence)?.num_uncommitted();
+        let state = self.sequences.get(sequence)?;
+        state.check_loaded()?;
+        let reserved_slots = state.num_uncommitted();
         if reserved_slots > 0 {
             return Err(KvError::Uncommitted { reserved_slots });
         }

@@ -1,11 +1,11 @@
 //! The manager. Each of its verbs has a file.
 
-mod admit;
+pub(crate) mod admit;
 mod builder;
-mod commit;
+pub(crate) mod commit;
 mod fork;
 mod prepare;
-mod release;
+pub(crate) mod release;
 mod reserve;
 mod truncate;
 
@@ -14,7 +14,7 @@ use std::{fmt, time::Duration};
 pub use self::{builder::KvManagerBuilder, prepare::Step, reserve::Slots};
 use crate::{
     BlockCopy, BlockCounts, BlockId, ConfigError, Event, Group, KvError, Sequence, Stats,
-    index::Index, sequence::Sequences,
+    index::Index, sequence::Sequences, transfer::Transfers,
 };
 
 /// Decides which block holds which tokens, and reuses the blocks of any prefix seen before.
@@ -24,6 +24,7 @@ use crate::{
 pub struct KvManager {
     pub(crate) index: Index,
     pub(crate) sequences: Sequences,
+    pub(crate) transfers: Transfers,
     stats: Stats,
     num_pins: usize,
     /// The copies that were last taken, and how many times that has happened.
@@ -136,19 +137,21 @@ impl KvManager {
     }
 
     /// Forgets everything cached, as is needed when the model's weights change. Every sequence
-    /// must have been released, and every prefix unpinned.
+    /// must have been released, every prefix unpinned, and every [transfer](crate::transfer) ended.
     pub fn reset(&mut self) -> Result<(), KvError> {
-        if self.sequences.len() > 0 {
-            let num_pins = self.num_pins;
-            return Err(KvError::InUse { num_sequences: self.num_sequences(), num_pins });
+        let (num_pins, num_transfers) = (self.num_pins, self.transfers.len());
+        if self.sequences.len() + num_transfers > 0 {
+            let num_sequences = self.num_sequences();
+            return Err(KvError::InUse { num_sequences, num_pins, num_transfers });
         }
         self.index.clear();
+        self.transfers = Transfers::new();
         Ok(())
     }
 
-    /// The engine's sequences, without the two that make up each pin.
+    /// The engine's sequences, without the two that make up each pin, and those of transfers.
     fn num_sequences(&self) -> usize {
-        self.sequences.len() - 2 * self.num_pins
+        self.sequences.len() - 2 * self.num_pins - self.transfers.num_sequences()
     }
 }
 

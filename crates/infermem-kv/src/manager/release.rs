@@ -30,7 +30,7 @@ impl KvManager {
         Ok(())
     }
 
-    pub(super) fn close(&mut self, sequence: Sequence, retention: Retention) {
+    pub(crate) fn close(&mut self, sequence: Sequence, retention: Retention) {
         let (state, index) = (&mut self.sequences.states[sequence.slot as usize], &mut self.index);
         commit::count_prompt(state, index.shape.block_size, &mut self.stats);
         let caches = state.phase != Phase::Waiting && index.tree.is_searchable();
@@ -76,7 +76,7 @@ fn keep_ending(state: &mut State, index: &mut Index) {
 }
 
 /// Gives back every recurrent state, and the checkpoints not yet indexed.
-pub(super) fn drop_recurrent_states(state: &mut State, index: &mut Index) {
+pub(crate) fn drop_recurrent_states(state: &mut State, index: &mut Index) {
     state.num_drafts = 0;
     state.checkpoints.drain(..).for_each(|taken| index.blocks.release(taken.block));
     for (group, table) in index.shape.groups.iter().zip(&mut state.tables) {

@@ -67,8 +67,9 @@ impl KvManager {
 
     /// As [`reserve`](Self::reserve), for speculative decoding.
     pub fn reserve_with(&mut self, sequence: &Sequence, slots: Slots) -> Result<(), KvError> {
-        let is_alone = self.sequences.len() == 1;
+        let is_alone = self.sequences.len() == 1 && self.transfers.len() == 0;
         let (state, index) = (self.sequences.get_mut(sequence)?, &mut self.index);
+        state.check_loaded()?;
         let num_slots = slots.certain.saturating_add(slots.drafts);
         let num_tokens =
             num_slots.saturating_add(slots.lookahead).saturating_add(state.reserved as usize);

@@ -25,6 +25,7 @@ impl KvManager {
     /// its own.
     pub fn truncate(&mut self, sequence: &Sequence, num_tokens: usize) -> Result<(), KvError> {
         let (state, index) = (self.sequences.get_mut(sequence)?, &mut self.index);
+        state.check_loaded()?;
         let possible = longest_possible(
             state,
             index,

@@ -38,6 +38,13 @@ pub(super) fn audit(kv: &KvManager) {
             is_held[block.index()] = true;
         }
     }
+    for claim in kv.transfers.claims.values() {
+        claim.nodes.iter().for_each(|node| holds[node.index()] += 1);
+        for block in &claim.blocks {
+            owners[block.index()] += 1;
+            is_held[block.index()] = true;
+        }
+    }
     for copy in kv.pending_copies() {
         owners[copy.source.index()] += 1;
         is_held[copy.source.index()] = true;

@@ -54,6 +54,7 @@ impl Mirror {
             Event::Emptied { entry, group } => {
                 assert!(self.entries.get_mut(&entry).unwrap().1.remove(&group))
             }
+            Event::Offloaded { .. } | Event::Dropped { .. } => {}
             Event::Cleared => *self = Self::default(),
         }
     }

@@ -84,7 +84,7 @@ fn reset_forgets_everything_or_says_what_is_in_use() {
     let mut kv = Pool::with(8, |builder| builder.events(true));
     let seq = kv.prefill(Prompt::new(P));
     let pinned = kv.pin(Prompt::new(P)).unwrap();
-    assert_eq!(kv.reset(), Err(KvError::InUse { num_sequences: 1, num_pins: 1 }));
+    assert_eq!(kv.reset(), Err(KvError::InUse { num_sequences: 1, num_pins: 1, num_transfers: 0 }));
     assert_eq!(kv.hit(P), 8);
 
     kv.release(seq).unwrap();

@@ -1,0 +1,214 @@
+//! Blocks that are being copied into the pool.
+//!
+//! A load has a sequence of its own, the holder, which holds the cached prefix and at the end takes
+//! the new blocks as if it had computed them. The engine's sequence then trades places with it. So
+//! the engine can release or cancel its sequence at any time, and the load never notices.
+
+use super::{Claim, ClaimId};
+use crate::index::Index;
+use crate::manager::{commit::append_tokens, release::drop_recurrent_states};
+use crate::sequence::{Phase, State};
+use crate::{BlockId, Foreign, Group, KvError, KvManager, Retention, Sequence, SequenceId};
+
+/// The engine's sequence, for as long as it still waits for this load.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Waiter {
+    pub(super) sequence: SequenceId,
+    pub(super) number: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Goal {
+    /// As many whole blocks as arrive, which become an ordinary hit.
+    Prefix,
+    /// All the tokens or none.
+    Sequence,
+}
+
+/// Blocks that nobody else gets until [`finish_load`](KvManager::finish_load) consumes this.
+#[derive(Debug)]
+#[must_use = "a load holds its blocks until it is finished"]
+pub struct Load {
+    id: ClaimId,
+    waiter: Waiter,
+    goal: Goal,
+    /// Those after the cached prefix.
+    tokens: Vec<u32>,
+    blocks: Vec<(usize, BlockId)>,
+    /// The position and group of each block, in rising order.
+    places: Vec<(u32, usize)>,
+}
+
+impl Load {
+    /// The blocks to fill. Each comes with its index among the [names](super::Wanted::names) that
+    /// were wanted, or among the blocks of the [`Transcript`](super::Transcript).
+    pub fn blocks(&self) -> &[(usize, BlockId)] {
+        &self.blocks
+    }
+}
+
+impl KvManager {
+    /// Ends a load, once nothing writes its blocks any more. What has arrived and can be used
+    /// becomes visible, and its sequence gets it if it is still waiting. The rest is freed.
+    ///
+    /// `source` is given a position in [`Load::blocks`]. It answers `None` unless that block now
+    /// has the right bytes, and otherwise the tier that they came from (anything, for a restore).
+    pub fn finish_load(
+        &mut self,
+        load: Load,
+        source: impl Fn(usize) -> Option<usize>,
+    ) -> Result<(), Foreign<Box<Load>>> {
+        let Some(Claim { sequence: Some(holder), .. }) = self.transfers.claims.remove(&load.id)
+        else {
+            return Err(Foreign(load.into()));
+        };
+        let (state, index) = (&mut self.sequences.states[holder.slot as usize], &mut self.index);
+        let sources = Vec::from_iter((0..load.blocks.len()).map(source));
+        let is_whole = sources.iter().all(Option::is_some);
+        let start = index.tree[state.last].end;
+        let num_tokens = match load.goal {
+            Goal::Prefix => {
+                let has = |at, group| {
+                    load.places.binary_search(&(at, group)).is_ok_and(|i| sources[i].is_some())
+                };
+                let whole = start + load.tokens.len() as u32 / index.shape.block_size;
+                index.shape.longest_served(start, whole, has) * index.shape.block_size
+            }
+            Goal::Sequence => state.committed + if is_whole { load.tokens.len() as u32 } else { 0 },
+        };
+
+        let is_longer = num_tokens > state.committed;
+        let mut needed = index.shape.places(num_tokens).filter(|&(at, _)| at >= start).peekable();
+        let (kept, spare): (Vec<_>, Vec<_>) = (load.places.iter().zip(&load.blocks))
+            .map(|(&place, &(_, block))| (place, block))
+            .partition(|(place, _)| is_longer && needed.next_if_eq(place).is_some());
+        drop(needed);
+        spare.into_iter().rev().for_each(|(_, block)| index.blocks.release(block));
+        if is_longer {
+            take_blocks(state, index, num_tokens, &kept);
+            state.visit.known_blocks = start;
+            append_tokens(
+                state,
+                index,
+                &load.tokens[..(num_tokens - start * index.shape.block_size) as usize],
+            );
+            state.visit.recalled_blocks = 0;
+            match load.goal {
+                Goal::Prefix => {
+                    become_a_hit(state, index, start);
+                    for (&(_, block), tier) in load.blocks.iter().zip(sources) {
+                        tier.inspect(|&tier| index.outbox.came_from(block, tier));
+                    }
+                }
+                Goal::Sequence => resume(state, index),
+            }
+        }
+
+        let (waiter, awaited) = (load.waiter.sequence.handle(), Some(load.waiter.number));
+        let is_awaited =
+            self.sequences.get(&waiter).is_ok_and(|state| state.awaited_load == awaited);
+        if is_awaited && (is_longer || load.goal == Goal::Prefix) {
+            self.sequences.swap(&waiter, &holder);
+            self.sequences.states[waiter.slot as usize].awaited_load = awaited;
+        }
+        self.close(holder, Retention::new());
+        Ok(())
+    }
+
+    /// Lets a sequence go on from what it has now, and tells how many tokens that is. A load that is
+    /// not finished will no longer reach it.
+    pub fn stop_loading(&mut self, sequence: &Sequence) -> Result<usize, KvError> {
+        let state = self.sequences.get_mut(sequence)?;
+        state.awaited_load = None;
+        Ok(state.committed as usize)
+    }
+
+    /// Takes a block for each of `parts`, which has its index, position and group.
+    pub(super) fn take_load(
+        &mut self,
+        holder: Sequence,
+        waiter: Waiter,
+        goal: Goal,
+        tokens: &[u32],
+        parts: Vec<(usize, u32, usize)>,
+    ) -> Result<Load, KvError> {
+        let (start, index) = (self.num_committed(&holder)?, &mut self.index);
+        let (needed_blocks, available_blocks) = (parts.len(), index.num_available());
+        if needed_blocks > available_blocks {
+            let (shape, num_blocks) = (&index.shape, index.shape.num_blocks as usize);
+            let at_once = needed_blocks + shape.places(start as u32).count();
+            self.close(holder, Retention::new());
+            return Err(if at_once > num_blocks {
+                KvError::StepTooLarge { needed_blocks: at_once, num_blocks }
+            } else {
+                KvError::OutOfBlocks { needed_blocks, available_blocks }
+            });
+        }
+        index.make_free(needed_blocks);
+        let mut taken = Vec::with_capacity(needed_blocks);
+        index.blocks.free.pop_into(needed_blocks, &mut taken);
+        let blocks =
+            parts.iter().zip(&taken).map(|(&(index, ..), &block)| (index, block)).collect();
+        let places = parts.iter().map(|&(_, position, group)| (position, group)).collect();
+        let id = self.transfers.insert(Claim {
+            blocks: taken,
+            sequence: Some(holder),
+            nodes: Vec::new(),
+        });
+        Ok(Load { id, waiter, goal, tokens: tokens[start..].to_vec(), blocks, places })
+    }
+}
+
+/// Makes the tables those of a sequence of `num_tokens`, from what they have and `loaded`.
+fn take_blocks(
+    state: &mut State,
+    index: &mut Index,
+    num_tokens: u32,
+    loaded: &[((u32, usize), BlockId)],
+) {
+    drop_recurrent_states(state, index);
+    let shape = &index.shape;
+    for (&group, table) in shape.groups.iter().zip(&mut state.tables) {
+        if group.is_recurrent() {
+            continue;
+        }
+        let first = shape.first_needed(group, num_tokens / shape.block_size);
+        for behind in table.blocks.iter_mut().take(first as usize).skip(table.first as usize) {
+            index.blocks.release(std::mem::replace(behind, BlockId::NULL));
+        }
+        table.first = first;
+        table.blocks.resize(table.blocks.len().max(first as usize), BlockId::NULL);
+    }
+    loaded.iter().for_each(|&((_, group), block)| state.tables[group].blocks.push(block));
+    state.rest_at(num_tokens);
+}
+
+/// Leaves the holder as admission would have, had the blocks after `start` been in the pool.
+fn become_a_hit(state: &mut State, index: &mut Index, start: u32) {
+    let end = index.tree[state.last].end;
+    for (group, table) in state.tables.iter().enumerate() {
+        match index.shape.groups[group] {
+            Group::Full => {}
+            Group::Window { .. } => {
+                let window = &table.blocks[table.first as usize..];
+                window.iter().for_each(|&block| index.blocks.idle.keep(block));
+            }
+            Group::Recurrent { .. } => {
+                index.blocks.share(table.blocks[0]);
+                index.add_checkpoint(state.last, group, end, table.blocks[0]);
+            }
+        }
+    }
+    index.welcome(state.last, start);
+    (state.hit_tokens, state.matched_blocks) = (state.committed, state.matched_blocks.max(end));
+}
+
+/// Makes the holder a sequence that has started.
+fn resume(state: &mut State, index: &mut Index) {
+    index.start(state.last, &mut state.visit);
+    state.phase = Phase::Decode;
+    // The original may still be running, and what the two compute from here on may differ.
+    if state.keys.is_private() {
+        state.keys.make_private(index.tree[state.last].end, index.next_tick());
+    }
+}

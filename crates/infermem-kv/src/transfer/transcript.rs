@@ -1,0 +1,125 @@
+//! A whole sequence, to be continued later or elsewhere.
+
+use super::load::{Goal, Waiter};
+use super::{Claim, Era, Lease, Load};
+use crate::prompt::{Keys, Request};
+use crate::sequence::Phase;
+use crate::{Adapter, BlockKeys, KvError, KvManager, Media, Prompt, Sequence};
+
+/// A sequence's committed tokens and keys. With the bytes of its blocks, that is all of it.
+///
+/// The blocks are those that it needs in order to go on, by position and then by group: the last
+/// one even if it is not full, the windows, and the recurrent states.
+#[derive(Clone, Debug)]
+pub struct Transcript {
+    era: Era,
+    prompt_tokens: usize,
+    tokens: Vec<u32>,
+    keys: Keys,
+    num_blocks: usize,
+}
+
+impl Transcript {
+    /// The tokens.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// How many blocks go with it.
+    pub fn num_blocks(&self) -> usize {
+        self.num_blocks
+    }
+
+    /// The adapter.
+    pub fn adapter(&self) -> Option<&Adapter> {
+        self.keys.iter().next()?.adapter()
+    }
+
+    /// The salt.
+    pub fn salt(&self) -> Option<&[u8]> {
+        self.keys.iter().next()?.salt()
+    }
+
+    /// The media spans, unless a [`Prompt`] of its tokens could not have its keys.
+    pub fn media(&self) -> Result<Vec<Media>, KvError> {
+        let num_tokens = self.tokens.len();
+        if self.keys.has_media_after(num_tokens) {
+            return Err(KvError::UnfinishedMedia { num_tokens });
+        }
+        Ok(self.keys.iter().flat_map(BlockKeys::media).cloned().collect())
+    }
+}
+
+impl KvManager {
+    /// Describes a sequence with no step under way, and leases its blocks as they are now. The
+    /// sequence can go on, or be released.
+    ///
+    /// Run the [pending copies](Self::pending_copies) before reading the blocks.
+    pub fn lease_sequence(&mut self, sequence: &Sequence) -> Result<(Transcript, Lease), KvError> {
+        // Whatever the sequence writes from now on, it copies first.
+        let fork = self.fork(sequence)?;
+        let ([state, frozen], tree) = (self.sequences.pair(sequence, &fork), &self.index.tree);
+        // Its release is no news for the statistics or the policy.
+        frozen.phase = Phase::Waiting;
+
+        let runs = Vec::from_iter(tree.path(state.last).map(|run| tree.tokens(run)));
+        let tokens = runs.into_iter().rev().flatten().chain(&state.tail).copied().collect();
+        let shape = &self.index.shape;
+        let blocks = Vec::from_iter(shape.places(state.committed).map(|(position, group)| {
+            let at = if shape.groups[group].is_recurrent() { 0 } else { position as usize };
+            frozen.tables[group].blocks[at]
+        }));
+        let transcript = Transcript {
+            era: self.transfers.era,
+            prompt_tokens: state.visit.prompt_tokens as usize,
+            tokens,
+            keys: state.keys.clone(),
+            num_blocks: blocks.len(),
+        };
+        let id = self.transfers.insert(Claim { sequence: Some(fork), ..Claim::default() });
+        Ok((transcript, Lease { id, blocks, names: Vec::new(), entries: Vec::new() }))
+    }
+
+    /// Describes the sequence that another manager, of the same groups and block size, has after
+    /// committing all of `prompt`.
+    pub fn transcribe(&self, prompt: Prompt<'_>) -> Result<Transcript, KvError> {
+        let (shape, tokens) = (&self.index.shape, prompt.tokens());
+        Ok(Transcript {
+            era: self.transfers.era,
+            keys: prompt.keys(shape.block_size)?,
+            prompt_tokens: tokens.len(),
+            tokens: tokens.to_vec(),
+            num_blocks: shape.places(tokens.len() as u32).count(),
+        })
+    }
+
+    /// Starts a sequence that holds what is cached of `transcript`, and takes blocks for the rest.
+    ///
+    /// If all of them are loaded, the sequence has all the tokens. Otherwise it has just the cached
+    /// ones, and the engine computes the others.
+    pub fn begin_restore(&mut self, transcript: &Transcript) -> Result<(Sequence, Load), KvError> {
+        self.transfers.check_era(transcript.era)?;
+        let Transcript { prompt_tokens, ref tokens, ref keys, .. } = *transcript;
+        let reusable = if tokens.is_empty() { &[] } else { self.reusable(tokens)? };
+        let request = Request { prompt_tokens, is_resumed: true };
+        let [sequence, holder] = [(); 2].map(|()| self.open(request, reusable, keys.clone()));
+        let waiter = Waiter { sequence: sequence.id(), number: self.transfers.next_number() };
+        let (state, index) = (self.sequences.get_mut(&sequence)?, &mut self.index);
+        let start = index.tree[state.last].end;
+        state.awaited_load = Some(waiter.number);
+        if keys.is_private() {
+            state.keys.make_private(start, index.next_tick());
+        }
+
+        let places = index.shape.places(tokens.len() as u32).enumerate();
+        let places = places.filter(|&(_, (position, _))| position >= start);
+        let parts = places.map(|(index, (position, group))| (index, position, group)).collect();
+        match self.take_load(holder, waiter, Goal::Sequence, tokens, parts) {
+            Ok(load) => Ok((sequence, load)),
+            Err(error) => {
+                self.release(sequence)?;
+                Err(error)
+            }
+        }
+    }
+}
