@@ -43,8 +43,7 @@ fn scripts() -> PathBuf {
     root().join("xtask/standalone/vllm/python")
 }
 
-/// Runs one of the scripts with the real vLLM. Usage reports are off, and so is its log, which
-/// would show a traceback for each optional package that is missing.
+/// Runs one of the scripts with the real vLLM, with its usage reports off.
 pub fn vllm(script: &str) -> Result<Command> {
     let python = match env::var_os(VLLM_VARIABLE) {
         Some(python) => python.into(),
@@ -57,7 +56,7 @@ pub fn vllm(script: &str) -> Result<Command> {
         ("VLLM_NO_USAGE_STATS", "1"),
         ("DO_NOT_TRACK", "1"),
         ("HF_HUB_OFFLINE", "1"),
-        ("VLLM_LOGGING_LEVEL", "CRITICAL"),
+        ("VLLM_LOGGING_LEVEL", "ERROR"),
         ("VLLM_LOGGING_STREAM", "ext://sys.stderr"),
         ("OMP_NUM_THREADS", "1"),
     ]);

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 
@@ -82,7 +81,7 @@ def exchange(peer: Peer, dtypes: list[str]) -> str:
 
 
 def check_torch(peer: Peer) -> str:
-    missing = set(msgspec.msgpack.decode(peer.call("dtypes")[0])) - set(TORCH)
+    missing = peer.ask("dtypes", set[str]) - set(TORCH)
     require(not missing, f"the suite lacks {missing}")
     return exchange(peer, TORCH)
 

@@ -3,11 +3,12 @@
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import msgspec
 import zmq
 
+T = TypeVar("T")
 TIMEOUT_MS = 30_000
 
 
@@ -51,6 +52,9 @@ class Peer:
             return list(frames)
         text = frames[0].bytes.decode()
         raise (Mismatch if text.startswith("mismatch") else RuntimeError)(f"Rust: {text}")
+
+    def ask(self, command: str, answer: type[T], argument: object = None) -> T:
+        return cast(T, msgspec.msgpack.decode(self.call(command, argument)[0], type=answer))
 
 
 @contextmanager

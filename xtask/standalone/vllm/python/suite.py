@@ -9,6 +9,7 @@ import vllm
 
 import arrays
 import engine
+import events
 from peer import Peer, start
 
 CHECKS: dict[str, Callable[[Peer], str]] = {
@@ -17,6 +18,8 @@ CHECKS: dict[str, Callable[[Peer], str]] = {
     "typed values, both ways": arrays.check_numbers,
     "EngineCoreRequest, both ways": engine.check_requests,
     "EngineCoreOutputs, both ways": engine.check_outputs,
+    "KV events, sha256_cbor as integers": events.check_sha256,
+    "KV events, xxhash_cbor as digests": events.check_xxhash,
 }
 
 

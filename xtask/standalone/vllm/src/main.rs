@@ -7,12 +7,15 @@ mod arrays;
 mod engine;
 mod numbers;
 mod types;
+mod workload;
 
 use std::{env, fmt::Debug};
 
 use anyhow::{Context, Result, ensure};
 use infermem_wire::{Bytes, DType, Decoder, Encoder, Message};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::workload::Workload;
 
 /// How long to outlive a Python process that was killed.
 const TIMEOUT_MS: i32 = 120_000;
@@ -26,6 +29,14 @@ enum Command {
     Make(Sample),
     /// Decodes the message, and compares it with a sample built here.
     Check(Sample),
+    /// Makes a cache and its publisher, and sends their endpoints.
+    Start(workload::Options),
+    /// Serves this many requests.
+    Run(usize),
+    /// Empties the cache.
+    Reset(()),
+    /// Asks the cache what it holds.
+    Contents(()),
 }
 
 /// Names a value that both ends know how to build. The value itself is not in it.
@@ -42,9 +53,10 @@ fn main() -> Result<()> {
     let socket = zmq::Context::new().socket(zmq::REP)?;
     socket.set_rcvtimeo(TIMEOUT_MS)?;
     socket.connect(&env::args().nth(1).context("usage: vllm-peer ENDPOINT")?)?;
+    let mut workload = None;
     loop {
         let frames: Vec<Bytes> = socket.recv_multipart(0)?.into_iter().map(Bytes::from).collect();
-        let (status, reply) = match answer(&frames) {
+        let (status, reply) = match answer(&frames, &mut workload) {
             Ok(message) => ("ok", message.into_frames()),
             Err(error) => ("error", vec![format!("{error:#}").into()]),
         };
@@ -53,13 +65,21 @@ fn main() -> Result<()> {
     }
 }
 
-fn answer(frames: &[Bytes]) -> Result<Message> {
+fn answer(frames: &[Bytes], workload: &mut Option<Workload>) -> Result<Message> {
     let (command, message) = frames.split_at(1);
     match Decoder::new().decode(command)? {
         Command::Dtypes(()) => encode(&DType::ALL.iter().map(|d| d.name()).collect::<Vec<_>>()),
         Command::Make(sample) => make(sample),
         Command::Check(sample) => encode(&check(sample, message).context("mismatch")?),
+        Command::Start(options) => encode(&workload.insert(Workload::new(options)?).endpoints()),
+        Command::Run(num_requests) => encode(&started(workload)?.run(num_requests)?),
+        Command::Reset(()) => encode(&started(workload)?.reset()?),
+        Command::Contents(()) => encode(&started(workload)?.contents()?),
     }
+}
+
+fn started(workload: &mut Option<Workload>) -> Result<&mut Workload> {
+    workload.as_mut().context("no workload has been started")
 }
 
 fn encode(value: &impl Serialize) -> Result<Message> {
