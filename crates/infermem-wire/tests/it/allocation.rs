@@ -31,7 +31,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-fn allocated_bytes<T>(work: impl FnOnce() -> T) -> (usize, T) {
+pub fn allocated_bytes<T>(work: impl FnOnce() -> T) -> (usize, T) {
     let before = ALLOCATED_BYTES.get();
     let result = work();
     (ALLOCATED_BYTES.get().wrapping_sub(before), result)

@@ -1,7 +1,10 @@
 //! Tests through the public API.
 
 mod allocation;
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod baseline;
+mod framing;
 mod random;
 mod refusals;
 mod serde_forms;

@@ -11,7 +11,7 @@ use crate::encode;
 const DTYPES: [&str; 8] =
     ["uint8", "bfloat16", "float32", ">i4", "<f8", "complex128", "|S3", "<U5"];
 
-fn bytes(rng: &mut Rng, len: usize) -> Bytes {
+pub fn bytes(rng: &mut Rng, len: usize) -> Bytes {
     let mut data = vec![0; len];
     rng.fill(&mut data);
     data.into()
@@ -58,7 +58,7 @@ fn small_shape(rng: &mut Rng) -> Vec<usize> {
     (0..rng.usize(..6)).map(|_| if rng.u8(..20) == 0 { 0 } else { rng.usize(1..5) }).collect()
 }
 
-fn value(rng: &mut Rng, depth: usize) -> Value {
+pub fn value(rng: &mut Rng, depth: usize) -> Value {
     // Both sides of each boundary between forms.
     let len = rng.choice([0, 1, 2, 3, 4, 8, 15, 16, 17, 31, 32, 255, 256]).unwrap();
     match rng.u8(..if depth == 0 { 9 } else { 13 }) {
