@@ -33,6 +33,7 @@
 //! | [`graph`] | Recording launches once and replaying them |
 //! | [`wire`] | msgpack with zero-copy tensors, as vLLM speaks it |
 //! | [`events`] | Telling routers what is cached, as vLLM does |
+//! | [`tier`] | Stores of KV blocks in host memory, on disk and on other machines |
 //! | `hooks` (a feature) | Seeing the CUDA allocations of any code in the process |
 
 #![forbid(unsafe_code)]
@@ -45,6 +46,8 @@ mod hf_config;
 mod layout;
 mod resize;
 mod storage;
+mod tensors;
+mod tiered;
 
 pub use infermem_device as device;
 pub use infermem_dtype as dtype;
@@ -54,6 +57,7 @@ pub use infermem_graph as graph;
 pub use infermem_hooks as hooks;
 pub use infermem_kv as kv;
 pub use infermem_pool as pool;
+pub use infermem_tier as tier;
 pub use infermem_wire as wire;
 
 pub use crate::{
@@ -61,9 +65,11 @@ pub use crate::{
     cache::KvCache,
     device::Device,
     dtype::DType,
-    error::{BuildError, LayoutError, PrepareError, ResizeError},
+    error::{BuildError, FlushError, LayoutError, PrepareError, ResizeError, TransferError},
     hf_config::HfConfigError,
     kv::{KvError, Metadata, Prompt, Sequence},
     layout::{KvFormat, KvLayout, Layer},
     storage::KvTensor,
+    tensors::{TensorCopyError, download_tensor, upload_tensor},
+    tiered::{Export, Swapped},
 };

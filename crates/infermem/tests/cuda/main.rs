@@ -8,6 +8,8 @@ mod layouts;
 mod ordering;
 #[path = "../it/resizing.rs"]
 mod resizing;
+#[path = "../it/tensors.rs"]
+mod tensors;
 
 use infermem::Device;
 use infermem::device::cuda::{CudaBackend, wait_for_dropped_streams};

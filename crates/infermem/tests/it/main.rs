@@ -5,6 +5,7 @@ mod hf_config;
 mod layouts;
 mod ordering;
 mod resizing;
+mod tensors;
 
 use infermem::{Device, device::HostBackend};
 
