@@ -6,6 +6,7 @@
 #![doc(hidden)]
 
 pub mod input;
+pub mod inspect;
 pub mod output;
 pub mod plan;
 #[cfg(target_os = "linux")]

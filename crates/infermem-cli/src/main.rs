@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Parser;
-use infermem_cli::{output, plan, replay, trace, workload};
+use infermem_cli::{inspect, output, plan, replay, trace, workload};
 
 /// Tools for sizing and checking the memory of an LLM inference engine
 #[derive(Parser)]
@@ -29,6 +29,8 @@ enum Command {
     },
     /// Pack buffers with known lifetimes into one arena, and report its size
     Plan(plan::Options),
+    /// Print a tensor message that was saved one frame a file
+    Inspect(inspect::Options),
     /// Run a program, and report its CUDA allocations: the peak, the leaks and the largest
     #[cfg(target_os = "linux")]
     Trace(infermem_cli::profile::Options),
@@ -38,6 +40,7 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Replay { trace, options, json } => run_replay(trace, &options, json),
         Command::Plan(options) => plan::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Inspect(options) => inspect::run(&options).map(|()| ExitCode::SUCCESS),
         #[cfg(target_os = "linux")]
         Command::Trace(options) => infermem_cli::profile::run(&options),
     }
