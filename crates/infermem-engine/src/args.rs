@@ -27,6 +27,8 @@ pub struct Args {
     pub sampling: Sampling,
     #[command(flatten)]
     pub limits: Limits,
+    #[command(flatten)]
+    pub events: Events,
     /// Measure batch-1 decode against the machine's memory bandwidth, instead of answering
     #[arg(long, conflicts_with_all = ["prompt", "requests", "n", "weight_budget_mib"])]
     pub profile: bool,
@@ -77,6 +79,20 @@ pub struct Limits {
     /// The most device memory for weights; layers are streamed through it [default: no limit]
     #[arg(long, value_name = "MIB", value_parser = up_to(1 << 30))]
     pub weight_budget_mib: Option<usize>,
+}
+
+/// Where routers hear of what is cached.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Events {
+    /// Publish the cache's changes as vLLM does, at an endpoint such as tcp://127.0.0.1:5557
+    #[arg(long, value_name = "ENDPOINT")]
+    pub kv_events: Option<String>,
+    /// Send missed events again to whoever asks at this endpoint
+    #[arg(long, value_name = "ENDPOINT", requires = "kv_events")]
+    pub kv_events_replay: Option<String>,
+    /// The longest wait for a subscriber before the first step
+    #[arg(long, value_name = "MS", default_value_t = 1000, requires = "kv_events")]
+    pub kv_events_wait_ms: u64,
 }
 
 fn temperature(text: &str) -> Result<f64, &'static str> {

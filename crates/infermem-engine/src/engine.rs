@@ -7,11 +7,12 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use infermem::device::{Device, Stream, StreamMode};
 use infermem::dtype::DType;
+use infermem::events::Publisher;
 use infermem::pool::MemoryPool;
 use infermem::wire::{Decoder, Encoder, Message, Tensor};
 use infermem::{KvCache, KvLayout};
 
-use crate::args::{Limits, Sampling};
+use crate::args::{Events, Limits, Sampling};
 use crate::batch::{Batch, Sizes};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
@@ -29,6 +30,7 @@ pub struct Engine {
     pub weights: Weights,
     pub stream: Stream,
     cache: KvCache,
+    publisher: Option<Publisher>,
     batch: Batch,
     pub forward: Forward,
     scheduler: Scheduler,
@@ -37,7 +39,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn load(dir: &Path, limits: Limits, sampling: Sampling) -> Result<Self> {
+    pub fn load(dir: &Path, limits: Limits, sampling: Sampling, events: &Events) -> Result<Self> {
         let config = Config::load(dir)?;
         let device = Device::host();
         let stream = device.stream(StreamMode::Inline)?;
@@ -51,7 +53,8 @@ impl Engine {
             .with_block_size(limits.block_size);
         let builder = KvCache::builder(&device, layout)
             .streams([stream.clone()])
-            .prefix_cache(!limits.no_prefix_cache);
+            .prefix_cache(!limits.no_prefix_cache)
+            .events(events.kv_events.is_some());
         let builder = match limits.kv_blocks {
             Some(num_blocks) => builder.num_blocks(num_blocks),
             None => builder.budget_bytes(DEFAULT_KV_BYTES),
@@ -67,6 +70,7 @@ impl Engine {
         let forward =
             Forward::record(&config, sampling, &weights, &cache, &batch, &mut pool, &stream)?;
         let scheduler = Scheduler::new(limits, config.eos_ids.clone());
+        let publisher = crate::events::open(&cache, events)?;
         let (encoder, epoch) = (Encoder::new(), Instant::now());
         Ok(Self {
             config,
@@ -74,6 +78,7 @@ impl Engine {
             weights,
             stream,
             cache,
+            publisher,
             batch,
             forward,
             scheduler,
@@ -112,6 +117,9 @@ impl Engine {
         self.forward.run(sizes, self.weights.fetcher.as_mut())?;
         let outcome = self.batch.download(sizes, self.sampling, &self.stream)?;
         let (progress, token_ids) = self.scheduler.complete(&mut self.cache, outcome)?;
+        if let Some(publisher) = &mut self.publisher {
+            publisher.publish(self.cache.drain_events())?;
+        }
 
         let token_ids = Tensor::from_vec(token_ids, &[progress.len()])?;
         let output =

@@ -13,6 +13,7 @@ mod blocks;
 mod checkpoint;
 mod config;
 mod engine;
+mod events;
 mod forward;
 mod frontend;
 #[cfg(feature = "hub")]
@@ -52,7 +53,7 @@ fn main() -> ExitCode {
 fn run(args: &Args) -> Result<()> {
     let inputs = requests::gather(args)?;
     let dir = locate(&args.model)?;
-    let mut engine = Engine::load(&dir, args.limits, args.sampling)?;
+    let mut engine = Engine::load(&dir, args.limits, args.sampling, &args.events)?;
     if args.profile {
         return print(
             &rayon::scope(|_| profile::profile(&mut engine, args.max_tokens))?,

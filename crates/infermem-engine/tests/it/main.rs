@@ -1,5 +1,6 @@
 //! Runs the engine's binary on a tiny model, against an independent forward pass.
 
+mod events;
 mod input;
 mod models;
 mod reference;
