@@ -107,6 +107,7 @@ pub fn require(data: &Path, name: &str) -> Result<PathBuf> {
 fn wire(data: &Path) -> Result<String> {
     require(data, "wire/vllm")?;
     require(data, "wire/msgpack-test-suite.json")?;
+    require(data, "wire/block_hashes.json")?;
     cargo(&format!("test --locked --workspace {FEATURES} --test vllm_fixtures -- --nocapture"))
         .env(DATA_VARIABLE, data)
         .run()?;
