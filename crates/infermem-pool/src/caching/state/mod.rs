@@ -3,7 +3,9 @@
 //! A freed range goes straight back to the heap, where it joins its neighbours whichever stream
 //! freed them. `Order` remembers who may still be using which free addresses.
 
+mod checking;
 mod routes;
+mod shrink;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -24,9 +26,6 @@ use super::{Error, LiveBuffer, Result, Snapshot, Stats, lock};
 
 /// How many ranges in use by other streams an allocation looks past before it settles for a wait.
 const MAX_PROBES: usize = 64;
-
-/// It may grow this far past its peak of live bytes, and two pages more, before it sheds pages.
-const SLACK_PERCENT: usize = 5;
 
 /// Which free ranges will do.
 #[derive(Clone, Copy, PartialEq)]
@@ -238,82 +237,6 @@ impl State {
     pub(super) fn fence(&mut self) -> Result<Vec<Event>> {
         self.order.poll()?;
         Ok(self.order.last_events().cloned().collect())
-    }
-
-    pub(super) fn trim(&mut self) -> Result<usize> {
-        self.order.poll()?;
-        self.drain_quarantine()?;
-        self.shed = Ranges::default();
-        let before_bytes = self.heap.reserved_bytes;
-        for range in self.heap.unused(self.taken().chain(self.order.in_use())) {
-            self.release(&range)?;
-        }
-        Ok(before_bytes - self.heap.reserved_bytes)
-    }
-
-    /// Before it grows to a wasteful new peak for `wanted`, unmaps pages in holes too small for it.
-    /// No page is shed twice, so a loop that needs them all soon stops calling the driver.
-    fn shed(&mut self, wanted: &Range<usize>) -> Result<()> {
-        let Some(page_bytes) = self.heap.page_bytes() else { return Ok(()) };
-        let Stats { live_bytes, padding_bytes, peak_live_bytes, peak_reserved_bytes, .. } =
-            self.stats;
-        let needed_bytes = peak_live_bytes.max(live_bytes + padding_bytes + wanted.len());
-        let fair_bytes = needed_bytes + needed_bytes / 100 * SLACK_PERCENT + 2 * page_bytes;
-        let keep_bytes =
-            fair_bytes.max(peak_reserved_bytes).saturating_sub(self.heap.missing_bytes(wanted));
-        if self.heap.reserved_bytes <= keep_bytes {
-            return Ok(());
-        }
-        self.order.poll()?;
-        let kept = self.taken().chain(self.order.in_use()).chain(self.shed.iter());
-        for hole in self.heap.unused(kept.chain([wanted.clone()])) {
-            let first = hole.start.next_multiple_of(page_bytes);
-            let pages = (first..).step_by(page_bytes).map(|start| start..start + page_bytes);
-            for page in pages.take_while(|page| page.end <= hole.end) {
-                if self.heap.reserved_bytes <= keep_bytes {
-                    return Ok(());
-                }
-                self.release(&page)?;
-                self.shed.insert(page);
-            }
-        }
-        Ok(())
-    }
-
-    fn release(&mut self, range: &Range<usize>) -> Result<()> {
-        let Some(checker) = &mut self.checker else { return Ok(self.heap.release(range)?) };
-        checker.inspect_poison(&self.heap, range)?;
-        self.heap.release(range)?;
-        checker.forget_released(&self.heap, range);
-        Ok(())
-    }
-
-    pub(super) fn check(&mut self) -> Result<()> {
-        self.drain_quarantine()?;
-        let free = self.heap.unused(self.taken());
-        let checker = self.checker.as_mut().ok_or(Error::NotChecking)?;
-        for block in self.live.values() {
-            checker.inspect_canaries(&self.heap, &block.extent.range, &block.buffer)?;
-        }
-        free.iter().try_for_each(|range| checker.inspect_poison(&self.heap, range))?;
-        checker.found.take().map_or(Ok(()), |(first, count)| Err(Error::Corrupted { first, count }))
-    }
-
-    /// Inspects, poisons and frees the blocks whose streams are done with them.
-    fn drain_quarantine(&mut self) -> Result<()> {
-        let Some(checker) = &mut self.checker else { return Ok(()) };
-        for index in (0..self.quarantine.len()).rev() {
-            let Block { extent, buffer, .. } = &self.quarantine[index];
-            if self.order.conflict(&extent.range, None)?.fences.is_empty() {
-                checker.inspect_canaries(&self.heap, &extent.range, buffer)?;
-                // Out of quarantine first: poison that failed halfway would look like an overrun.
-                let extent = self.quarantine.swap_remove(index).extent;
-                let poisoned = checker.poison(&self.heap, &extent.range);
-                self.heap.give_back(extent);
-                poisoned?;
-            }
-        }
-        Ok(())
     }
 
     fn taken(&self) -> impl Iterator<Item = Range<usize>> {
