@@ -77,6 +77,22 @@ impl Harness {
         }
     }
 
+    /// Runs `test` on the simulator with a plan to fail the first call, then the second and so on,
+    /// until one is not reached. `test` starts the plan when it likes. Returns the calls that failed.
+    pub fn failing_each_call(self, test: impl Fn(&Sim, Failure)) -> Vec<String> {
+        let mut failed_calls = Vec::new();
+        let mut n = 0;
+        while failed_calls.len() as u64 == n {
+            n += 1;
+            self.with_seed(n, |sim| {
+                test(sim, Failure::nth(n));
+                (self.settle)();
+                failed_calls.extend(sim.failed_calls().pop());
+            });
+        }
+        failed_calls
+    }
+
     fn start(self, seed: u64) -> Sim {
         let sim = Sim::start(seed);
         (self.prepare)(&sim);
