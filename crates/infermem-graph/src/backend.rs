@@ -1,16 +1,16 @@
 //! What the executor asks of a device.
 
-use infermem_device::{Buffer, Result, Stream};
+use infermem_device::{Buffer, Error, Result, Stream};
 
 use crate::edges::ones;
 use crate::update::Value;
-use crate::{Edges, Launch};
+use crate::{Edges, Launch, Work};
 
 /// Creates, updates and launches graphs.
 ///
-/// The executor has checked every launch that it passes here: kinds, sizes, aliasing and
-/// [`check_launch`](Self::check_launch) and [`check_buffer`](Self::check_buffer). Graphs and eager
-/// launches run one after another, in the order of the calls.
+/// The executor has checked every launch that it passes here: kinds, sizes, aliasing and the
+/// `check_` methods below. Graphs and eager launches run one after another, in the order of the
+/// calls.
 pub trait GraphBackend {
     /// What a launch runs.
     type Kernel;
@@ -36,13 +36,20 @@ pub trait GraphBackend {
         changes: Changes,
     ) -> Result<()>;
 
+    /// Whether a new graph could take the `launch` that [`update_node`](Self::update_node) has just
+    /// refused. If so, the executor creates that graph again, with the same edges.
+    fn needs_new_graph(&self, _launch: &Launch<Self::Kernel>, _refusal: &Error) -> bool {
+        false
+    }
+
     /// Launches a graph once.
     fn exec_instance(&mut self, instance: &mut Self::Instance) -> Result<()>;
 
     /// Runs one launch outside any graph. It has the index `index` in the recorded list.
     fn exec_launch(&mut self, index: usize, launch: &Launch<Self::Kernel>) -> Result<()>;
 
-    /// Whether a launch can be a node. If not, it runs eagerly between graphs.
+    /// Whether a launch can be a node. If not, it runs eagerly between graphs, and no node can be
+    /// updated to it.
     fn can_capture(&self, _launch: &Launch<Self::Kernel>) -> bool {
         true
     }
@@ -52,13 +59,18 @@ pub trait GraphBackend {
         None
     }
 
-    /// Refuses a launch that this back end cannot run, when it is recorded.
+    /// Refuses a launch that this back end cannot run, when it is recorded or its dimensions change.
     fn check_launch(&self, _launch: &Launch<Self::Kernel>) -> Result<()> {
         Ok(())
     }
 
     /// Refuses a buffer that this back end's kernels cannot use, before anything has changed.
     fn check_buffer(&self, _buffer: &Buffer) -> Result<()> {
+        Ok(())
+    }
+
+    /// Refuses to give a node the buffer `new` in place of `old`, before anything has changed.
+    fn check_rebinding(&self, _: &Work<Self::Kernel>, _old: &Buffer, _new: &Buffer) -> Result<()> {
         Ok(())
     }
 }

@@ -86,6 +86,14 @@ pub enum Error {
         /// The reason.
         cause: infermem_device::Error,
     },
+    /// The back end cannot run a launch with its new values.
+    #[error("launch {launch} cannot take its update: {cause}")]
+    BadUpdate {
+        /// The launch.
+        launch: usize,
+        /// The back end's reason.
+        cause: infermem_device::Error,
+    },
     /// A partition would make graphs of no launches.
     #[error("a partition's graphs cannot have a length of 0")]
     EmptyPartition,
@@ -110,7 +118,7 @@ pub enum Error {
     /// The intermediates could not be planned.
     #[error("cannot plan the intermediates: {0}")]
     Plan(PlanError),
-    /// The intermediates' arena could not be allocated, or the one given is too small.
+    /// The intermediates' arena could not be allocated, or the one given is too small or misaligned.
     #[error("no arena of {arena_bytes} bytes for the intermediates: {cause}")]
     Arena {
         /// The size that they need.
@@ -182,7 +190,7 @@ impl Error {
     /// The host kernel's failure behind this error, if that is what it is.
     pub fn kernel_error(&self) -> Option<&KernelError> {
         match self {
-            Self::Execute { cause, .. } => KernelError::find(cause),
+            Self::Execute { cause, .. } | Self::Check(cause) => KernelError::find(cause),
             _ => None,
         }
     }

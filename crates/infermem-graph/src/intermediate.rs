@@ -136,11 +136,16 @@ impl ArenaPlan {
         self.offsets_by_id.is_empty()
     }
 
-    /// Replaces the intermediates of some or all of the planned launches with slices of `arena`.
+    /// Replaces the intermediates of some or all of the planned launches with slices of `arena`,
+    /// which must be aligned like an allocation.
     pub fn bind<K>(&self, launches: &mut [Launch<K>], arena: &Buffer) -> Result<()> {
         let arena_bytes = self.arena_bytes;
-        let too_small = |cause| Error::Arena { arena_bytes, cause };
-        let arena = arena.slice(..arena_bytes).map_err(too_small)?;
+        let unfit = |cause| Error::Arena { arena_bytes, cause };
+        let arena = arena.slice(..arena_bytes).map_err(unfit)?;
+        if !arena.address().is_multiple_of(ALIGNMENT_BYTES) {
+            let operation = "an arena that is not aligned like an allocation";
+            return Err(unfit(infermem_device::Error::Unsupported { operation }));
+        }
         let mut bound = Vec::new();
         for (launch, recorded) in launches.iter().enumerate() {
             for (position, arg) in recorded.args.iter().enumerate() {
@@ -149,8 +154,7 @@ impl ArenaPlan {
                 };
                 let offset =
                     self.offsets_by_id.get(id).ok_or(Error::Unplanned { launch, position })?;
-                let buffer =
-                    arena.slice(offset + part.start..offset + part.end).map_err(too_small)?;
+                let buffer = arena.slice(offset + part.start..offset + part.end).map_err(unfit)?;
                 bound.push((launch, position, Arg::Buffer(buffer, *access)));
             }
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::{fmt, iter, mem};
 
+use super::capture::Filter;
 use super::context::Context;
 use super::deferred;
 use super::driver::{Handle, call};
@@ -17,19 +18,22 @@ pub(super) struct Parts {
     exec: Handle,
     /// What each launch allocates and does not free.
     pub(super) leftovers: Vec<u64>,
-    is_launched: bool,
+    pub(super) is_launched: bool,
     nodes: Vec<Bound>,
     pub(super) viewable: Viewable,
     pub(super) held: Vec<Held>,
+    /// Present only while it is being captured.
+    pub(super) left_out: Option<Filter>,
     // Last, as the rest is released in it.
     pub(super) context: Arc<Context>,
 }
 
 impl Parts {
     pub(super) fn new(context: &Arc<Context>) -> Self {
-        let (leftovers, nodes, viewable, held) = Default::default();
+        let (graph, exec, leftovers, is_launched, nodes, viewable, held, left_out) =
+            Default::default();
         let context = Arc::clone(context);
-        Self { graph: 0, exec: 0, leftovers, is_launched: false, nodes, viewable, held, context }
+        Self { graph, exec, leftovers, is_launched, nodes, viewable, held, left_out, context }
     }
 
     pub(super) fn instantiate(mut self, device: Device, flags: u64) -> Result<Graph> {
@@ -129,7 +133,7 @@ impl GraphBuilder {
 /// # Ok::<_, infermem_device::Error>(())
 /// ```
 pub struct Graph {
-    parts: Parts,
+    pub(super) parts: Parts,
     /// The latest launch. The driver runs it after all the earlier ones, whatever their streams.
     last: Option<Point>,
     device: Device,
@@ -170,8 +174,8 @@ impl Graph {
     /// Replaces a node that was [added](GraphBuilder::add) with one of the same kind, in one call
     /// of the driver. Launches that are queued are not affected, and keep the old buffers alive.
     ///
-    /// A copy or memset keeps its types of memory, and the driver may refuse another length. After
-    /// an error the node is as it was.
+    /// A copy or memset keeps its types of memory, and the driver may refuse another length or
+    /// another kind of allocation. After an error the node is as it was.
     ///
     /// # Safety
     ///
@@ -194,12 +198,6 @@ impl Graph {
     /// allocates them afresh, and dropping the graph waits for the GPU and frees them.
     pub fn leftover_addresses(&self) -> impl ExactSizeIterator<Item = usize> {
         self.parts.leftovers.iter().map(|&address| address as usize)
-    }
-
-    /// Leaves the last freeing of the [leftovers](Self::leftover_addresses) to the engine, whose
-    /// tensors may own them. They exist only once the graph has been launched.
-    pub fn disown_leftovers(&mut self) {
-        self.parts.leftovers.clear();
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::{fmt, ptr};
 
 use cudarc::driver::CudaFunction;
@@ -29,6 +30,8 @@ struct Function {
     name: Arc<str>,
     /// The size of each parameter, if the driver can tell.
     params_bytes: Option<Box<[usize]>>,
+    /// The most threads, and bytes of shared memory, that the driver has allowed a block of it.
+    allowed: [AtomicU32; 2],
 }
 
 /// A function on a GPU, and whatever keeps it loaded. Clones are the same kernel.
@@ -106,8 +109,8 @@ impl Kernel {
                 sizes.push(size);
             }
         })?;
-        let (device, name) = (device.clone(), name.into());
-        Ok(Self(Arc::new(Function { _owner: owner, device, handle, name, params_bytes })))
+        let (device, name, allowed) = (device.clone(), name.into(), Default::default());
+        Ok(Self(Arc::new(Function { _owner: owner, device, handle, name, params_bytes, allowed })))
     }
 
     /// The name that it was loaded or borrowed under.
@@ -207,6 +210,18 @@ impl<'a> KernelCall<'a> {
             if arg_bytes != param_bytes {
                 return Err(Error::ArgSize { kernel: kernel(), index, param_bytes, arg_bytes });
             }
+        }
+        Ok(())
+    }
+
+    /// Calls `ask` if a block needs more than has been allowed so far. Those limits depend on the
+    /// GPU, the kernel's registers and attributes that an engine may raise.
+    pub(super) fn check_resources(&self, ask: impl FnOnce() -> Result<()>) -> Result<()> {
+        let needs = [self.block.iter().product(), self.shared_memory_bytes];
+        let pairs = self.kernel.0.allowed.iter().zip(needs);
+        if pairs.clone().any(|(allowed, need)| need > allowed.load(Relaxed)) {
+            ask()?;
+            pairs.for_each(|(allowed, need)| _ = allowed.fetch_max(need, Relaxed));
         }
         Ok(())
     }

@@ -43,16 +43,37 @@ pub(super) enum Kind {
 }
 
 impl<'a> Node<'a> {
-    /// Fails if a stream of `device` would refuse the same work. This calls no driver.
+    /// Fails if a stream of `device` would refuse the same work. It calls the driver only for a
+    /// kernel that is given more threads or shared memory than ever before.
     pub fn check(&self, device: &Device) -> Result<()> {
         match *self {
-            Self::Kernel(call) => call.check(device),
+            Self::Kernel(call) => {
+                call.check(device)?;
+                // SAFETY: the call is checked.
+                call.check_resources(|| unsafe { self.try_out(&device.driver_context()?.api) })
+            }
             Self::Copy { src, dst } => {
                 device.check_buffer(src)?;
                 device.check_buffer(dst)?;
                 MergedRanges::checked(src, dst, &[CopyRange::new(0, 0, src.len_bytes())]).map(drop)
             }
             Self::Memset { dst, .. } => device.check_buffer(dst),
+        }
+    }
+
+    /// Has the driver judge it, in a graph that never runs.
+    ///
+    /// # Safety
+    ///
+    /// The node has been checked.
+    unsafe fn try_out(&self, api: &Api) -> Result<()> {
+        let mut graph = 0;
+        // SAFETY: as the caller promises. The graph is live until it is destroyed here.
+        unsafe {
+            api.enter(|driver| call!(driver, cuGraphCreate?(&mut graph, 0)))?;
+            let added = self.add(api, graph, &[]);
+            api.undo(|driver| call!(driver, cuGraphDestroy?(graph)));
+            added.map(drop)
         }
     }
 

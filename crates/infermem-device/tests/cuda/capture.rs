@@ -1,5 +1,6 @@
 //! Capturing a stream.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::{ptr, thread};
 
@@ -129,6 +130,30 @@ fn a_dropped_capture_is_discarded_with_what_it_kept() {
 }
 
 #[test]
+fn ending_a_capture_leaves_alone_one_that_begins_meanwhile() {
+    thread_local!(static NEXT: Cell<Option<Capture>> = const { Cell::new(None) });
+
+    /// Stands for another thread: it is dropped as soon as the stream is out of the first capture.
+    struct Rival(Stream);
+
+    impl Drop for Rival {
+        fn drop(&mut self) {
+            NEXT.set(begin(&self.0).ok());
+        }
+    }
+
+    on_gpu(1, || {
+        let stream = Device::cuda(0)?.stream(Queued)?;
+        let (capture, rival) = (begin(&stream)?, Arc::new(Rival(stream.clone())));
+        // SAFETY: nothing is captured.
+        unsafe { capture.leave_out(move |buffer| buffer.device() != rival.0.device()) };
+        capture.end()?;
+        NEXT.take().ok_or("no second capture")?.end()?;
+        Ok(())
+    });
+}
+
+#[test]
 fn an_engines_memory_is_not_adopted_or_freed_in_a_way_that_breaks_a_capture() {
     on_gpu(2, || {
         let context = CudaContext::new(0)?;
@@ -182,6 +207,38 @@ fn a_graph_that_allocates_relaunches_and_gives_its_memory_back() {
         drop((stream, output, read, device, context));
         unbind()
     });
+}
+
+#[test]
+fn no_failed_call_leaks_the_memory_of_a_graph_that_allocates() {
+    /// The test's own calls are tried twice, so that only ours fail.
+    fn insist(mut call: impl FnMut() -> sys::CUresult) {
+        call().result().or_else(|_| call().result()).unwrap();
+    }
+
+    let relaunch = || -> Outcome {
+        let device = Device::cuda(0)?;
+        let (stream, output) = (device.stream(Queued)?, device.alloc_pinned(2, "output")?);
+        let (context, raw) = device.cuda_context().zip(stream.cuda_stream()).ok_or("no handle")?;
+        let (capture, raw, mut freed, mut left) = (begin(&stream)?, raw.cast(), 0, 0);
+        capture.keep_buffer(&output, Access::Write)?;
+        // SAFETY: the context is live, and each address is used while it is allocated.
+        unsafe {
+            insist(|| sys::cuCtxPushCurrent_v2(context.cast()));
+            insist(|| sys::cuMemAllocAsync(&mut freed, 64, raw));
+            insist(|| sys::cuMemAllocAsync(&mut left, 64, raw));
+            insist(|| sys::cuMemFreeAsync(freed, raw));
+            insist(|| sys::cuMemsetD8Async(left, 7, 2, raw));
+            insist(|| sys::cuMemcpyAsync(output.address() as u64, left, 2, raw));
+            insist(|| sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()));
+        }
+        let mut graph = capture.end()?;
+        (0..2).try_for_each(|_| graph.launch(&stream))?;
+        drop(graph);
+        assert_eq!(output.map(<[u8]>::to_vec)?, [7, 7]);
+        Ok(())
+    };
+    HARNESS.thoroughly(|| relaunch().unwrap());
 }
 
 #[test]

@@ -106,7 +106,7 @@ impl<K, T> Builder<K, T> {
         let buckets = if graph::is_supported(&stream) { buckets } else { Vec::new() };
         let allocator = self.allocator.filter(|_| !buckets.is_empty());
         Ok(GraphCache {
-            arena: allocator.map(|allocator| allocator.arena()).transpose()?,
+            arena: allocator.map(|allocator| allocator.arena()).transpose()?.map(Arc::new),
             stream,
             buckets,
             inputs,

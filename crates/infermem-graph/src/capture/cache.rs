@@ -33,7 +33,7 @@ pub struct GraphCache<K, T> {
     pub(super) graphs: HashMap<(K, usize), Graph<T>>,
     /// The clock for eviction.
     pub(super) num_uses: u64,
-    pub(super) arena: Option<Arena>,
+    pub(super) arena: Option<Arc<Arena>>,
     /// The graph whose output is in the arena now.
     pub(super) in_arena: Option<Arc<Footprint>>,
 }
@@ -71,8 +71,8 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
     /// [state](Builder::state) are then put back. Any other side effect stays.
     ///
     /// A graph keeps alive the result of `forward`, what it [hands over](Pass::keep), the inputs and
-    /// state, the buffers that it gives to the stream's own operations, and every buffer that the
-    /// [allocator](Builder::allocator) had out when the capture began.
+    /// state, the arena, other buffers that it gives to the stream's own operations, and every buffer
+    /// that the [allocator](Builder::allocator) had out when the capture began.
     ///
     /// # Safety
     ///
@@ -149,7 +149,7 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
     /// What its graphs hold. Replays add nothing to it, so read it after capturing and before sizing
     /// the KV pool. The allocator's own cache is apart: trim it to drop what the warm-ups left.
     pub fn memory(&self) -> Result<GraphMemory> {
-        let arena_bytes = self.arena.as_ref().map_or(0, Arena::reserved_bytes);
+        let arena_bytes = self.arena.as_deref().map_or(0, Arena::reserved_bytes);
         Ok(GraphMemory { arena_bytes, driver_bytes: graph::driver_bytes(&self.stream)? })
     }
 
@@ -197,8 +197,8 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
                 replay_checked(graph, (&self.stream, &state), read, forward)?;
             }
         }
-        self.in_arena.clone_from(&graph.footprint);
-        Ok(Output(Origin::Replay(&graph.output)))
+        self.in_arena.clone_from(&graph.kept.footprint);
+        Ok(Output(Origin::Replay(&graph.kept.output)))
     }
 
     /// # Safety
@@ -230,9 +230,8 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
                     forward(pass)
                 };
                 // SAFETY: as the caller promises. All graphs of the arena run on this one stream.
-                let mut graph =
+                let graph =
                     unsafe { Graph::capture(&stream, self.arena.as_ref(), bucket, with_inputs) }?;
-                graph.launch(&stream)?;
                 stream.synchronize()?;
                 self.insert((key.clone(), bucket), graph);
             }

@@ -77,7 +77,7 @@ pub(super) fn replay_checked<T: Send + Sync + 'static>(
         Err(Error::Mismatch { num_rows, state, offset_bytes })
     };
     stream.synchronize()?;
-    compare(&eager_output, &read(&graph.output)?, None)?;
+    compare(&eager_output, &read(&graph.kept.output)?, None)?;
     let pairs = eager_state.iter().zip(Saved::new(stream, state)?.contents);
     pairs
         .zip(state)

@@ -15,23 +15,31 @@ pub(super) fn is_supported(stream: &Stream) -> bool {
     stream.device().kind() == DeviceKind::Cuda
 }
 
-pub(super) struct Graph<T> {
-    // The driver's graph shares these two, and outlives this one while a launch is queued.
-    pub(super) output: Arc<T>,
+/// What a capture leaves behind.
+pub(super) struct Kept<T> {
+    pub(super) output: T,
+    _pass: Pass,
     pub(super) footprint: Option<Arc<Footprint>>,
+}
+
+pub(super) struct Graph<T> {
+    // The driver's graph shares this, and outlives this one while a launch is queued.
+    pub(super) kept: Arc<Kept<T>>,
     inner: driver::Graph,
     pub(super) num_rows: usize,
     pub(super) last_use: u64,
 }
 
 impl<T: Send + Sync + 'static> Graph<T> {
+    /// Captures `forward`, and launches the graph once.
+    ///
     /// # Safety
     ///
     /// As for [`GraphCache::capture`](super::GraphCache::capture). All the graphs of `arena` are
     /// launched on `stream`.
     pub(super) unsafe fn capture(
         stream: &Stream,
-        arena: Option<&Arena>,
+        arena: Option<&Arc<Arena>>,
         num_rows: usize,
         forward: impl FnOnce(&mut Pass) -> Result<T, BoxError>,
     ) -> Result<Self> {
@@ -39,17 +47,14 @@ impl<T: Send + Sync + 'static> Graph<T> {
         let mut routing = arena.map(|arena| unsafe { arena.open(stream) }).transpose()?;
         let record = || {
             // What a failed pass holds is dropped in the capture, where its frees are discarded too.
-            let (output, pass) = Pass::run(num_rows, forward)?;
+            let (output, _pass) = Pass::run(num_rows, forward)?;
             // After a failure the arena stays open until the capture has ended.
             let footprint = routing.take().map(Routing::close).map(Arc::new);
-            let output = Arc::new(output);
-            let kept: Box<dyn Send + Sync> =
-                Box::new((Arc::clone(&output), pass, footprint.clone()));
-            Ok(((output, footprint), kept))
+            Ok(Kept { output, _pass, footprint })
         };
-        // SAFETY: as the caller promises.
-        let (inner, (output, footprint)) = unsafe { driver::capture(stream, record) }?;
-        Ok(Self { output, footprint, inner, num_rows, last_use: 0 })
+        // SAFETY: as the caller promises. The footprint keeps the arena.
+        let (inner, kept) = unsafe { driver::capture(stream, arena.cloned(), record) }?;
+        Ok(Self { kept, inner, num_rows, last_use: 0 })
     }
 
     pub(super) fn launch(&mut self, stream: &Stream) -> Result<()> {
@@ -62,30 +67,32 @@ mod driver {
     use infermem_device::Stream;
     pub(super) use infermem_device::cuda::Graph;
 
-    use super::{Result, is_supported};
+    use super::{Arc, Arena, Result, is_supported};
 
     pub fn driver_bytes(stream: &Stream) -> Result<usize> {
         let memory = is_supported(stream).then(|| stream.device().cuda_graph_memory());
         Ok(memory.transpose()?.map_or(0, |memory| memory.reserved_bytes))
     }
 
-    /// Captures `record`, which gives a value to return and another for the graph to keep.
+    /// Captures `record`, whose result the graph keeps, and launches the graph once.
     ///
     /// # Safety
     ///
-    /// As for [`Stream::begin_capture`]. The kept value owns the graph's leftovers.
-    pub(super) unsafe fn capture<R>(
+    /// As for [`Stream::begin_capture`]. The result owns the graph's leftovers and a footprint of
+    /// `arena`, whose graphs never run at the same time.
+    pub(super) unsafe fn capture<R: Send + Sync + 'static>(
         stream: &Stream,
-        record: impl FnOnce() -> Result<(R, Box<dyn Send + Sync>)>,
-    ) -> Result<(Graph, R)> {
+        arena: Option<Arc<Arena>>,
+        record: impl FnOnce() -> Result<R>,
+    ) -> Result<(Graph, Arc<R>)> {
         // SAFETY: as the caller promises.
         let capture = unsafe { stream.begin_capture() }?;
-        let (returned, kept) = record()?;
-        capture.keep(kept);
-        let mut graph = capture.end()?;
-        // An engine's tensors free their memory when they are dropped.
-        graph.disown_leftovers();
-        Ok((graph, returned))
+        if let Some(arena) = arena {
+            // SAFETY: as the caller promises. Held, no buffer's range could be reused in the graph.
+            unsafe { capture.leave_out(move |buffer| arena.contains(buffer)) };
+        }
+        let kept = record()?;
+        Ok(capture.end_and_launch(kept)?)
     }
 }
 
@@ -93,7 +100,7 @@ mod driver {
 mod driver {
     use infermem_device::{Error, Stream};
 
-    use super::Result;
+    use super::{Arc, Arena, Result};
 
     pub(super) enum Graph {}
 
@@ -112,8 +119,9 @@ mod driver {
     /// It does nothing.
     pub(super) unsafe fn capture<R>(
         _: &Stream,
-        _: impl FnOnce() -> Result<(R, Box<dyn Send + Sync>)>,
-    ) -> Result<(Graph, R)> {
+        _: Option<Arc<Arena>>,
+        _: impl FnOnce() -> Result<R>,
+    ) -> Result<(Graph, Arc<R>)> {
         Err(Error::Unsupported { operation: "capturing without the feature `cuda`" }.into())
     }
 }

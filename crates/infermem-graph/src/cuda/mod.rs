@@ -4,11 +4,13 @@
 
 mod node;
 
-use infermem_device::cuda::{Graph, Kernel, Node};
-use infermem_device::{Buffer, Result, Stream};
+use infermem_device::cuda::{DriverError, Graph, Kernel, Node};
+use infermem_device::{Buffer, Error, Result, Stream};
 
 use self::node::with_node;
-use crate::{Changes, Edges, GraphBackend, Launch};
+use crate::{Changes, Edges, GraphBackend, Launch, Work};
+
+const CUDA_ERROR_INVALID_VALUE: u32 = 1;
 
 /// The back end that replays launches of CUDA [`Kernel`]s, copies and memsets as CUDA graphs.
 ///
@@ -89,6 +91,14 @@ impl GraphBackend for CudaGraphs {
         with_node(launch, |node| unsafe { graph.update(index, node) })
     }
 
+    /// The driver may tie a copy or memset to one kind of allocation, such as plain or virtual
+    /// memory. An adopted buffer does not tell which it is.
+    fn needs_new_graph(&self, launch: &Launch<Kernel>, refusal: &Error) -> bool {
+        let Error::Backend { cause, .. } = refusal else { return false };
+        let code = cause.downcast_ref().map(DriverError::code);
+        launch.kernel().is_none() && code == Some(CUDA_ERROR_INVALID_VALUE)
+    }
+
     fn exec_instance(&mut self, graph: &mut Graph) -> Result<()> {
         graph.launch(&self.stream)
     }
@@ -113,5 +123,15 @@ impl GraphBackend for CudaGraphs {
 
     fn check_buffer(&self, buffer: &Buffer) -> Result<()> {
         self.stream.check_buffer(buffer)
+    }
+
+    fn check_rebinding(&self, work: &Work<Kernel>, old: &Buffer, new: &Buffer) -> Result<()> {
+        let is_transfer =
+            matches!(work, Work::Copy { len_bytes: 1.. } | Work::Memset { len_bytes: 1.. });
+        if is_transfer && old.memory_type() != new.memory_type() {
+            let operation = "changing the type of memory of a copy or memset that is not eager";
+            return Err(Error::Unsupported { operation });
+        }
+        Ok(())
     }
 }

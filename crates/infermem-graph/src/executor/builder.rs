@@ -67,13 +67,13 @@ impl<B: GraphBackend> ExecutorBuilder<B> {
             let rest = &record.launches()[start..];
             let is_node = |launch: &&Launch<_>| !launch.is_eager() && backend.can_capture(launch);
             let len = rest.iter().take(partition.len_of(num_graphs)).take_while(is_node).count();
-            let mut step = Step { launches: start..start + len.max(1), instance: None };
+            let mut step = Step { launches: start..start + len.max(1), graph: None };
             if len > 0 {
                 let (edges, unordered) = Edges::new(start, &rest[..len], in_order);
                 let instance = backend.create_graph(start, &rest[..len], &edges);
                 let failed = |cause| Error::Create { launches: step.launches.clone(), cause };
-                step.instance = Some(instance.map_err(failed)?);
-                record.set_unordered(start, unordered);
+                step.graph = Some((instance.map_err(failed)?, edges));
+                record.add_graph(start, unordered);
                 num_graphs += 1;
             }
             start = step.launches.end;

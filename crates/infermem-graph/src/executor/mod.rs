@@ -9,12 +9,12 @@ use std::ops::Range;
 
 pub use self::builder::ExecutorBuilder;
 use self::record::Record;
-use crate::{Error, GraphBackend, HostGraphs, Launch, Result, Update};
+use crate::{Edges, Error, GraphBackend, HostGraphs, Launch, Result, Update};
 
 /// A graph, or one launch that runs eagerly.
 struct Step<I> {
     launches: Range<usize>,
-    instance: Option<I>,
+    graph: Option<(I, Edges)>,
 }
 
 /// A recorded list of launches, captured as graphs, by default of 4, 4, 8, 16, 32, … launches.
@@ -45,7 +45,8 @@ impl<B: GraphBackend> GraphBatchExecutor<B> {
     ///
     /// For each graph in turn it updates the nodes whose values changed, each once, and then
     /// launches the graph. The updates may come in any order, and the last for an argument wins.
-    /// This allocates nothing, and its cost follows the number of graphs and of updates.
+    /// This allocates nothing, and its cost follows the number of graphs and of updates, unless an
+    /// update [needs a new graph](GraphBackend::needs_new_graph).
     ///
     /// If an update is bad, none is applied and nothing runs. If the back end fails, later graphs
     /// are not launched, but the updates stand for the next call.
@@ -61,7 +62,7 @@ impl<B: GraphBackend> GraphBatchExecutor<B> {
 
     /// The launches of each graph, in order. The rest run eagerly.
     pub fn graphs(&self) -> impl Iterator<Item = Range<usize>> {
-        self.steps.iter().filter(|step| step.instance.is_some()).map(|step| step.launches.clone())
+        self.steps.iter().filter(|step| step.graph.is_some()).map(|step| step.launches.clone())
     }
 
     /// The memory that it allocated for [intermediates](crate::Intermediate).
@@ -76,15 +77,19 @@ impl<B: GraphBackend> GraphBatchExecutor<B> {
 
     fn replay(&mut self) -> Result<()> {
         let Self { steps, record, backend, .. } = self;
-        for Step { launches, instance } in steps {
-            record.send_changes(launches.end, |index, launch, changes| {
-                let Some(instance) = instance else { return Ok(()) };
-                let outcome =
-                    backend.update_node(instance, index - launches.start, launch, changes);
-                outcome.map_err(|cause| Error::Update { launch: index, cause })
+        for Step { launches, graph } in steps {
+            record.send_changes(launches.end, |index, all, changes| {
+                let Some((instance, edges)) = graph else { return Ok(()) };
+                match backend.update_node(instance, index - launches.start, &all[index], changes) {
+                    Err(refusal) if backend.needs_new_graph(&all[index], &refusal) => backend
+                        .create_graph(launches.start, &all[launches.clone()], edges)
+                        .map(|new| *instance = new)
+                        .map_err(|cause| Error::Create { launches: launches.clone(), cause }),
+                    outcome => outcome.map_err(|cause| Error::Update { launch: index, cause }),
+                }
             })?;
-            let outcome = match instance {
-                Some(instance) => backend.exec_instance(instance),
+            let outcome = match graph {
+                Some((instance, _)) => backend.exec_instance(instance),
                 None => backend.exec_launch(launches.start, &record.launches()[launches.start]),
             };
             outcome.map_err(|cause| Error::Execute { launches: launches.clone(), cause })?;

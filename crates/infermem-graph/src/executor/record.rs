@@ -14,6 +14,7 @@ struct Node {
     touched: Changes,
     unsent: Changes,
     unordered: Unordered,
+    is_in_graph: bool,
 }
 
 pub(super) struct Record<K> {
@@ -48,6 +49,7 @@ impl<K> Record<K> {
                 touched: Changes::default(),
                 unsent: Changes::default(),
                 unordered: Unordered::default(),
+                is_in_graph: false,
             });
             (0..num_args).try_for_each(|position| record.check_arg(backend, index, position))?;
             backend.check_launch(launch).map_err(refused)?;
@@ -59,10 +61,11 @@ impl<K> Record<K> {
         &self.launches
     }
 
-    /// Notes what may run beside each launch of a graph.
-    pub(super) fn set_unordered(&mut self, first_launch: usize, unordered: Vec<Unordered>) {
-        let nodes = self.nodes[first_launch..].iter_mut();
-        nodes.zip(unordered).for_each(|(node, unordered)| node.unordered = unordered);
+    /// Notes the launches of a graph, by what may run beside each.
+    pub(super) fn add_graph(&mut self, first_launch: usize, unordered: Vec<Unordered>) {
+        for (node, unordered) in self.nodes[first_launch..].iter_mut().zip(unordered) {
+            (node.unordered, node.is_in_graph) = (unordered, true);
+        }
     }
 
     /// Applies all of `updates`, or none.
@@ -94,11 +97,11 @@ impl<K> Record<K> {
     pub(super) fn send_changes(
         &mut self,
         end: usize,
-        mut send: impl FnMut(usize, &Launch<K>, Changes) -> Result<()>,
+        mut send: impl FnMut(usize, &[Launch<K>], Changes) -> Result<()>,
     ) -> Result<()> {
         while let Some(&launch) = self.stale.last().filter(|&&launch| launch < end) {
             let unsent = &mut self.nodes[launch].unsent;
-            send(launch, &self.launches[launch], *unsent)?;
+            send(launch, &self.launches, *unsent)?;
             *unsent = Changes::default();
             self.stale.pop();
         }
@@ -121,12 +124,30 @@ impl<K> Record<K> {
             }
         }
         // Only the end state is checked, so that one call can exchange an input and an output.
-        self.replaced.iter().try_for_each(|&Update { launch, ref value }| match *value {
-            Value::Buffer { position, .. } if !value.is_in(&self.launches[launch]) => {
-                self.check_arg(backend, launch, position)
+        self.replaced.iter().try_for_each(|old| self.check_change(backend, old))
+    }
+
+    /// Checks the value that has taken the place of `old`.
+    #[inline]
+    fn check_change(&self, backend: &impl GraphBackend<Kernel = K>, old: &Update) -> Result<()> {
+        let (launch, now) = (old.launch, &self.launches[old.launch]);
+        let refused = |cause| Error::BadUpdate { launch, cause };
+        let is_in_graph = self.nodes[launch].is_in_graph;
+        match old.value {
+            Value::Buffer { position, ref buffer } if !old.value.is_in(now) => {
+                self.check_arg(backend, launch, position)?;
+                if is_in_graph && let Some((new, _)) = now.args[position].as_buffer() {
+                    backend.check_rebinding(now.work(), buffer, new).map_err(refused)?;
+                }
             }
-            _ => Ok(()),
-        })
+            Value::Dims(dims) if dims != now.dims => backend.check_launch(now).map_err(refused)?,
+            _ => {}
+        }
+        if !backend.can_capture(now) && is_in_graph {
+            let operation = "updating a node to a launch that cannot be captured";
+            return Err(refused(Unsupported { operation }));
+        }
+        Ok(())
     }
 
     fn undo(&mut self) {

@@ -6,7 +6,7 @@ mod capture;
 mod explicit;
 mod kernels;
 
-use infermem_cudasim::{Harness, Sim};
+use infermem_cudasim::{Failure, Harness, Sim};
 use infermem_device::BoxError;
 use infermem_device::cuda::wait_for_dropped_streams;
 
@@ -20,4 +20,8 @@ fn on_gpu(num_seeds: u64, test: impl Fn() -> Outcome) {
 
 fn on_sim(seed: u64, test: impl FnOnce(&Sim) -> Outcome) {
     HARNESS.with_seed(seed, |sim| test(sim).unwrap());
+}
+
+fn failing_each_call(test: impl Fn(&Sim, Failure) -> Outcome) -> Vec<String> {
+    HARNESS.failing_each_call(|sim, failure| test(sim, failure).unwrap())
 }

@@ -45,6 +45,19 @@ fn a_difference_names_the_launch_that_wrote_it() -> Outcome {
     Ok(())
 }
 
+#[rstest]
+fn a_kernel_that_fails_in_a_checked_step_is_named(
+    #[values(StreamMode::Inline, StreamMode::Queued)] mode: StreamMode,
+) -> Outcome {
+    let stream = Device::host().stream(mode)?;
+    let failing = HostKernel::new("failing", |_| Err("no such layer".into()));
+    let launches = vec![Launch::new(&failing).write(&stream.device().alloc(4, "x")?)];
+    let builder = GraphBatchExecutor::builder(HostGraphs::new(&stream)).checking(true);
+    let error = builder.build(launches)?.execute([]).unwrap_err();
+    assert!(error.kernel_error().is_some_and(|kernel| kernel.to_string().contains("failing")));
+    Ok(())
+}
+
 #[test]
 fn checking_with_no_stream_is_an_error() -> Outcome {
     let builder = GraphBatchExecutor::builder(Recorder::default()).checking(true);

@@ -3,7 +3,7 @@
 use infermem_device::{Access, Buffer, Device};
 use infermem_graph::{Error, GraphBatchExecutor, Launch, Partition, Update};
 
-use crate::recorder::Recorder;
+use crate::recorder::{Recorder, UNCAPTURABLE};
 
 fn one_graph(launches: Vec<Launch<usize>>, in_order: bool) -> GraphBatchExecutor<Recorder> {
     let builder = GraphBatchExecutor::builder(Recorder::default()).partition(Partition::Single);
@@ -45,6 +45,15 @@ fn a_rebinding_that_needs_a_missing_edge_is_refused() {
 
     let ([_, y, _], mut executor) = diamond(true);
     executor.execute([Update::buffer(2, 0, &y.slice(..4).unwrap())]).unwrap();
+}
+
+#[test]
+fn a_node_is_not_updated_to_what_its_back_end_cannot_capture() {
+    let (_, mut executor) = diamond(false);
+    let error = executor.execute([Update::dims(2, UNCAPTURABLE)]).unwrap_err();
+    assert!(error.to_string().starts_with("launch 2 cannot take its update"), "{error}");
+    assert_eq!(executor.backend().calls.len(), 1);
+    assert_ne!(executor.launches()[2].dims(), UNCAPTURABLE);
 }
 
 fn share_a_written_byte(a: &Launch<usize>, b: &Launch<usize>) -> bool {

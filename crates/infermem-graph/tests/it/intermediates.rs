@@ -65,6 +65,9 @@ fn executors_pass_an_intermediate_through_a_shared_arena() -> Outcome {
     }
     assert_eq!(out.to_vec(&stream)?, [7]);
 
+    let misaligned = stream.device().alloc(4 + plan.arena_bytes(), "arena")?.slice(4..)?;
+    let error = plan.bind(&mut [clear(&passed)], &misaligned).unwrap_err();
+    assert!(error.to_string().contains("not aligned"), "{error}");
     let outcome = plan.bind(&mut [clear(&passed), clear(&Intermediate::new(4))], &arena);
     assert!(matches!(outcome, Err(Error::Unplanned { launch: 1, position: 0 })));
     Ok(())

@@ -52,38 +52,43 @@ impl Engine {
     }
 }
 
-type Test = fn(&Engine, &Input<u32>, Builder<u32, CudaSlice<u32>>) -> Outcome;
+type Settings = Builder<u32, CudaSlice<u32>>;
 
-fn with_engine(is_per_thread: bool, test: Test) {
-    on_gpu(4, || {
-        {
-            let context = CudaContext::new(0)?;
-            // SAFETY: there is one stream.
-            unsafe { context.disable_event_tracking() };
-            let stream =
-                if is_per_thread { context.per_thread_stream() } else { context.new_stream()? };
-            let device = Device::new(CudaBackend::from_cudarc(&context)?);
-            let (launcher, kernels) =
-                (device.adopt_cuda_stream(&stream, Queued)?, Kernels::load(&device)?);
-            let engine =
-                Engine { tokens: Arc::new(stream.alloc_zeros(16)?), stream, launcher, kernels };
+fn with_engine(is_per_thread: bool, test: fn(&Engine, &Input<u32>, Settings) -> Outcome) {
+    on_gpu(4, || run_engine(is_per_thread, test));
+}
 
-            let stream = device.adopt_cuda_stream(&engine.stream, Queued)?;
-            let (address, owner) =
-                (engine.tokens.device_ptr(&engine.stream).0, Arc::clone(&engine.tokens));
-            // SAFETY: the owner keeps the memory, and all work on it is on the one stream.
-            let tokens =
-                unsafe { device.adopt(address as usize, 64, MemoryType::Cuda, "tokens", owner) }?;
-            let tokens = Input::rows(&tokens.typed()?, 1, 0);
-            test(&engine, &tokens, GraphCache::builder(&stream, [2, 4, 8]).input(&tokens))?;
-            stream.synchronize()?;
-            // cudarc keeps the errors of its destructors for the next call.
-            context.check_err()?;
-            device.trim_cuda_graph_memory()?;
-        }
-        // SAFETY: null means no context. cudarc leaves its own current, even once it is gone.
-        Ok(unsafe { result::ctx::set_current(ptr::null_mut()) }?)
-    });
+fn run_engine(
+    is_per_thread: bool,
+    test: impl FnOnce(&Engine, &Input<u32>, Settings) -> Outcome,
+) -> Outcome {
+    {
+        let context = CudaContext::new(0)?;
+        // SAFETY: there is one stream.
+        unsafe { context.disable_event_tracking() };
+        let stream =
+            if is_per_thread { context.per_thread_stream() } else { context.new_stream()? };
+        let device = Device::new(CudaBackend::from_cudarc(&context)?);
+        let (launcher, kernels) =
+            (device.adopt_cuda_stream(&stream, Queued)?, Kernels::load(&device)?);
+        let engine =
+            Engine { tokens: Arc::new(stream.alloc_zeros(16)?), stream, launcher, kernels };
+
+        let stream = device.adopt_cuda_stream(&engine.stream, Queued)?;
+        let (address, owner) =
+            (engine.tokens.device_ptr(&engine.stream).0, Arc::clone(&engine.tokens));
+        // SAFETY: the owner keeps the memory, and all work on it is on the one stream.
+        let tokens =
+            unsafe { device.adopt(address as usize, 64, MemoryType::Cuda, "tokens", owner) }?;
+        let tokens = Input::rows(&tokens.typed()?, 1, 0);
+        test(&engine, &tokens, GraphCache::builder(&stream, [2, 4, 8]).input(&tokens))?;
+        stream.synchronize()?;
+        // cudarc keeps the errors of its destructors for the next call.
+        context.check_err()?;
+        device.trim_cuda_graph_memory()?;
+    }
+    // SAFETY: null means no context. cudarc leaves its own current, even once it is gone.
+    Ok(unsafe { result::ctx::set_current(ptr::null_mut()) }?)
 }
 
 #[rstest]
@@ -148,4 +153,34 @@ fn the_tensors_of_a_failed_capture_do_not_poison_the_context() {
         assert_eq!(engine.stream.clone_dtoh(&*logits)?, [93, 95]);
         Ok(())
     });
+}
+
+mod simulated {
+
+    use super::{capture, no_graph, run_engine};
+    use crate::failing_each_call;
+
+    #[test]
+    fn whichever_call_fails_no_tensor_leaks_or_is_freed_before_it_exists() {
+        let failed_calls = failing_each_call(|sim, failure| {
+            run_engine(false, |engine, tokens, builder| {
+                let mut graphs = builder.num_warm_ups(0).build()?;
+                // cudarc does not try a free again.
+                sim.fail(failure.sparing_releases());
+                _ = capture(&mut graphs, 0, |pass| engine.forward(pass));
+                _ = graphs.run(0, 2, &[tokens.upload(&[1, 1])], no_graph);
+                sim.stop_failing();
+                // The failed call may have been in one of its destructors.
+                _ = engine.stream.context().check_err();
+
+                capture(&mut graphs, 0, |pass| engine.forward(pass))?;
+                let logits = graphs.run(0, 2, &[tokens.upload(&[0, 0])], no_graph)?;
+                assert_eq!(engine.stream.clone_dtoh(&*logits)?, [93, 95]);
+                Ok(())
+            })
+        });
+        for name in ["cuMemAllocAsync", "cuGraphInstantiateWithFlags", "cuGraphLaunch"] {
+            assert!(failed_calls.iter().any(|call| call.starts_with(name)), "{failed_calls:?}");
+        }
+    }
 }

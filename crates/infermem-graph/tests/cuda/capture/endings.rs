@@ -64,10 +64,9 @@ fn a_pass_that_reads_the_device_is_told_that_it_cannot() {
 }
 
 mod simulated {
-    use infermem_cudasim::Failure;
 
     use super::{Error, PADDING, Rig, capture, result};
-    use crate::on_sim;
+    use crate::{failing_each_call, on_sim};
 
     #[test]
     fn a_capture_that_foreign_code_broke_is_an_error_and_can_be_repeated() {
@@ -91,26 +90,21 @@ mod simulated {
 
     #[test]
     fn after_any_failed_driver_call_a_second_attempt_works() {
-        let (mut n, mut is_reached) = (0, true);
-        while is_reached {
-            n += 1;
-            on_sim(n, |sim| {
-                let rig = Rig::new()?;
-                let mut graphs = rig.builder(&[2]).build()?;
-                let mut attempt = || {
-                    capture(&mut graphs, 0, rig.scale(2))?;
-                    rig.replay(&mut graphs, 0, &[1])
-                };
-                sim.fail(Failure::nth(n));
-                let first = attempt();
-                is_reached = !sim.failed_calls().is_empty();
-                sim.stop_failing();
-                for output in first.into_iter().chain([attempt()?]) {
-                    assert_eq!(output, [3, 2 * PADDING + 1]);
-                }
-                Ok(())
-            });
-        }
-        assert!(n > 20, "only {n} calls");
+        let failed_calls = failing_each_call(|sim, failure| {
+            let rig = Rig::new()?;
+            let mut graphs = rig.builder(&[2]).build()?;
+            let mut attempt = || {
+                capture(&mut graphs, 0, rig.scale(2))?;
+                rig.replay(&mut graphs, 0, &[1])
+            };
+            sim.fail(failure);
+            let first = attempt();
+            sim.stop_failing();
+            for output in first.into_iter().chain([attempt()?]) {
+                assert_eq!(output, [3, 2 * PADDING + 1]);
+            }
+            Ok(())
+        });
+        assert!(failed_calls.len() >= 20, "only {failed_calls:?}");
     }
 }

@@ -2,16 +2,21 @@
 
 use std::thread;
 
+use infermem_device::Access;
 use infermem_device::StreamMode::Queued;
+use infermem_device::cuda::KernelArg::Buffer;
 use infermem_graph::capture::{Error, Pass};
 use infermem_pool::caching::{self, CachingAllocator};
 use rstest::rstest;
 
-use super::{MIB, Rig, capture};
+use super::{MIB, Rig, capture, launch};
 use crate::on_gpu;
 
 #[rstest]
-fn the_bytes_held_follow_the_largest_bucket(#[values(false, true)] has_segments: bool) {
+fn the_bytes_held_follow_the_peak_of_the_largest_bucket(
+    #[values(false, true)] has_segments: bool,
+    #[values(false, true)] is_raw: bool,
+) {
     on_gpu(1, || {
         let mut rig = Rig::new()?;
         if has_segments {
@@ -22,7 +27,14 @@ fn the_bytes_held_follow_the_largest_bucket(#[values(false, true)] has_segments:
             let mut x = rig.tokens.buffer().clone();
             for _ in 0..10 {
                 let y = rig.tensor(pass.num_rows() * MIB / 4)?;
-                rig.raw(&rig.kernels.scale, [&x, &y], 1, pass.num_rows())?;
+                if is_raw {
+                    rig.raw(&rig.kernels.scale, [&x, &y], 1, pass.num_rows())?;
+                } else {
+                    rig.stream.memset(&y, 0)?;
+                    rig.stream.copy(&x.slice(..1)?.into(), &y)?;
+                    let args = [Buffer(&x, Access::Read), Buffer(&y, Access::Write)];
+                    launch(&rig.stream, &rig.kernels.scale, args, 1, pass.num_rows())?;
+                }
                 x = y;
             }
             Ok(x.slice(..pass.num_rows())?)
@@ -32,6 +44,24 @@ fn the_bytes_held_follow_the_largest_bucket(#[values(false, true)] has_segments:
         capture(&mut graphs, 1, forward)?;
         assert_eq!((graphs.num_graphs(), graphs.memory()?.arena_bytes), (8, 8 * MIB));
         assert_eq!(rig.replay(&mut graphs, 1, &[1, 2, 3])?, [11, 12, 13]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_from_outside_the_arena_lives_as_long_as_the_graph_that_copies_it() {
+    on_gpu(4, || {
+        let rig = Rig::new()?;
+        let weights = rig.device.alloc_typed::<u32>(1, "weights")?;
+        let mut graphs = rig.builder(&[1]).build()?;
+        capture(&mut graphs, 0, |_| {
+            let y = rig.tensor(1)?;
+            Ok(rig.stream.copy(&weights, &y).map(|()| y)?)
+        })?;
+        rig.stream.synchronize()?;
+        assert!(!weights.is_unique());
+        graphs.clear();
+        assert!(weights.is_unique());
         Ok(())
     });
 }

@@ -9,6 +9,7 @@ mod simulated;
 use infermem_device::cuda::{CudaBackend, Kernel};
 use infermem_device::{BoxError, Buffer, Device, Result, Stream, StreamMode, Tracked};
 use infermem_graph::{CudaGraphs, Dims, Error, GraphBatchExecutor, Launch, Partition, Update};
+use infermem_pool::caching::CachingAllocator;
 
 use crate::kernels::Kernels;
 use crate::on_gpu;
@@ -78,6 +79,26 @@ fn empty_copies_and_memsets_do_nothing_even_when_given_longer_buffers() {
             [(1, &x), (2, &y), (3, &x), (4, &y)].map(|(at, to)| Update::buffer(at, 0, to)),
         )?;
         assert_eq!((rig.read(&x)?, rig.read(&y)?), (vec![5, 6], vec![0, 0]));
+        Ok(())
+    });
+}
+
+#[test]
+fn copies_and_memsets_move_between_plain_and_virtual_memory() {
+    on_gpu(4, || {
+        let rig = Rig::new()?;
+        let allocator = CachingAllocator::new(rig.stream.device())?;
+        let (plain, mapped) = (rig.words(1)?, allocator.alloc(&rig.stream, 4, "mapped")?);
+        let (one, sum) = (rig.words(1)?, rig.words(1)?);
+        let launches =
+            vec![Launch::memset(&plain, 1), Launch::copy(&plain, &one), rig.mix(&one, &sum, 0)];
+        let mut step = rig.executor(launches)?;
+        for (buffer, a) in [(&plain, 1u32), (&mapped, 2), (&plain, 3)] {
+            let rebinds = [0, 1].map(|launch| Update::buffer(launch, 0, buffer));
+            step.execute(rebinds.into_iter().chain([Update::scalar(2, 2, a)]))?;
+        }
+        assert_eq!(rig.read(&mapped)?, [0x0101_0101]);
+        assert_eq!(rig.read(&sum)?, [0x0101_0101u32.wrapping_mul(31 * (31 + 2) + 3)]);
         Ok(())
     });
 }

@@ -2,6 +2,7 @@
 
 use infermem_device::{Device, Error as Cause, StreamMode};
 use infermem_graph::{CudaGraphs, Dims, Error, Launch, Update};
+use rstest::rstest;
 
 use super::{Executor, Rig};
 use crate::on_gpu;
@@ -25,20 +26,41 @@ fn dimensions_that_no_gpu_takes_are_refused_when_recorded() {
     });
 }
 
-#[test]
-fn an_update_that_a_node_cannot_take_can_be_put_right() {
+#[rstest]
+fn an_update_that_a_launch_cannot_take_changes_nothing(#[values(false, true)] is_eager: bool) {
     on_gpu(2, || {
         let rig = Rig::new()?;
         let (x, y) = (rig.words(1)?, rig.words(1)?);
         let pinned = rig.stream.device().alloc_pinned(4, "pinned")?;
-        let mut step = rig.executor(vec![rig.fill(&x, 3), Launch::copy(&x, &y)])?;
-        let error = step.execute([Update::dims(0, Dims::new([0; 3], [1; 3]))]).unwrap_err();
-        assert!(error.to_string().contains("`fill` cannot be launched as [0, 0, 0] blocks"));
-        let updates = [Update::dims(0, Dims::default()), Update::buffer(1, 1, &pinned)];
-        assert!(step.execute(updates).unwrap_err().to_string().contains("type of memory"));
-        assert_eq!(rig.read(&x)?, [0]);
-        step.execute([Update::dims(0, Dims::default()), Update::buffer(1, 1, &y)])?;
+        let last = if is_eager { rig.fill(&y, 0).eager() } else { rig.fill(&y, 0) };
+        // Running the first launch would show that a later one was refused too late.
+        let first = rig.fill(&x, 3).eager();
+        let mut step =
+            rig.executor(vec![first, Launch::memset(&y, 1), Launch::copy(&x, &y), last])?;
+        for (update, cause) in [
+            (Update::dims(3, Dims::new([0; 3], [1; 3])), "cannot be launched as [0, 0, 0] blocks"),
+            (Update::buffer(1, 0, &pinned), "type of memory"),
+            (Update::buffer(2, 0, &pinned), "type of memory"),
+            (Update::buffer(2, 1, &pinned), "type of memory"),
+        ] {
+            let error = step.execute([Update::scalar(0, 1, 4u32), update]).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+            assert_eq!(rig.read(&x)?, [0]);
+        }
+        step.execute([Update::buffer(3, 0, &pinned)])?;
         assert_eq!(rig.read(&y)?, [3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_eager_copy_may_change_its_type_of_memory() {
+    on_gpu(2, || {
+        let rig = Rig::new()?;
+        let (x, pinned) = (rig.words(1)?, rig.stream.device().alloc_pinned(4, "pinned")?);
+        let copy = Launch::copy(&x, &rig.words(1)?).eager();
+        rig.executor(vec![rig.fill(&x, 3), copy])?.execute([Update::buffer(1, 1, &pinned)])?;
+        assert_eq!(rig.read(&pinned)?, [3]);
         Ok(())
     });
 }

@@ -2,15 +2,14 @@
 
 use std::sync::OnceLock;
 
-use infermem_cudasim::Failure;
-use infermem_device::cuda::{Graph, Kernel, wait_for_dropped_streams};
+use infermem_device::cuda::{Graph, Kernel};
 use infermem_device::{Result, Stream};
 use infermem_graph::{Changes, CudaGraphs, Edges, Error, GraphBackend, GraphBatchExecutor};
 use infermem_graph::{Launch, Partition, Update};
 
 use super::random::{NUM_LAUNCHES, trial};
-use super::{Executor, Rig};
-use crate::on_sim;
+use super::{Executor, Rig, WARP};
+use crate::{failing_each_call, on_sim};
 
 /// Gives every graph the edges of launches that share nothing.
 struct Edgeless(CudaGraphs);
@@ -126,6 +125,24 @@ fn arguments_are_checked_against_the_kernel_before_anything_runs() {
 }
 
 #[test]
+fn more_shared_memory_than_the_driver_allows_is_refused_before_anything_runs() {
+    on_sim(0, |sim| {
+        let rig = Rig::new()?;
+        let (x, y) = (rig.words(1)?, rig.words(1)?);
+        let mut step = rig.executor(vec![rig.fill(&x, 3).eager(), rig.fill(&y, 0)])?;
+        let shared = |bytes| [Update::dims(1, WARP.with_shared_memory_bytes(bytes))];
+        assert!(step.execute(shared(1 << 20)).is_err());
+        assert_eq!((rig.read(&x)?, sim.take_violations().len()), (vec![0], 1));
+
+        // The driver is asked only about more than it has allowed before.
+        let num_graphs = sim.calls("cuGraphCreate");
+        [64, 32, 64].into_iter().try_for_each(|bytes| step.execute(shared(bytes)))?;
+        assert_eq!((rig.read(&y)?, sim.calls("cuGraphCreate")), (vec![64], num_graphs + 1));
+        Ok(())
+    });
+}
+
+#[test]
 fn every_supported_driver_replays() {
     for version in [11_040, 12_000, 12_040, 13_000] {
         on_sim(version.into(), |sim| {
@@ -153,39 +170,31 @@ macro_rules! retry {
 
 #[test]
 fn whichever_call_fails_nothing_leaks_and_no_launch_or_update_is_lost() {
-    let (mut n, mut is_reached) = (0, true);
-    while is_reached {
-        n += 1;
-        on_sim(n, |sim| {
-            sim.fail(Failure::nth(n));
-            {
-                let rig = retry!(Rig::new());
-                let (x, y, z) = (retry!(rig.words(1)), retry!(rig.words(1)), retry!(rig.words(1)));
-                let pinned = retry!(rig.stream.device().alloc_pinned(4, "pinned"));
-                // Running the first two again is harmless, but the graph must run exactly once.
-                let launches = vec![
-                    Launch::memset(&z, 0),
-                    rig.fill(&x, 1).eager(),
-                    rig.mix(&x, &y, 1),
-                    Launch::copy(&y, &z),
-                    Launch::copy(&y, &pinned),
-                ];
-                let mut step: Executor = retry!(rig.executor(launches.clone()));
-                retry!(step.execute([]));
-                let (new_x, new_z) = (retry!(rig.words(1)), retry!(rig.words(1)));
-                let rebinds = [(0, 0, &new_z), (1, 0, &new_x), (2, 0, &new_x), (3, 1, &new_z)];
-                let rebinds = rebinds.map(|(launch, at, to)| Update::buffer(launch, at, to));
-                let updates = rebinds.into_iter().chain([Update::scalar(2, 2, 5u32)]);
-                drop((launches, x, new_x));
-                retry!(step.execute(updates), step.execute([]));
-                drop(step);
-                assert_eq!(retry!(pinned.map(<[u32]>::to_vec)), [36]);
-                assert_eq!([retry!(rig.read(&z)), retry!(rig.read(&new_z))], [[1], [36]]);
-            }
-            wait_for_dropped_streams();
-            is_reached = !sim.failed_calls().is_empty();
-            Ok(())
-        });
-    }
-    assert!(n > 100, "only {n} calls were made");
+    let failed_calls = failing_each_call(|sim, failure| {
+        sim.fail(failure);
+        let rig = retry!(Rig::new());
+        let (x, y, z) = (retry!(rig.words(1)), retry!(rig.words(1)), retry!(rig.words(1)));
+        let pinned = retry!(rig.stream.device().alloc_pinned(4, "pinned"));
+        // Running the first two again is harmless, but the graph must run exactly once.
+        let launches = vec![
+            Launch::memset(&z, 0),
+            rig.fill(&x, 1).eager(),
+            rig.mix(&x, &y, 1),
+            Launch::copy(&y, &z),
+            Launch::copy(&y, &pinned),
+        ];
+        let mut step: Executor = retry!(rig.executor(launches.clone()));
+        retry!(step.execute([]));
+        let (new_x, new_z) = (retry!(rig.words(1)), retry!(rig.words(1)));
+        let rebinds = [(0, 0, &new_z), (1, 0, &new_x), (2, 0, &new_x), (3, 1, &new_z)];
+        let rebinds = rebinds.map(|(launch, at, to)| Update::buffer(launch, at, to));
+        let updates = rebinds.into_iter().chain([Update::scalar(2, 2, 5u32)]);
+        drop((launches, x, new_x));
+        retry!(step.execute(updates), step.execute([]));
+        drop(step);
+        assert_eq!(retry!(pinned.map(<[u32]>::to_vec)), [36]);
+        assert_eq!([retry!(rig.read(&z)), retry!(rig.read(&new_z))], [[1], [36]]);
+        Ok(())
+    });
+    assert!(failed_calls.len() >= 100, "only {failed_calls:?}");
 }

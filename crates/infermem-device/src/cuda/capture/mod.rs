@@ -4,26 +4,26 @@
 //! What would still break a capture is refused or put off: events and waits on the captured
 //! stream, the legacy stream, and freeing, which may wait for the whole GPU.
 
-use std::fmt;
-use std::marker::PhantomData;
+mod guard;
+
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
-use super::context::{Lent, refuse_host_function};
-use super::deferred::Pause;
+pub use self::guard::Capture;
+use super::context::refuse_host_function;
 use super::driver::{Driver, Handle, LEGACY_STREAMS, PER_THREAD, call};
-use super::graph::{Graph, Parts};
-use super::graph_memory::leftovers;
-use super::held::Held;
+use super::graph::Parts;
 use super::kernel::Kernel;
 use super::lane::{Lane, Order};
 use super::submit::Touched;
-use crate::{Access, Buffer, Error, Result, Stream, lock};
+use crate::{Buffer, Error, Result, lock};
 
 const MODE_RELAXED: u32 = 2;
 const STATUS_NONE: u32 = 0;
-const AUTO_FREE_ON_LAUNCH: u64 = 1;
+
+/// Picks the buffers that a capture need not keep.
+pub(super) type Filter = Arc<dyn Fn(&Buffer) -> bool + Send + Sync>;
 
 /// A stream of the driver, as this thread names it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,11 +114,16 @@ impl Lane {
             refuse_host_function()?;
             // The capture cannot end while this is held.
             let _order = lock(&self.order);
-            let kept = self.context.captures.with(self.handle, |parts| {
-                touched.iter().for_each(|(buffer, writes)| parts.keep_buffer(buffer, *writes));
-                parts.held.extend(kernel.map(Kernel::held));
-            });
-            if kept.is_some() {
+            let captures = &self.context.captures;
+            if let Some(left_out) = captures.with(self.handle, |parts| parts.left_out.clone()) {
+                // The filter may take locks of its own, so it runs outside that of all captures.
+                for &(buffer, writes) in touched {
+                    if buffer.is_mappable() || !left_out.as_ref().is_some_and(|picks| picks(buffer))
+                    {
+                        captures.with(self.handle, |parts| parts.keep_buffer(buffer, writes));
+                    }
+                }
+                captures.with(self.handle, |parts| parts.held.extend(kernel.map(Kernel::held)));
                 return self.context.api.enter(|driver| queue(driver, None));
             }
         }
@@ -167,102 +172,7 @@ impl Lane {
         });
         let mut parts = self.context.captures.take(self.handle)?;
         drop(order);
-        parts.graph = graph;
+        (parts.graph, parts.left_out) = (graph, None);
         Some(ended.map(|()| parts))
-    }
-}
-
-impl Stream {
-    /// Starts recording the stream's work as a graph. None of it runs until that is launched.
-    ///
-    /// An engine's kernels and stream-ordered allocations are recorded, and so are our copies,
-    /// memsets and kernel launches, whose buffers the graph keeps alive. The stream's other calls
-    /// fail with [`Error::Capturing`], which does the capture no harm. Allocating works, and all
-    /// freeing is put off until the end. The legacy default stream cannot be captured.
-    ///
-    /// ```no_run
-    /// # let device = infermem_device::Device::cuda(0)?;
-    /// # let stream = device.stream(infermem_device::StreamMode::Queued)?;
-    /// let scratch = device.alloc(64, "scratch")?;
-    /// // SAFETY: only our own work is captured.
-    /// let capture = unsafe { stream.begin_capture() }?;
-    /// stream.memset(&scratch, 0)?;
-    /// capture.end()?.launch(&stream)?;
-    /// # Ok::<_, infermem_device::Error>(())
-    /// ```
-    ///
-    /// # Safety
-    ///
-    /// - Whatever is put on the stream by other means than this device's `Stream`s is safe to run
-    ///   at every launch of the graph. The memory and modules that it uses are
-    ///   [kept](Capture::keep), or outlive those launches.
-    /// - Pinned buffers that such work touches are passed to [`Capture::keep_buffer`], or are not
-    ///   viewed while a launch is queued.
-    /// - Nothing else frees the graph's [leftovers](Graph::leftover_addresses), unless they are
-    ///   [disowned](Graph::disown_leftovers).
-    /// - The owner of [adopted](crate::Device::adopt) memory, which is dropped with its last buffer
-    ///   even now, does not free it in this stream's order.
-    /// - Nothing but the guard ends the capture.
-    pub unsafe fn begin_capture(&self) -> Result<Capture> {
-        let (lanes, pause) = (self.device().cuda_backend()?.live_lanes(), Pause::new());
-        let lane = self.on_lane(|lane| {
-            let shared = lane.progress.lane.upgrade().ok_or(Error::ForeignContext)?;
-            lane.begin_capture(&lanes).map(|()| shared)
-        })?;
-        Ok(Capture { lane, stream: self.clone(), _pause: pause, _on_one_thread: PhantomData })
-    }
-}
-
-/// A capture that is [under way](Stream::begin_capture). Dropping it ends and discards the capture.
-#[must_use = "the capture is discarded as soon as this is dropped"]
-pub struct Capture {
-    lane: Arc<Lane>,
-    stream: Stream,
-    _pause: Pause,
-    /// On another thread, the per-thread stream is another stream.
-    _on_one_thread: PhantomData<*const ()>,
-}
-
-impl Capture {
-    /// Hands the graph something to keep alive until it and its launches are gone.
-    ///
-    /// If that owns a clone of the [`Stream`], wait for the stream before letting go of both: a
-    /// graph in flight belongs to its stream, and the two would keep each other.
-    pub fn keep(&self, owner: impl Send + Sync + 'static) {
-        let held = Held::other(Lent(self.lane.context.api, Some(owner)));
-        self.lane.context.captures.with(self.lane.handle, |parts| parts.held.push(held));
-    }
-
-    /// Keeps alive a buffer that an engine's captured work uses. If it is pinned, its views wait
-    /// for the graph's launches.
-    pub fn keep_buffer(&self, buffer: &Buffer, access: Access) -> Result<()> {
-        self.stream.check_buffer(buffer)?;
-        let keep = |parts: &mut Parts| parts.keep_buffer(buffer, access == Access::Write);
-        self.lane.context.captures.with(self.lane.handle, keep);
-        Ok(())
-    }
-
-    /// Ends the capture, and gives its graph. After an error too, the stream works as before.
-    pub fn end(self) -> Result<Graph> {
-        let ended = self.lane.end_capture();
-        let mut parts =
-            ended.unwrap_or(Err(Error::Unsupported { operation: "ending no capture" }))?;
-        // SAFETY: the graph is live.
-        parts.leftovers =
-            self.lane.context.api.enter(|driver| unsafe { leftovers(driver, parts.graph) })?;
-        let flags = if parts.leftovers.is_empty() { 0 } else { AUTO_FREE_ON_LAUNCH };
-        parts.instantiate(self.stream.device().clone(), flags)
-    }
-}
-
-impl Drop for Capture {
-    fn drop(&mut self) {
-        drop(self.lane.end_capture());
-    }
-}
-
-impl fmt::Debug for Capture {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Capture").field("stream", &self.stream).finish_non_exhaustive()
     }
 }
