@@ -52,8 +52,9 @@ pub struct TensorBlock {
 }
 
 impl TensorBlock {
-    fn new(device: &Device, spec: BlockSpec, role: &str) -> Result<Self> {
-        let payload = device.alloc(spec.size_in_bytes()?, &format!("{role} block of {spec}"));
+    fn new(device: &Device, spec: BlockSpec, role: &str, is_pinned: bool) -> Result<Self> {
+        let allocate = if is_pinned { Device::alloc_pinned } else { Device::alloc };
+        let payload = allocate(device, spec.size_in_bytes()?, &format!("{role} block of {spec}"));
         Ok(Self { payload: payload.map_err(|cause| Error::Device { spec, cause })?, spec })
     }
 
@@ -110,11 +111,18 @@ pub struct PublicBlock(Box<Public>);
 impl PublicBlock {
     /// Allocates a block that belongs to no pool.
     pub fn new(device: &Device, spec: BlockSpec) -> Result<Self> {
-        Self::in_pool(device, spec, NO_POOL, 0)
+        Self::in_pool(device, spec, false, NO_POOL, 0)
     }
 
-    pub(crate) fn in_pool(device: &Device, spec: BlockSpec, pool: u64, id: usize) -> Result<Self> {
-        Ok(Self(Box::new(Public { block: TensorBlock::new(device, spec, "public")?, pool, id })))
+    pub(crate) fn in_pool(
+        device: &Device,
+        spec: BlockSpec,
+        is_pinned: bool,
+        pool: u64,
+        id: usize,
+    ) -> Result<Self> {
+        let block = TensorBlock::new(device, spec, "public", is_pinned)?;
+        Ok(Self(Box::new(Public { block, pool, id })))
     }
 
     /// Its number among its pool's public blocks, from 0.
@@ -147,7 +155,11 @@ pub struct PrivateBlock(TensorBlock);
 impl PrivateBlock {
     /// Allocates a block that belongs to no pool.
     pub fn new(device: &Device, spec: BlockSpec) -> Result<Self> {
-        TensorBlock::new(device, spec, "private").map(Self)
+        Self::in_pool(device, spec, false)
+    }
+
+    pub(crate) fn in_pool(device: &Device, spec: BlockSpec, is_pinned: bool) -> Result<Self> {
+        TensorBlock::new(device, spec, "private", is_pinned).map(Self)
     }
 }
 

@@ -20,6 +20,7 @@ struct Shelf {
 #[derive(Debug)]
 pub struct MemoryPool {
     device: Device,
+    is_pinned: bool,
     number: u64,
     public_spec: BlockSpec,
     num_public: usize,
@@ -40,6 +41,7 @@ impl MemoryPool {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(NO_POOL + 1);
         Self {
             device: device.clone(),
+            is_pinned: false,
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
             public_spec,
             num_public: 0,
@@ -47,6 +49,11 @@ impl MemoryPool {
             pending: Vec::new(),
             private: HashMap::new(),
         }
+    }
+
+    /// An empty pool whose blocks will be [pinned](Device::alloc_pinned) host memory for `device`.
+    pub fn pinned(device: &Device, public_spec: BlockSpec) -> Self {
+        Self { is_pinned: true, ..Self::with_public_spec(device, public_spec) }
     }
 
     /// The device that it belongs to.
@@ -66,7 +73,8 @@ impl MemoryPool {
         }
         let spec = self.public_spec;
         self.check_fit(spec, spec.times(num_blocks, spec.padded_bytes()?)?)?;
-        let allocate = |id| PublicBlock::in_pool(&self.device, spec, self.number, id);
+        let allocate =
+            |id| PublicBlock::in_pool(&self.device, spec, self.is_pinned, self.number, id);
         self.free = (0..num_blocks).map(allocate).collect::<Result<_>>()?;
         self.free.reverse();
         self.pending.reserve_exact(num_blocks);
@@ -147,7 +155,8 @@ impl MemoryPool {
             let add = |sum: usize, spec: &BlockSpec| Ok(sum.saturating_add(spec.padded_bytes()?));
             self.check_fit(last, specs.iter().try_fold(0, add)?)?;
         }
-        let blocks = specs.into_iter().map(|spec| PrivateBlock::new(&self.device, spec));
+        let blocks =
+            specs.into_iter().map(|spec| PrivateBlock::in_pool(&self.device, spec, self.is_pinned));
         for block in blocks.collect::<Result<Vec<_>>>()? {
             let shelf = self.private.entry(block.spec()).or_default();
             shelf.num_allocated += 1;
@@ -172,7 +181,9 @@ impl MemoryPool {
 
     /// Refuses at once a total that can never fit, rather than filling the device to find out.
     fn check_fit(&self, spec: BlockSpec, requested_bytes: usize) -> Result<()> {
-        let cause = match self.device.memory_info() {
+        let info =
+            if self.is_pinned { Device::host().memory_info() } else { self.device.memory_info() };
+        let cause = match info {
             Ok(info) if requested_bytes > info.total_bytes => infermem_device::Error::TooLarge {
                 requested_bytes,
                 capacity_bytes: info.total_bytes,

@@ -1,10 +1,14 @@
 //! Sizing and allocating a cache.
 
+use std::time::Duration;
+
 use crate::{
     BuildError, Device, KvCache, KvLayout,
     device::{Buffer, Stream, StreamMode},
     kv::{self, EvictionPolicy, KvManager, KvManagerBuilder},
     storage::{LABEL, Shard, Slab},
+    tier::Store,
+    tiered,
 };
 
 #[derive(Debug)]
@@ -24,6 +28,7 @@ pub struct KvCacheBuilder {
     max_blocks: Option<usize>,
     streams: Option<Vec<Stream>>,
     manager: KvManagerBuilder,
+    tiered: tiered::Options,
 }
 
 impl KvCacheBuilder {
@@ -36,6 +41,7 @@ impl KvCacheBuilder {
             max_blocks: None,
             streams: None,
             manager,
+            tiered: tiered::Options::default(),
         }
     }
 
@@ -74,6 +80,40 @@ impl KvCacheBuilder {
         Self { streams: Some(streams.into_iter().collect()), ..self }
     }
 
+    /// Identifies the model, for tiers and hand-off: any bytes that change whenever its K and V
+    /// would. A digest of the weights and the config will do; a name or a path will not.
+    pub fn fingerprint(mut self, fingerprint: &[u8]) -> Self {
+        self.tiered.fingerprint = Some(fingerprint.to_vec());
+        self
+    }
+
+    /// Adds a tier below those given so far. It gets every block that is cached on the device, and
+    /// serves the prefixes that the device has lost: see [`KvCache::poll_load`].
+    pub fn tier(mut self, store: impl Store) -> Self {
+        self.tiered.stores.push(Box::new(store));
+        self
+    }
+
+    /// How long one call on a tier may take, by the engine's clock, before requests go on without
+    /// that tier. The default is two seconds.
+    pub fn tier_timeout(mut self, timeout: Duration) -> Self {
+        self.tiered.settings.timeout = timeout;
+        self
+    }
+
+    /// The pinned memory, for each device, in which blocks wait for each disk or remote tier. It is
+    /// also the most that such a tier is given in one step. The default is 64 MiB.
+    pub fn staging_bytes(mut self, staging_bytes: usize) -> Self {
+        self.tiered.settings.staging_bytes = staging_bytes;
+        self
+    }
+
+    /// Pins this much memory, for each device, to [swap sequences out](KvCache::swap_out) to.
+    pub fn swap_bytes(mut self, swap_bytes: usize) -> Self {
+        self.tiered.swap_bytes = swap_bytes;
+        self
+    }
+
     /// See [`KvManagerBuilder::policy`].
     pub fn policy(self, policy: impl EvictionPolicy + 'static) -> Self {
         Self { manager: self.manager.policy(policy), ..self }
@@ -101,8 +141,9 @@ impl KvCacheBuilder {
         let streams = check_streams(&self.devices, self.streams)?;
         let size = self.size.ok_or(BuildError::NoSize)?;
         let num_blocks = size.num_blocks(&block_bytes, &streams)?;
-        let manager =
-            self.manager.num_blocks(num_blocks).groups(grouping.groups.clone()).build()?;
+        self.tiered.check()?;
+        let manager = self.manager.num_blocks(num_blocks).groups(grouping.groups.clone());
+        let manager = manager.num_tiers(self.tiered.stores.len()).build()?;
 
         let max_blocks =
             self.max_blocks.map(|max_blocks| max_blocks.clamp(num_blocks, kv::MAX_BLOCKS));
@@ -125,7 +166,9 @@ impl KvCacheBuilder {
             shards.push(Shard::new(stream, slabs, layout.clone(), num_blocks + 1)?);
         }
         let layer_groups = grouping.places.iter().map(|&(group, _)| group).collect();
-        Ok(KvCache { manager, shards, layer_groups, layout: self.layout, max_blocks })
+        let (bytes_per_block, most) = (block_bytes.iter().sum(), max_blocks.unwrap_or(num_blocks));
+        let tiered = self.tiered.build(&self.devices, &self.layout, bytes_per_block, most)?;
+        Ok(KvCache { tiered, manager, shards, layer_groups, layout: self.layout, max_blocks })
     }
 }
 

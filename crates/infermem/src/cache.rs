@@ -7,15 +7,19 @@ use crate::{
     device::Stream,
     kv::{Event, Foreign, KvManager, PinnedPrefix, Retention, Slots, Step},
     storage::Shard,
+    tiered::Tiered,
 };
 
 /// A paged KV cache on one device, or sharded over several for tensor parallelism.
 ///
 /// It has the verbs of [`KvManager`], and dereferences to it for everything that only reads. What
-/// it adds is the memory, and that [`prepare`](Self::prepare) performs the block copies. The
+/// it adds is the memory, that [`prepare`](Self::prepare) performs the block copies, and
+/// [tiers](Self::poll_load), [swapping](Self::swap_out) and [hand-off](Self::export). The
 /// [crate page](crate) shows an engine's loop.
 #[derive(Debug)]
 pub struct KvCache {
+    /// Absent if no block can leave the device.
+    pub(crate) tiered: Option<Box<Tiered>>,
     pub(crate) manager: KvManager,
     pub(crate) shards: Vec<Shard>,
     pub(crate) layer_groups: Vec<usize>,
@@ -71,7 +75,9 @@ impl KvCache {
     }
 
     /// Writes the metadata for one step, as [`KvManager::prepare`] does, and queues the step's
-    /// block copies on every shard. Queue the step's kernels before preparing the next.
+    /// block copies on every shard. ///
+    /// Queue the step's kernels before calling the cache again: the next step's copies, and any
+    /// transfer that a later call starts, are ordered after what is on the stream by then.
     pub fn prepare<'a, 'm>(
         &mut self,
         batch: impl IntoIterator<Item = &'a Sequence>,
@@ -86,14 +92,24 @@ impl KvCache {
         Ok(self.manager.prepare(batch, metadata)?)
     }
 
-    /// Sets the clock. See [`KvManager::advance`].
+    /// Sets the clock, as [`KvManager::advance`] does, and moves transfers along without waiting for
+    /// any. Call it once a step.
     pub fn advance(&mut self, now: Duration) {
         self.manager.advance(now);
+        if let Some(tiered) = &mut self.tiered {
+            tiered.advance(&mut self.manager, &self.shards, now);
+        }
     }
 
     /// Starts a sequence, which holds its cached prefix. See [`KvManager::admit`].
+    ///
+    /// With tiers, it also starts to look there, and [`poll_load`](Self::poll_load) comes next.
     pub fn admit(&mut self, prompt: Prompt<'_>) -> Result<Sequence, KvError> {
-        self.manager.admit(prompt)
+        let sequence = self.manager.admit(prompt)?;
+        if let Some(tiered) = &mut self.tiered {
+            tiered.ask(&mut self.manager, &sequence, prompt)?;
+        }
+        Ok(sequence)
     }
 
     /// Repeats the lookup of a sequence that has not started. See [`KvManager::refresh`].
@@ -104,12 +120,14 @@ impl KvCache {
     /// Adds slots to the next step, all or none. See [`KvManager::reserve`].
     #[inline]
     pub fn reserve(&mut self, sequence: &Sequence, num_slots: usize) -> Result<(), KvError> {
-        self.manager.reserve(sequence, num_slots)
+        let reserve = |manager: &mut KvManager| manager.reserve(sequence, num_slots);
+        reserve(&mut self.manager).or_else(|error| self.retry(error, reserve))
     }
 
     /// Reserves with drafts or lookahead. See [`KvManager::reserve_with`].
     pub fn reserve_with(&mut self, sequence: &Sequence, slots: Slots) -> Result<(), KvError> {
-        self.manager.reserve_with(sequence, slots)
+        let reserve = |manager: &mut KvManager| manager.reserve_with(sequence, slots);
+        reserve(&mut self.manager).or_else(|error| self.retry(error, reserve))
     }
 
     /// Makes written tokens reusable. See [`KvManager::commit`].
@@ -133,9 +151,9 @@ impl KvCache {
         self.manager.fork(sequence)
     }
 
-    /// Ends a sequence. See [`KvManager::release`].
+    /// Ends a sequence, and cancels its load. See [`KvManager::release`].
     pub fn release(&mut self, sequence: Sequence) -> Result<(), Foreign<Sequence>> {
-        self.manager.release(sequence)
+        self.release_with(sequence, Retention::new())
     }
 
     /// Ends a sequence, with a priority, an expiry or a hint. See [`KvManager::release_with`].
@@ -144,6 +162,7 @@ impl KvCache {
         sequence: Sequence,
         retention: Retention,
     ) -> Result<(), Foreign<Sequence>> {
+        self.tiered.iter_mut().for_each(|tiered| tiered.forget(sequence.id()));
         self.manager.release_with(sequence, retention)
     }
 
@@ -160,10 +179,5 @@ impl KvCache {
     /// The changes to the index since the last call. See [`KvManager::drain_events`].
     pub fn drain_events(&mut self) -> impl ExactSizeIterator<Item = Event> {
         self.manager.drain_events()
-    }
-
-    /// Forgets everything cached. See [`KvManager::reset`].
-    pub fn reset(&mut self) -> Result<(), KvError> {
-        self.manager.reset()
     }
 }

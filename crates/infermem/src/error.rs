@@ -2,7 +2,7 @@
 
 use thiserror::Error;
 
-use crate::{DType, device, kv};
+use crate::{DType, device, kv, tier, wire};
 
 /// A [`KvLayout`](crate::KvLayout) describes no storage that can exist.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
@@ -52,6 +52,12 @@ pub enum BuildError {
     /// A device refused.
     #[error(transparent)]
     Device(#[from] device::Error),
+    /// The tiers' memory or threads could not be had.
+    #[error(transparent)]
+    Tier(#[from] tier::Error),
+    /// There are tiers, but nothing says which model's blocks they hold.
+    #[error("tiers need the model's `fingerprint`, and it cannot be empty")]
+    NoFingerprint,
     /// Nothing says how large the cache is.
     #[error("the cache has no size: give `budget_bytes`, `num_blocks` or `storage`")]
     NoSize,
@@ -129,4 +135,83 @@ pub enum ResizeError {
     /// A device has no more memory, or its stream has failed.
     #[error(transparent)]
     Device(#[from] device::Error),
+}
+
+/// A sequence could not be swapped or handed off. Nothing has changed.
+#[derive(Debug, Error)]
+#[non_exhaustive]
+pub enum TransferError {
+    /// The manager refused.
+    #[error(transparent)]
+    Manager(#[from] kv::KvError),
+    /// A device failed, or memory ran out.
+    #[error(transparent)]
+    Copy(#[from] tier::Error),
+    /// The cache was not built with [swap space](crate::KvCacheBuilder::swap_bytes) for one block.
+    #[error("the cache has no swap space: build it with `swap_bytes`")]
+    NoSwapSpace,
+    /// The swap space is too full, or too small.
+    #[error(
+        "the sequence has {needed_blocks} blocks, but {free_blocks} of the swap space's {num_blocks} are free"
+    )]
+    #[non_exhaustive]
+    SwapFull {
+        /// The sequence's blocks.
+        needed_blocks: usize,
+        /// The blocks that no swapped sequence has.
+        free_blocks: usize,
+        /// All the blocks of the swap space.
+        num_blocks: usize,
+    },
+    /// Nothing says which model's blocks these are.
+    #[error("the cache has no fingerprint: build it with one, and after a reset use `reset_to`")]
+    NoFingerprint,
+    /// The export has expired, has been read already, or is another cache's.
+    #[error("the export has expired, has been read already, or is another cache's")]
+    Expired,
+    /// The message comes from a cache of another model or layout.
+    #[error("the exporter's {field} is {theirs:?}, but this cache's is {ours:?}")]
+    #[non_exhaustive]
+    Different {
+        /// The first thing that differs.
+        field: &'static str,
+        /// What it is here.
+        ours: String,
+        /// What it is in the message.
+        theirs: String,
+    },
+    /// The message contradicts itself.
+    #[error("the hand-off message is damaged in its {part}")]
+    #[non_exhaustive]
+    Damaged {
+        /// Where.
+        part: &'static str,
+    },
+    /// The message is not one of a hand-off, or is past the limits of the wire format.
+    #[error("bad hand-off message: {0}")]
+    Wire(#[from] wire::Error),
+}
+
+impl TransferError {
+    /// Whether the same call can succeed once other sequences have been released or swapped in.
+    pub fn is_retryable(&self) -> bool {
+        match self {
+            Self::Manager(error) => error.is_retryable(),
+            Self::SwapFull { needed_blocks, num_blocks, .. } => needed_blocks <= num_blocks,
+            _ => false,
+        }
+    }
+}
+
+/// A tier may lack some of what the device has cached.
+#[derive(Debug, Error)]
+#[error("cannot flush the {kind} tier: {cause}")]
+#[non_exhaustive]
+pub struct FlushError {
+    /// The tier's place among those given.
+    pub tier: usize,
+    /// Where it keeps its blocks.
+    pub kind: tier::StoreKind,
+    /// What went wrong first.
+    pub cause: tier::Error,
 }

@@ -139,6 +139,11 @@ impl Shard {
         Ok(())
     }
 
+    /// Each buffer, with the bytes that a block has in it.
+    pub(crate) fn slabs(&self) -> Vec<(Buffer, usize)> {
+        self.slabs.iter().map(|slab| (slab.buffer.clone(), slab.block_bytes)).collect()
+    }
+
     /// Queues the copies, as one batch a buffer.
     pub(crate) fn copy_blocks(&mut self, copies: &[BlockCopy]) -> device::Result<()> {
         for Slab { buffer, block_bytes: len, .. } in &self.slabs {

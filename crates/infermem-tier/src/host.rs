@@ -1,0 +1,102 @@
+//! Blocks in pinned memory.
+
+use std::fmt;
+use std::sync::Mutex;
+
+use lru::LruCache;
+
+use crate::{Block, BlockPool, Key, Result, Store, StoreKind, lock};
+
+/// A store in the host's pinned memory, which evicts the block used longest ago.
+///
+/// It keeps the very blocks that it is given, so a block crosses the bus once each way and is never
+/// copied on the host. The [crate page](crate) has an example.
+pub struct HostStore {
+    budget_bytes: usize,
+    shelf: Mutex<Shelf>,
+}
+
+struct Shelf {
+    blocks: LruCache<Key, Block>,
+    used_bytes: usize,
+}
+
+impl HostStore {
+    /// A store of at most `budget_bytes`. A cache pins that much when it is built.
+    pub fn new(budget_bytes: usize) -> Self {
+        Self {
+            budget_bytes,
+            shelf: Mutex::new(Shelf { blocks: LruCache::unbounded(), used_bytes: 0 }),
+        }
+    }
+}
+
+impl Store for HostStore {
+    fn kind(&self) -> StoreKind {
+        StoreKind::Host
+    }
+
+    fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {
+        let blocks = &mut lock(&self.shelf).blocks;
+        // Backwards, so that a prefix is evicted from its end.
+        let mut found = Vec::from_iter(keys.iter().rev().map(|key| blocks.get(key).is_some()));
+        found.reverse();
+        Ok(found)
+    }
+
+    fn get(&self, keys: &[Key], pool: &BlockPool) -> Result<Vec<Option<Block>>> {
+        let found = {
+            let blocks = &lock(&self.shelf).blocks;
+            Vec::from_iter(keys.iter().map(|key| blocks.peek(key).cloned()))
+        };
+        let deliver = |block: Block| {
+            if block.buffer().device() == pool.device() {
+                return Ok(block);
+            }
+            // It was put by a cache on another device.
+            let (bytes, copy) = (block.read(<[u8]>::to_vec)?, pool.take()?);
+            copy.write(|copy| copy.copy_from_slice(&bytes)).map(|()| copy)
+        };
+        let fits = |block: &Block| block.len_bytes() == pool.block_bytes();
+        found.into_iter().map(|block| block.filter(fits).map(deliver).transpose()).collect()
+    }
+
+    fn put(&self, blocks: &[(Key, Block)], evicted: &mut Vec<Key>) -> Result<()> {
+        let shelf = &mut *lock(&self.shelf);
+        for (key, block) in blocks {
+            let old = shelf.blocks.put(*key, block.clone());
+            shelf.used_bytes += block.len_bytes();
+            shelf.used_bytes -= old.map_or(0, |old| old.len_bytes());
+            while shelf.used_bytes > self.budget_bytes
+                && let Some((key, block)) = shelf.blocks.pop_lru()
+            {
+                shelf.used_bytes -= block.len_bytes();
+                evicted.push(key);
+            }
+        }
+        Ok(())
+    }
+
+    fn clear(&self) -> Result<()> {
+        let shelf = &mut *lock(&self.shelf);
+        shelf.blocks.clear();
+        shelf.used_bytes = 0;
+        Ok(())
+    }
+
+    fn resident_bytes(&self) -> usize {
+        self.budget_bytes
+    }
+
+    fn used_bytes(&self) -> Option<u64> {
+        Some(lock(&self.shelf).used_bytes as u64)
+    }
+}
+
+impl fmt::Debug for HostStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostStore")
+            .field("budget_bytes", &self.budget_bytes)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,43 @@
+//! Stores of KV blocks below the device: in host memory, on disk, or on another machine.
+//!
+//! ```
+//! use infermem_device::Device;
+//! use infermem_tier::{BlockPool, HostStore, Namespace, Store};
+//!
+//! let pool = BlockPool::new(&Device::host(), 4096, 8)?;
+//! let key = Namespace::new([&b"my model"[..]]).key(&[7; 32], 0, 0);
+//! let block = pool.take()?;
+//! block.write(|bytes| bytes.fill(1))?;
+//!
+//! let store = HostStore::new(4 * 4096);
+//! store.put(&[(key, block)], &mut Vec::new())?;
+//! assert_eq!(store.contains(&[key])?, [true]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A [`Store`] keeps [`Block`]s by [`Key`], and its calls may block. [`Tiers`] moves blocks between
+//! devices and stores on threads of its own, so that no call of the engine's waits for I/O. Most
+//! engines just give their stores to `KvCache` in the `infermem` crate, which does the rest.
+
+#![forbid(unsafe_code)]
+
+mod block;
+mod error;
+mod host;
+mod key;
+mod store;
+mod tiers;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use block::{Block, BlockPool};
+pub use error::{Error, Result};
+pub use host::HostStore;
+pub use key::{Checksum, Key, Namespace};
+pub use store::{Store, StoreKind};
+pub use tiers::{Download, Lookup, Settings, Site, Ticket, TierStats, Tiers};
+
+/// Ignores poisoning, so that a store that panics costs only its own call.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

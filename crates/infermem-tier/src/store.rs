@@ -1,0 +1,105 @@
+//! What every tier does.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{Block, BlockPool, Key, Result};
+
+/// Where a store keeps its blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StoreKind {
+    /// In this process's memory. Its calls never wait for I/O, and are made on any thread.
+    Host,
+    /// On a disk of this machine.
+    Disk,
+    /// On another machine, or in another process.
+    Remote,
+}
+
+impl fmt::Display for StoreKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Host => "host",
+            Self::Disk => "disk",
+            Self::Remote => "remote",
+        })
+    }
+}
+
+/// A cache of blocks by key.
+///
+/// It may forget any block at any time, but it never gives bytes other than those that were put
+/// under that key: what is damaged is a miss. Calls may block, and come from several threads at
+/// once. A slow `put` should not hold up `contains` or `get`. After an error, later calls try again.
+pub trait Store: fmt::Debug + Send + Sync + 'static {
+    /// Where it keeps its blocks.
+    fn kind(&self) -> StoreKind;
+
+    /// Whether it has each block, without reading any.
+    ///
+    /// This counts as a use. The keys are those of one prompt, so the earlier are worth more.
+    fn contains(&self, keys: &[Key]) -> Result<Vec<bool>>;
+
+    /// Each block that it has, whole and of the size of `pool`'s blocks, in the pinned memory of
+    /// `pool`'s device. It takes at most one block of `pool` for each key.
+    ///
+    /// A damaged block is forgotten, so that a later `put` replaces it.
+    fn get(&self, keys: &[Key], pool: &BlockPool) -> Result<Vec<Option<Block>>>;
+
+    /// Stores blocks, and adds to `evicted` the keys of those that it drops to make room, as far as
+    /// it knows them. After an error, some may have been stored.
+    fn put(&self, blocks: &[(Key, Block)], evicted: &mut Vec<Key>) -> Result<()>;
+
+    /// Returns once what was put is as durable as this store can make it.
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Forgets every block. A store that other processes share may leave them to expire instead.
+    fn clear(&self) -> Result<()>;
+
+    /// The most bytes that it keeps by holding on to the very blocks that it was given.
+    fn resident_bytes(&self) -> usize {
+        0
+    }
+
+    /// The bytes that it takes now, if it knows that without waiting.
+    fn used_bytes(&self) -> Option<u64> {
+        None
+    }
+}
+
+impl<S: Store + ?Sized> Store for Arc<S> {
+    fn kind(&self) -> StoreKind {
+        (**self).kind()
+    }
+
+    fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {
+        (**self).contains(keys)
+    }
+
+    fn get(&self, keys: &[Key], pool: &BlockPool) -> Result<Vec<Option<Block>>> {
+        (**self).get(keys, pool)
+    }
+
+    fn put(&self, blocks: &[(Key, Block)], evicted: &mut Vec<Key>) -> Result<()> {
+        (**self).put(blocks, evicted)
+    }
+
+    fn flush(&self) -> Result<()> {
+        (**self).flush()
+    }
+
+    fn clear(&self) -> Result<()> {
+        (**self).clear()
+    }
+
+    fn resident_bytes(&self) -> usize {
+        (**self).resident_bytes()
+    }
+
+    fn used_bytes(&self) -> Option<u64> {
+        (**self).used_bytes()
+    }
+}

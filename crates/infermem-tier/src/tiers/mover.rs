@@ -1,0 +1,101 @@
+//! Copies between the devices' blocks and pinned ones, on side streams.
+
+use std::sync::Arc;
+
+use infermem_device::{Buffer, CopyRange, Device, Event, Stream, StreamMode};
+
+use crate::{Block, Result};
+
+/// The devices' storage, as it is once the work queued so far is done.
+#[derive(Clone, Debug)]
+pub struct Site(Arc<[Shard]>);
+
+#[derive(Debug)]
+struct Shard {
+    fence: Event,
+    slabs: Vec<(Buffer, usize)>,
+}
+
+impl Site {
+    /// Takes, for each shard, the stream that its kernels run on and its buffers, each with the
+    /// bytes that one block has in it. A stored block is its pieces in that order.
+    pub fn new<'a>(
+        shards: impl IntoIterator<Item = (&'a Stream, Vec<(Buffer, usize)>)>,
+    ) -> Result<Self> {
+        let shard = |(stream, slabs): (&Stream, _)| Ok(Shard { fence: stream.record()?, slabs });
+        shards.into_iter().map(shard).collect::<Result<_>>().map(Self)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Direction {
+    ToHost,
+    ToDevice,
+}
+
+/// One shard's part of a block: the device's block with this id, and a pinned one.
+pub(super) struct Move {
+    pub(super) shard: usize,
+    pub(super) id: usize,
+    pub(super) block: Block,
+}
+
+/// A side stream on each shard. Its thread waits only for the devices, never for a store.
+pub(super) struct Mover(Vec<Stream>);
+
+impl Mover {
+    pub(super) fn new(devices: &[Device]) -> Result<Self> {
+        let streams = devices.iter().map(|device| device.stream(StreamMode::Queued));
+        Ok(Self(streams.collect::<Result<_, _>>()?))
+    }
+
+    /// Copies, and returns once nothing touches the blocks any more, even after an error.
+    pub(super) fn copy(&self, site: &Site, direction: Direction, moves: &[Move]) -> Result<()> {
+        let queued = self.queue(site, direction, moves);
+        let finished = self.0.iter().map(Stream::synchronize).fold(Ok(()), Result::and);
+        Ok(queued.and(finished)?)
+    }
+
+    fn queue(
+        &self,
+        site: &Site,
+        direction: Direction,
+        moves: &[Move],
+    ) -> infermem_device::Result<()> {
+        for (index, (stream, shard)) in self.0.iter().zip(&*site.0).enumerate() {
+            let mut moves = moves.iter().filter(|one| one.shard == index).peekable();
+            if moves.peek().is_some() {
+                stream.wait(&shard.fence)?;
+            }
+            for Move { id, block, .. } in moves {
+                let mut offset = 0;
+                for &(ref slab, len) in &shard.slabs {
+                    let (on_device, pinned) = (id.saturating_mul(len), block.buffer());
+                    match direction {
+                        Direction::ToHost => stream.copy_ranges(
+                            slab,
+                            pinned,
+                            &[CopyRange::new(on_device, offset, len)],
+                        ),
+                        Direction::ToDevice => stream.copy_ranges(
+                            pinned,
+                            slab,
+                            &[CopyRange::new(offset, on_device, len)],
+                        ),
+                    }?;
+                    offset += len;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Pairs each of `ids` with its pinned blocks, which come one for each shard in turn.
+pub(super) fn moves(ids: &[usize], blocks: &[Block], num_shards: usize) -> Vec<Move> {
+    let places = ids.iter().flat_map(|&id| (0..num_shards).map(move |shard| (id, shard)));
+    places
+        .zip(blocks)
+        .map(|((id, shard), block)| Move { shard, id, block: block.clone() })
+        .collect()
+}

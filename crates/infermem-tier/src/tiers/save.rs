@@ -1,0 +1,168 @@
+//! From the device to the tiers.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use super::mover::{Direction, Move, Mover};
+use super::ticket::{Job, batches};
+use super::{Purpose, Shared, Site, Ticket, Tiers, Worker};
+use crate::{Block, Error, Key, Result, lock};
+
+/// A store in memory needs no staging, so it may be this many times further behind.
+const IN_MEMORY_BACKLOG: usize = 16;
+
+/// Blocks that count against their tier's room until this is dropped.
+struct Unwritten {
+    shared: Arc<Shared>,
+    tier: usize,
+    num_blocks: usize,
+}
+
+impl Unwritten {
+    fn split_off(&mut self, num_blocks: usize) -> Self {
+        self.num_blocks -= num_blocks;
+        Self { shared: Arc::clone(&self.shared), tier: self.tier, num_blocks }
+    }
+}
+
+impl Drop for Unwritten {
+    fn drop(&mut self) {
+        self.shared.tiers[self.tier].num_unwritten.fetch_sub(self.num_blocks, SeqCst);
+    }
+}
+
+impl Tiers {
+    /// How many blocks [`save`](Self::save) can take for `tier` now, if it is in good health.
+    pub fn room(&self, tier: usize) -> usize {
+        let Some(of_tier) = self.shared.tiers.get(tier) else { return 0 };
+        let most = self.staging_blocks * if of_tier.is_in_memory() { IN_MEMORY_BACKLOG } else { 1 };
+        most.saturating_sub(of_tier.num_unwritten.load(SeqCst)).min(self.staging_blocks)
+    }
+
+    /// False while `tier` should be given nothing, since writing to it has failed or got stuck.
+    pub fn is_writable(&self, tier: usize) -> bool {
+        tier < self.lanes.len() && self.health(tier, Purpose::Write).is_good(self.now)
+    }
+
+    /// How many writes to `tier` have failed so far.
+    pub fn num_failed_writes(&self, tier: usize) -> u64 {
+        self.shared
+            .tiers
+            .get(tier)
+            .map_or(0, |tier| tier.calls[Purpose::Write as usize].num_failed())
+    }
+
+    /// Copies the device's blocks with these ids to `tier`. Those beyond its [room](Self::room), or
+    /// without keys, are left uncopied. The ticket is done before the store has written them.
+    pub fn save(&self, site: &Site, tier: usize, mut ids: Vec<usize>, keys: Vec<Key>) -> Ticket {
+        let (ticket, num_shards) = (Ticket::new(ids.len()), self.num_shards());
+        ids.truncate(self.room(tier).min(keys.len() / num_shards));
+        if ids.is_empty() {
+            return ticket;
+        }
+        self.shared.tiers[tier].num_unwritten.fetch_add(ids.len(), SeqCst);
+        let (shared, writer) =
+            (Arc::clone(&self.shared), self.worker(tier, Purpose::Write).clone());
+        let mut unwritten = Unwritten { shared: Arc::clone(&shared), tier, num_blocks: ids.len() };
+        let (site, job) = (site.clone(), ticket.job());
+        self.to_host.run(move |mover| {
+            for batch in batches(ids.len(), shared.batch_blocks) {
+                let keys = &keys[batch.start * num_shards..batch.end * num_shards];
+                let unwritten = unwritten.split_off(batch.len());
+                let saving = Saving { mover, site: &site, job: &job, shared: &shared, tier };
+                match saving.stage(batch.start, &ids[batch], keys) {
+                    Ok(blocks) => write(blocks, unwritten, &writer),
+                    Err(error) => shared.tiers[tier].lose(keys, error),
+                }
+            }
+        });
+        ticket
+    }
+
+    /// Waits until every tier has written what it was given, and has made that durable. Gives the
+    /// first tier that has lost a block since the last flush, or that did not finish, with the cause.
+    ///
+    /// Saves whose tickets are not done are left out.
+    pub fn flush(&self, timeout: Duration) -> Result<(), (usize, Error)> {
+        let start = Instant::now();
+        let flush = |tier| {
+            let (shared, (sender, outcome)) = (Arc::clone(&self.shared), mpsc::channel());
+            self.worker(tier, Purpose::Write).run(move |()| {
+                let tier = &shared.tiers[tier];
+                let flushed = tier.call(Purpose::Write, |store| store.flush());
+                // With nobody left to hear of a loss, it stays for the next flush.
+                let mut lost = lock(&tier.write_error);
+                if sender.send(lost.clone().map_or(flushed, Err)).is_ok() {
+                    *lost = None;
+                }
+            });
+            outcome
+        };
+        let outcomes = Vec::from_iter((0..self.lanes.len()).map(flush));
+        let wait = |(tier, outcome): (usize, mpsc::Receiver<Result<()>>)| {
+            let outcome = outcome.recv_timeout(timeout.saturating_sub(start.elapsed()));
+            outcome.unwrap_or(Err(Error::TimedOut(timeout))).map_err(|cause| (tier, cause))
+        };
+        outcomes.into_iter().enumerate().map(wait).fold(Ok(()), Result::and)
+    }
+
+    /// Has every tier forget its blocks, once it has written those that it was given.
+    pub fn clear(&self) {
+        for (index, tier) in self.shared.tiers.iter().enumerate() {
+            let shared = Arc::clone(&self.shared);
+            // A failure is logged and counted.
+            let clear = move || _ = shared.tiers[index].call(Purpose::Write, |store| store.clear());
+            if tier.is_in_memory() {
+                clear()
+            } else {
+                self.worker(index, Purpose::Write).run(move |()| clear())
+            }
+        }
+    }
+}
+
+struct Saving<'a> {
+    mover: &'a Mover,
+    site: &'a Site,
+    job: &'a Job,
+    shared: &'a Shared,
+    tier: usize,
+}
+
+impl Saving<'_> {
+    /// Gets one batch into pinned memory, and gives what the tier should store of it.
+    fn stage(&self, first_index: usize, ids: &[usize], keys: &[Key]) -> Result<Vec<(Key, Block)>> {
+        let (pools, front) = (&self.shared.pools, self.shared.front());
+        let held = front.and_then(|(_, front)| front.read(keys, pools).ok());
+        let is_front = front.is_some_and(|(front, _)| front == self.tier);
+        let (mut blocks, mut moves) = (Vec::new(), Vec::new());
+        for (index, &key) in keys.iter().enumerate() {
+            let (id, shard) = (ids[index / pools.len()], index % pools.len());
+            match held.as_ref().and_then(|held| held[index].clone()) {
+                Some(_) if is_front => {}
+                Some(block) => blocks.push((key, block)),
+                None => {
+                    let block = pools[shard].take()?;
+                    moves.push(Move { shard, id, block: block.clone() });
+                    blocks.push((key, block));
+                }
+            }
+        }
+        let copy = || self.mover.copy(self.site, Direction::ToHost, &moves);
+        let counts = self.job.copy(first_index..first_index + ids.len(), copy)?;
+        Ok(if counts { blocks } else { Vec::new() })
+    }
+}
+
+/// A store in memory gets its blocks at once, so that the next tier's save finds them there.
+fn write(blocks: Vec<(Key, Block)>, unwritten: Unwritten, writer: &Worker) {
+    let is_in_memory = unwritten.shared.tiers[unwritten.tier].is_in_memory();
+    let write = move || {
+        if !blocks.is_empty() {
+            unwritten.shared.tiers[unwritten.tier].write(&blocks);
+        }
+        drop((blocks, unwritten));
+    };
+    if is_in_memory { write() } else { writer.run(move |()| write()) }
+}

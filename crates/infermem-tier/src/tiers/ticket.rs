@@ -1,0 +1,121 @@
+//! How far one transfer has got.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use crate::{Result, lock};
+
+#[derive(Debug, Default)]
+struct State {
+    /// Jobs that may yet copy.
+    num_jobs: usize,
+    /// Copies that touch the device's blocks right now.
+    num_copies: usize,
+    is_cancelled: bool,
+    is_copied: Vec<bool>,
+}
+
+/// A transfer of some of the device's blocks. Dropping it cancels it.
+///
+/// Keep those blocks from any other use until it [is done](Self::is_done).
+#[derive(Debug)]
+#[must_use = "dropping a ticket cancels its transfer"]
+pub struct Ticket {
+    state: Arc<Mutex<State>>,
+    /// The tiers that it reads.
+    pub(super) tiers: Vec<usize>,
+}
+
+impl Ticket {
+    pub(super) fn new(num_blocks: usize) -> Self {
+        let state = State { is_copied: vec![false; num_blocks], ..State::default() };
+        Self { state: Arc::new(Mutex::new(state)), tiers: Vec::new() }
+    }
+
+    pub(super) fn job(&self) -> Job {
+        Job::on(&self.state)
+    }
+
+    /// Whether the device's blocks will not be touched again. That stays so.
+    pub fn is_done(&self) -> bool {
+        let state = lock(&self.state);
+        state.num_copies == 0 && (state.num_jobs == 0 || state.is_cancelled)
+    }
+
+    /// Lets no further copy start. It is then done as soon as the devices are, whatever a store does.
+    pub fn cancel(&self) {
+        lock(&self.state).is_cancelled = true;
+    }
+
+    /// For each block, whether it has been copied whole, on every shard.
+    pub fn copied(&self) -> Vec<bool> {
+        lock(&self.state).is_copied.clone()
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+/// A worker's part in a transfer, which is not done while any part is left.
+pub(super) struct Job(Arc<Mutex<State>>);
+
+impl Job {
+    fn on(state: &Arc<Mutex<State>>) -> Self {
+        lock(state).num_jobs += 1;
+        Self(Arc::clone(state))
+    }
+
+    pub(super) fn is_cancelled(&self) -> bool {
+        lock(&self.0).is_cancelled
+    }
+
+    /// Runs `copy` for the transfer's blocks at `indices`, and tells whether its bytes count. They
+    /// do not after a cancellation, since the caller may have stopped caring for the blocks.
+    pub(super) fn copy(
+        &self,
+        indices: impl IntoIterator<Item = usize>,
+        copy: impl FnOnce() -> Result<()>,
+    ) -> Result<bool> {
+        struct Copying<'a>(&'a Mutex<State>);
+
+        impl Drop for Copying<'_> {
+            fn drop(&mut self) {
+                lock(self.0).num_copies -= 1;
+            }
+        }
+
+        let _copying = match &mut *lock(&self.0) {
+            State { is_cancelled: true, .. } => return Ok(false),
+            State { num_copies, .. } => {
+                *num_copies += 1;
+                Copying(&self.0)
+            }
+        };
+        copy()?;
+        let mut state = lock(&self.0);
+        let counts = !state.is_cancelled;
+        indices.into_iter().for_each(|index| state.is_copied[index] = counts);
+        drop(state);
+        Ok(counts)
+    }
+}
+
+impl Clone for Job {
+    fn clone(&self) -> Self {
+        Self::on(&self.0)
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        lock(&self.0).num_jobs -= 1;
+    }
+}
+
+/// `0..len` in pieces of at most `batch_len`.
+pub(super) fn batches(len: usize, batch_len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(batch_len).map(move |start| start..len.min(start + batch_len))
+}

@@ -1,0 +1,112 @@
+//! Threads that run jobs in order, and the signal by which they wake a waiting engine.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use crate::{Error, Result, lock};
+
+/// Counts the moments at which something ended.
+#[derive(Debug, Default)]
+pub(super) struct Signal {
+    count: AtomicU64,
+    mutex: Mutex<()>,
+    changed: Condvar,
+}
+
+impl Signal {
+    pub(super) fn count(&self) -> u64 {
+        self.count.load(SeqCst)
+    }
+
+    pub(super) fn raise(&self) {
+        let _guard = lock(&self.mutex);
+        self.count.fetch_add(1, SeqCst);
+        self.changed.notify_all();
+    }
+
+    /// Waits until the count is no longer `seen`, and tells whether it came to that.
+    pub(super) fn wait(&self, seen: u64, timeout: Duration) -> bool {
+        drop(
+            self.changed.wait_timeout_while(lock(&self.mutex), timeout, |()| self.count() == seen),
+        );
+        self.count() != seen
+    }
+}
+
+type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
+
+/// The queue of a thread that owns an `S`, and ends once every clone of this is gone.
+///
+/// The queue has no bound of its own: whoever adds to it keeps count.
+pub(super) struct Worker<S = ()>(Sender<Job<S>>);
+
+impl<S> Clone for Worker<S> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<S> Worker<S> {
+    pub(super) fn run(&self, job: impl FnOnce(&mut S) + Send + 'static) {
+        // The thread outlives its senders. Were it gone, dropping the job would end its ticket.
+        _ = self.0.send(Box::new(job));
+    }
+}
+
+/// The threads. Dropping this waits for them, but not for ever: one may be stuck in a store.
+pub(super) struct Crew {
+    threads: Vec<JoinHandle<()>>,
+    /// Each thread has a clone until it ends. Nothing is ever sent.
+    alive: Option<Sender<()>>,
+    all_ended: Mutex<Receiver<()>>,
+    signal: Arc<Signal>,
+}
+
+impl Crew {
+    const PATIENCE: Duration = Duration::from_secs(5);
+
+    pub(super) fn new(signal: &Arc<Signal>) -> Self {
+        let (alive, all_ended) = mpsc::channel();
+        Self {
+            threads: Vec::new(),
+            alive: Some(alive),
+            all_ended: all_ended.into(),
+            signal: Arc::clone(signal),
+        }
+    }
+
+    pub(super) fn hire<S: Send + 'static>(
+        &mut self,
+        role: &str,
+        mut state: S,
+    ) -> Result<Worker<S>> {
+        let (sender, jobs) = mpsc::channel::<Job<S>>();
+        let (alive, signal) = (self.alive.clone(), Arc::clone(&self.signal));
+        let work = move || {
+            for job in jobs {
+                if catch_unwind(AssertUnwindSafe(|| job(&mut state))).is_err() {
+                    tracing::error!("a transfer panicked, and its blocks count as missing");
+                }
+                signal.raise();
+            }
+            drop((state, alive));
+        };
+        let thread = thread::Builder::new().name(format!("infermem {role}")).spawn(work);
+        self.threads.push(thread.map_err(|cause| Error::Thread(cause.into()))?);
+        Ok(Worker(sender))
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.alive = None;
+        match lock(&self.all_ended).recv_timeout(Self::PATIENCE) {
+            Err(mpsc::RecvTimeoutError::Timeout) => tracing::warn!("a tier's thread is stuck"),
+            _ => self.threads.drain(..).for_each(|thread| _ = thread.join()),
+        }
+    }
+}

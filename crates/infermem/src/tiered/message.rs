@@ -1,0 +1,166 @@
+//! The wire message of a hand-off.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::identity::Identity;
+use crate::kv::transfer::Transcript;
+use crate::kv::{Adapter, KvManager, Media};
+use crate::tier::{Checksum, Key, Namespace};
+use crate::wire::{Decoder, Encoder, Message, Tensor};
+use crate::{DType, KvError, Prompt, TransferError};
+
+const FORMAT: u32 = 1;
+/// The most of a peer's value that an error repeats.
+const MAX_QUOTED_CHARS: usize = 200;
+
+#[derive(Deserialize)]
+struct Version {
+    infermem_handoff: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope {
+    infermem_handoff: u32,
+    header: Header,
+    /// Of the header. Each block's checksum depends on it too.
+    digest: Bytes,
+    checksums: Bytes,
+    blocks: Tensor,
+}
+
+/// Everything about the sequence but its blocks.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Header {
+    fingerprint: Bytes,
+    layout: Vec<(String, String)>,
+    pub(super) tokens: Vec<u32>,
+    adapter: Option<(String, Bytes)>,
+    salt: Option<Bytes>,
+    media: Vec<(usize, usize, Bytes)>,
+}
+
+impl Header {
+    pub(super) fn new(identity: &Identity, transcript: &Transcript) -> Result<Self, TransferError> {
+        let fingerprint = identity.fingerprint.as_ref().ok_or(TransferError::NoFingerprint)?;
+        if transcript.tokens().is_empty() {
+            return Err(KvError::EmptyPrompt.into());
+        }
+        let bytes = Bytes::copy_from_slice;
+        let span = |media: &Media| (media.span().start, media.span().end, bytes(media.digest()));
+        Ok(Self {
+            fingerprint: bytes(fingerprint),
+            layout: identity
+                .layout
+                .iter()
+                .map(|(name, value)| (name.to_string(), value.clone()))
+                .collect(),
+            tokens: transcript.tokens().to_vec(),
+            adapter: transcript
+                .adapter()
+                .map(|adapter| (adapter.name().to_owned(), bytes(adapter.digest()))),
+            salt: transcript.salt().map(bytes),
+            media: transcript.media()?.iter().map(span).collect(),
+        })
+    }
+
+    pub(super) fn transcript(&self, manager: &KvManager) -> Result<Transcript, KvError> {
+        let adapter = self.adapter.as_ref().map(|(name, digest)| Adapter::new(name, digest));
+        let media = Vec::from_iter(
+            self.media.iter().map(|(start, end, digest)| Media::new(*start..*end, digest)),
+        );
+        let prompt = adapter.iter().fold(Prompt::new(&self.tokens).media(&media), Prompt::adapter);
+        manager.transcribe(self.salt.as_deref().into_iter().fold(prompt, Prompt::salt))
+    }
+
+    /// The key under which the block with each index is checksummed.
+    pub(super) fn keys(&self) -> impl Fn(usize) -> Key + Send + use<> {
+        let namespace = self.namespace();
+        move |index| namespace.key(&[0; 32], 0, index)
+    }
+
+    fn namespace(&self) -> Namespace {
+        let tokens = Vec::from_iter(self.tokens.iter().flat_map(|token| token.to_le_bytes()));
+        let ends = self.media.iter().flat_map(|&(start, end, _)| [start, end]);
+        let spans = Vec::from_iter(ends.flat_map(|at| (at as u64).to_le_bytes()));
+        let mut parts: Vec<&[u8]> = vec![b"hand-off", &self.fingerprint, &tokens, &spans];
+        parts.extend(self.media.iter().map(|(.., digest)| &digest[..]));
+        parts.extend(
+            self.adapter
+                .iter()
+                .flat_map(|(name, digest)| [&b"adapter"[..], name.as_bytes(), digest]),
+        );
+        parts.extend(self.salt.iter().flat_map(|salt| [&b"salt"[..], salt]));
+        Namespace::new(parts)
+    }
+
+    fn digest(&self) -> Bytes {
+        Bytes::copy_from_slice(self.namespace().as_bytes())
+    }
+
+    fn check(&self, identity: &Identity) -> Result<(), TransferError> {
+        let different = |field, ours: &str, theirs: &str| {
+            let [ours, theirs] =
+                [ours, theirs].map(|value| value.chars().take(MAX_QUOTED_CHARS).collect());
+            Err(TransferError::Different { field, ours, theirs })
+        };
+        let fingerprint = identity.fingerprint.as_ref().ok_or(TransferError::NoFingerprint)?;
+        for (index, (name, ours)) in identity.layout.iter().enumerate() {
+            let theirs = self.layout.get(index).filter(|(other, _)| other == name);
+            let (_, theirs) = theirs.ok_or(TransferError::Damaged { part: "layout" })?;
+            if ours != theirs {
+                return different(name, ours, theirs);
+            }
+        }
+        if self.layout.len() > identity.layout.len() {
+            return Err(TransferError::Damaged { part: "layout" });
+        }
+        if fingerprint[..] != self.fingerprint {
+            return different("fingerprint", &spell(fingerprint), &spell(&self.fingerprint));
+        }
+        Ok(())
+    }
+}
+
+/// As text if it is text, and otherwise in hexadecimal.
+fn spell(bytes: &[u8]) -> String {
+    let hex = |_| bytes.iter().take(MAX_QUOTED_CHARS).map(|byte| format!("{byte:02x}")).collect();
+    std::str::from_utf8(bytes).map_or_else(hex, str::to_owned)
+}
+
+pub(super) fn encode(
+    header: Header,
+    bytes: Vec<u8>,
+    checksums: &[Checksum],
+) -> Result<Message, TransferError> {
+    let shape = [checksums.len(), bytes.len() / checksums.len().max(1)];
+    let envelope = Envelope {
+        infermem_handoff: FORMAT,
+        digest: header.digest(),
+        header,
+        checksums: Bytes::copy_from_slice(checksums.as_flattened()),
+        blocks: Tensor::from_bytes(DType::U8, &shape, bytes.into())?,
+    };
+    Ok(Encoder::new().encode(&envelope)?)
+}
+
+/// Reads a message that is meant for a cache of this identity.
+pub(super) fn decode(
+    message: &Message,
+    identity: &Identity,
+) -> Result<(Header, Bytes, Vec<Checksum>), TransferError> {
+    let Version { infermem_handoff: format } = Decoder::new().decode(message)?;
+    if format != FORMAT {
+        let (ours, theirs) = (FORMAT.to_string(), format.to_string());
+        return Err(TransferError::Different { field: "hand-off format", ours, theirs });
+    }
+    let Envelope { header, digest, checksums, blocks, .. } = Decoder::new().decode(message)?;
+    if header.digest() != digest {
+        return Err(TransferError::Damaged { part: "header" });
+    }
+    header.check(identity)?;
+    let (checksums, []) = checksums.as_chunks() else {
+        return Err(TransferError::Damaged { part: "checksums" });
+    };
+    Ok((header, blocks.to_bytes()?, checksums.to_vec()))
+}

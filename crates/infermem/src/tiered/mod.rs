@@ -1,0 +1,224 @@
+//! Joins the manager's [transfers](crate::kv::transfer) to the [tiers](crate::tier) that move the
+//! bytes. All of it runs on the engine's thread, and only `wait` and `flush` wait.
+
+mod handoff;
+mod identity;
+mod loading;
+mod message;
+mod saving;
+mod swap;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use self::{handoff::Export, swap::Swapped};
+use self::{
+    handoff::Exporting,
+    identity::Identity,
+    loading::{Loading, Stage},
+};
+use crate::kv::transfer::Lease;
+use crate::kv::{KvManager, Medium, SequenceId};
+use crate::storage::Shard;
+use crate::tier::{self, BlockPool, Settings, Site, Store, StoreKind, Ticket, TierStats, Tiers};
+use crate::{BuildError, Device, KvCache, KvError, KvLayout, TransferError};
+
+/// What the builder was told of everything beyond the device.
+#[derive(Debug, Default)]
+pub(crate) struct Options {
+    pub(crate) fingerprint: Option<Vec<u8>>,
+    pub(crate) stores: Vec<Box<dyn Store>>,
+    pub(crate) swap_bytes: usize,
+    pub(crate) settings: Settings,
+}
+
+#[derive(Debug)]
+pub(crate) struct Tiered {
+    identity: Identity,
+    media: Vec<Medium>,
+    now: Duration,
+    /// One for each shard.
+    swap_pools: Vec<BlockPool>,
+    /// Blocks that are being read.
+    leases: Vec<(Lease, Arc<Ticket>)>,
+    /// Blocks that are being written.
+    loads: Vec<Loading>,
+    /// The sequences that the engine has yet to be told are ready.
+    waiting: HashMap<SequenceId, Stage>,
+    exports: BTreeMap<u64, Exporting>,
+    // Last, so that its threads find every transfer cancelled.
+    tiers: Tiers,
+}
+
+impl Options {
+    pub(crate) fn check(&self) -> Result<(), BuildError> {
+        match &self.fingerprint {
+            Some(fingerprint) if fingerprint.is_empty() => Err(BuildError::NoFingerprint),
+            None if !self.stores.is_empty() => Err(BuildError::NoFingerprint),
+            _ => Ok(()),
+        }
+    }
+
+    /// Starts the threads, unless nothing can ever leave the device.
+    pub(crate) fn build(
+        self,
+        devices: &[Device],
+        layout: &KvLayout,
+        block_bytes: usize,
+        max_blocks: usize,
+    ) -> tier::Result<Option<Box<Tiered>>> {
+        let Self { fingerprint, stores, swap_bytes, mut settings } = self;
+        if fingerprint.is_none() && swap_bytes == 0 {
+            return Ok(None);
+        }
+        let medium = |kind| match kind {
+            StoreKind::Host => Medium::Host,
+            StoreKind::Disk => Medium::Disk,
+            _ => Medium::Remote,
+        };
+        let swap_pool = |device| BlockPool::new(device, block_bytes, swap_bytes / block_bytes);
+        settings.max_device_blocks = max_blocks;
+        Ok(Some(Box::new(Tiered {
+            identity: Identity::new(fingerprint, layout, devices.len()),
+            media: stores.iter().map(|store| medium(store.kind())).collect(),
+            now: Duration::ZERO,
+            swap_pools: devices.iter().map(swap_pool).collect::<Result<_, _>>()?,
+            leases: Vec::new(),
+            loads: Vec::new(),
+            waiting: HashMap::new(),
+            exports: BTreeMap::new(),
+            tiers: Tiers::new(devices, block_bytes, stores, settings)?,
+        })))
+    }
+}
+
+impl Tiered {
+    /// Ends what is over, gives up on what is overdue, and starts the saves that there is room for.
+    pub(crate) fn advance(&mut self, manager: &mut KvManager, shards: &[Shard], now: Duration) {
+        self.now = self.now.max(now);
+        self.tiers.advance(self.now);
+        for loading in self.loads.iter().filter(|loading| self.tiers.is_held_up(&loading.ticket)) {
+            loading.ticket.cancel();
+        }
+        self.expire_exports();
+        self.reap(manager);
+        self.save(manager, shards, Tiers::is_writable);
+    }
+
+    /// Gives the manager back the blocks of the transfers that are done, and tells if there were any.
+    pub(crate) fn reap(&mut self, manager: &mut KvManager) -> bool {
+        let num_transfers = manager.num_transfers();
+        for (lease, _) in self.leases.extract_if(.., |(_, ticket)| ticket.is_done()) {
+            end(manager, lease);
+        }
+        for loading in self.loads.extract_if(.., |loading| loading.ticket.is_done()) {
+            loading.finish(manager, &mut self.waiting);
+        }
+        self.reap_exports(manager);
+        for (tier, &medium) in self.media.iter().enumerate() {
+            manager.log_dropped(medium, self.tiers.take_dropped(tier).iter().map(|key| key.tag()));
+        }
+        manager.num_transfers() < num_transfers
+    }
+}
+
+fn end(manager: &mut KvManager, lease: Lease) {
+    let outcome = manager.end_lease(lease);
+    debug_assert!(outcome.is_ok(), "the cache's leases are its manager's");
+}
+
+/// The storage, after all the work that is queued on it now.
+fn site(shards: &[Shard]) -> tier::Result<Site> {
+    Site::new(shards.iter().map(|shard| (&shard.stream, shard.slabs())))
+}
+
+/// As [`site`], after the copies that the manager has not handed out yet: a sequence's last block
+/// may be the destination of one. They can safely run again before their step.
+fn settled_site(manager: &KvManager, shards: &mut [Shard]) -> Result<Site, TransferError> {
+    let copies = manager.pending_copies();
+    if !copies.is_empty() {
+        shards
+            .iter_mut()
+            .try_for_each(|shard| shard.copy_blocks(copies))
+            .map_err(tier::Error::from)?;
+    }
+    Ok(site(shards)?)
+}
+
+impl KvCache {
+    /// Whether blocks are on their way to or from the device, or waiting for a tier that is in good
+    /// health. An engine with nothing to run calls [`wait`](Self::wait) and
+    /// [`advance`](Self::advance) until this is false.
+    pub fn is_transferring(&self) -> bool {
+        self.tiered.as_ref().is_some_and(|tiered| {
+            let is_due = |tier| self.may_have_unsaved(tier) && tiered.tiers.is_writable(tier);
+            !(tiered.leases.is_empty() && tiered.loads.is_empty())
+                || tiered.is_asking()
+                || tiered.exports.values().any(Exporting::is_copying)
+                || (0..tiered.tiers.num_tiers()).any(is_due)
+        })
+    }
+
+    /// Sleeps until some transfer has got further since this or [`advance`](Self::advance) was last
+    /// called, and tells whether that was within `timeout`. It is for when there is nothing to compute:
+    /// advance, poll what is waiting, and then wait.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        self.tiered.as_ref().is_some_and(|tiered| tiered.tiers.wait(timeout))
+    }
+
+    /// What each tier has done, in the order in which they were given.
+    pub fn tier_stats(&self) -> Vec<TierStats> {
+        self.tiered.iter().flat_map(|tiered| tiered.tiers.stats()).collect()
+    }
+
+    /// Forgets everything cached, as is needed when the model's weights change. See
+    /// [`KvManager::reset`].
+    ///
+    /// Host and disk tiers are emptied. The old fingerprint no longer describes the weights, so from
+    /// now on blocks are stored under one that no other cache has, and hand-off is an error. To go on
+    /// sharing, use [`reset_to`](Self::reset_to).
+    pub fn reset(&mut self) -> Result<(), KvError> {
+        self.reset_manager()?;
+        if let Some(tiered) = &mut self.tiered {
+            tiered.identity.set_fingerprint(None);
+            tiered.tiers.clear();
+        }
+        Ok(())
+    }
+
+    /// Forgets what is on the device, and goes on with the weights of another
+    /// [fingerprint](crate::KvCacheBuilder::fingerprint). The tiers keep what they have under each.
+    pub fn reset_to(&mut self, fingerprint: &[u8]) -> Result<(), TransferError> {
+        if self.tiered.is_none() || fingerprint.is_empty() {
+            return Err(TransferError::NoFingerprint);
+        }
+        self.reset_manager()?;
+        self.tiered
+            .iter_mut()
+            .for_each(|tiered| tiered.identity.set_fingerprint(Some(fingerprint.to_vec())));
+        Ok(())
+    }
+
+    fn reset_manager(&mut self) -> Result<(), KvError> {
+        self.reap();
+        self.manager.reset()?;
+        // Those that were copied but not collected hold no block.
+        self.tiered.iter_mut().for_each(|tiered| tiered.exports.clear());
+        Ok(())
+    }
+
+    fn reap(&mut self) -> bool {
+        self.tiered.as_mut().is_some_and(|tiered| tiered.reap(&mut self.manager))
+    }
+
+    /// After a lack of blocks, tries `call` again if some transfer turns out to be over.
+    #[cold]
+    pub(crate) fn retry<T>(
+        &mut self,
+        error: KvError,
+        call: impl FnOnce(&mut KvManager) -> Result<T, KvError>,
+    ) -> Result<T, KvError> {
+        if error.is_retryable() && self.reap() { call(&mut self.manager) } else { Err(error) }
+    }
+}
