@@ -280,3 +280,23 @@ fn a_half_written_message_is_finished_before_the_next_starts() {
     assert!([&start[..], &rest].concat().starts_with(&expected));
     assert!(first.into_buffer().is_ok(), "the writer still holds a frame");
 }
+
+#[test]
+#[cfg(unix)]
+fn one_thread_drives_both_ends_of_a_non_blocking_socket() {
+    let (near, far) = std::os::unix::net::UnixStream::pair().unwrap();
+    near.set_nonblocking(true).unwrap();
+    far.set_nonblocking(true).unwrap();
+    let (mut writer, mut reader) = (FrameWriter::new(near), FrameReader::new(far));
+    // Far more than a socket's buffer holds.
+    let sent = [Bytes::from_static(b"head"), bytes(&mut Rng::with_seed(0), 4 << 20)];
+    let mut result = writer.write(&sent);
+    assert!(result.is_err());
+    while let Err(error) = result {
+        assert!(error.is_timeout() && reader.read().unwrap_err().is_timeout());
+        result = writer.flush();
+    }
+    drop(writer);
+    assert!(reader.read().unwrap().unwrap() == sent);
+    assert_eq!(reader.read().unwrap(), None);
+}

@@ -183,8 +183,10 @@ fn every_truncation_is_an_error() {
         }
 
         let mut cut = frames.clone();
-        cut[1].truncate(frames[1].len() - 1);
-        assert!(Decoder::new().decode::<Typed>(&cut).is_err());
+        for end in (0..frames[1].len()).rev() {
+            cut[1].truncate(end);
+            assert!(Decoder::new().decode::<Typed>(&cut).is_err(), "seed {seed}, cut at {end}");
+        }
         assert!(Decoder::new().decode::<Typed>(&frames[..1]).is_err());
     }
 }
