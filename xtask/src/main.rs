@@ -7,6 +7,7 @@ mod bench;
 mod bundle;
 mod cargo;
 mod conformance;
+mod fuzz;
 mod install;
 #[cfg(test)]
 mod layering;
@@ -60,6 +61,14 @@ enum Task {
     },
     /// Time vLLM's own encoder and decoder on the wire benchmarks' messages; installs vLLM
     BenchVllm,
+    /// Fuzz the wire decoder and the framing under a memory cap
+    Fuzz {
+        /// [default: all]
+        target: Option<fuzz::Target>,
+        /// How long to run each target
+        #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+    },
     /// Build the simulated CUDA driver, and print its folder
     Cudasim,
     /// Pack the GPU tests and benchmarks for a machine with no Rust, and print the archive's path
@@ -83,6 +92,7 @@ fn run(task: Task) -> Result<()> {
         }
         Task::GpuBundle => bundle::run(),
         Task::Install { root } => install::run(root),
+        Task::Fuzz { target, seconds } => fuzz::run(target, seconds),
         Task::Lint => lint::run(),
         Task::Conformance { data, suite } => conformance::run(data.as_deref(), suite),
         Task::Bench { area, data, json } => bench::run(area, data.as_deref(), json),
