@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{MAX_BATCH_BYTES, PublishError, Publisher, log::Log, millis, replay};
+use super::{MAX_BATCH_BYTES, PublishError, Publisher, log::Log, millis, replay, socket_error};
 use crate::{Form, Translator};
 
 /// Peers send only subscriptions and requests for replay. One that sends more is disconnected.
@@ -90,18 +90,17 @@ impl PublisherBuilder {
     /// Opens the sockets.
     pub fn build(self) -> Result<Publisher, PublishError> {
         let context = zmq::Context::new();
-        // To subscribers XPUB is PUB, but it also tells us when one has joined.
-        let socket = self.socket(&context, zmq::XPUB)?;
         let queue_batches = (self.buffer_bytes / MAX_BATCH_BYTES).max(1);
-        socket.set_sndhwm(queue_batches.try_into().unwrap_or(i32::MAX))?;
+        // To subscribers XPUB is PUB, but it also tells us when one has joined.
+        let socket = self.socket(&context, zmq::XPUB, queue_batches).map_err(socket_error)?;
         let endpoint = open(&socket, &self.endpoint, self.connects)?;
 
         let mut replay = None;
         if let Some(endpoint) = &self.replay_endpoint {
-            let socket = self.socket(&context, zmq::ROUTER)?;
-            socket.set_sndhwm(replay::QUEUE_BATCHES)?;
+            let socket =
+                self.socket(&context, zmq::ROUTER, replay::QUEUE_BATCHES).map_err(socket_error)?;
             // Or else it would drop what a slow client has no room for.
-            socket.set_router_mandatory(true)?;
+            socket.set_router_mandatory(true).map_err(socket_error)?;
             let endpoint = open(&socket, endpoint, false)?;
             let topic = (self.form == Form::Maps).then(|| self.topic.clone());
             let log = Log::new(self.replay_batches, self.buffer_bytes);
@@ -121,8 +120,14 @@ impl PublisherBuilder {
         })
     }
 
-    fn socket(&self, context: &zmq::Context, kind: zmq::SocketType) -> zmq::Result<zmq::Socket> {
+    fn socket(
+        &self,
+        context: &zmq::Context,
+        kind: zmq::SocketType,
+        queue_batches: usize,
+    ) -> zmq::Result<zmq::Socket> {
         let socket = context.socket(kind)?;
+        socket.set_sndhwm(queue_batches.try_into().unwrap_or(i32::MAX))?;
         socket.set_linger(millis(self.linger))?;
         socket.set_maxmsgsize((MAX_INCOMING_FRAME_BYTES + self.topic.len()) as i64)?;
         socket.set_rcvhwm(MAX_INCOMING_MESSAGES)?;

@@ -40,10 +40,9 @@ pub enum PublishError {
     Encode(#[from] infermem_wire::Error),
 }
 
-impl From<zmq::Error> for PublishError {
-    fn from(error: zmq::Error) -> Self {
-        Self::Socket(error.to_string())
-    }
+/// Not `From`, which would put the bindings in the public API.
+fn socket_error(error: zmq::Error) -> PublishError {
+    PublishError::Socket(error.to_string())
 }
 
 /// Publishes a KV manager's events as vLLM does, for routers such as NVIDIA Dynamo and llm-d.
@@ -127,7 +126,7 @@ impl Publisher {
             }
             match self.socket.poll(zmq::POLLIN, millis(left).max(1).into()) {
                 Ok(_) | Err(zmq::Error::EINTR) => {}
-                Err(error) => return Err(error.into()),
+                Err(error) => return Err(socket_error(error)),
             }
         }
     }
@@ -150,7 +149,7 @@ impl Publisher {
         }
         let sequence = self.num_batches.to_be_bytes();
         self.num_batches += 1;
-        Ok(send(&self.socket, &[self.topic.as_bytes(), &sequence, &payload])?)
+        send(&self.socket, &[self.topic.as_bytes(), &sequence, &payload]).map_err(socket_error)
     }
 
     /// The socket reports the first subscriber to each prefix with a 1, and the last with a 0.

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::{PublishError, log::Log};
+use super::{PublishError, log::Log, socket_error};
 
 /// The most batches that the socket queues for a client. The rest wait in the log.
-pub(super) const QUEUE_BATCHES: i32 = 64;
+pub(super) const QUEUE_BATCHES: usize = 64;
 const MAX_CLIENTS: usize = 256;
 const MAX_REQUESTS_PER_CLIENT: usize = 16;
 /// A client that takes nothing for this long is forgotten.
@@ -35,10 +35,7 @@ impl Replay {
         topic: Option<String>,
         log: Log,
     ) -> Result<Self, PublishError> {
-        let (stop, stopped) = (context.socket(zmq::PAIR)?, context.socket(zmq::PAIR)?);
-        stop.set_linger(0)?;
-        stop.bind(STOP_ENDPOINT)?;
-        stopped.connect(STOP_ENDPOINT)?;
+        let (stop, stopped) = stop_pair(context).map_err(socket_error)?;
         let server = Server { socket, topic, log: log.clone() };
         let thread = thread::Builder::new()
             .name("kv-events-replay".into())
@@ -46,6 +43,15 @@ impl Replay {
             .map_err(PublishError::Thread)?;
         Ok(Self { endpoint, log, stop, thread: Some(thread) })
     }
+}
+
+/// The first socket connects, so it can send at once.
+fn stop_pair(context: &zmq::Context) -> zmq::Result<(zmq::Socket, zmq::Socket)> {
+    let (stop, stopped) = (context.socket(zmq::PAIR)?, context.socket(zmq::PAIR)?);
+    stop.set_linger(0)?;
+    stopped.bind(STOP_ENDPOINT)?;
+    stop.connect(STOP_ENDPOINT)?;
+    Ok((stop, stopped))
 }
 
 impl Drop for Replay {

@@ -9,8 +9,8 @@ use super::block::Block;
 use crate::{BlockHash, BlockRemoved, BlockStored, Digest, ExtraKey, KvEvent};
 
 /// A longer run takes more events, so that batches can be kept small.
-const MAX_EVENT_BLOCKS: usize = 256;
-const MAX_EVENT_TOKENS: usize = 4096;
+const MAX_EVENT_BLOCKS: usize = 128;
+const MAX_EVENT_TOKENS: usize = 2048;
 
 /// One of vLLM's media.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,0 +1,118 @@
+//! The PUB socket.
+
+use std::time::{Duration, SystemTime};
+
+use infermem_events::{Batch, PublishError, Publisher, Translator};
+
+use crate::manager;
+use crate::sockets::{ANY_PORT, Engine, TIMEOUT, numbered, numbers, reply, request, socket};
+use crate::subscriber::Subscriber;
+
+#[test]
+fn a_message_is_a_topic_a_number_and_a_batch() {
+    let mut engine = Engine::new(|it| it.topic("kv@pod@model").data_parallel_rank(3));
+    let subscriber = engine.subscribe();
+    for sequence in 0u64..3 {
+        let before_s = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+        engine.publisher.publish([]).unwrap();
+        engine.step();
+        let frames = subscriber.recv_multipart(0).unwrap();
+        assert_eq!(frames[..2], [&b"kv@pod@model"[..], &sequence.to_be_bytes()]);
+        let batch = Batch::decode(frames[2].clone()).unwrap();
+        assert_eq!((frames.len(), batch.events.len(), batch.data_parallel_rank), (3, 1, Some(3)));
+        assert!((batch.timestamp_s - before_s).abs() < 60.0);
+    }
+}
+
+#[test]
+fn it_connects_to_a_subscriber_that_listens() {
+    let subscriber = socket(zmq::SUB);
+    subscriber.set_subscribe(b"kv@").unwrap();
+    subscriber.bind(ANY_PORT).unwrap();
+    let endpoint = subscriber.get_last_endpoint().unwrap().unwrap();
+    let mut engine = Engine::new(|it| it.connect(&endpoint).topic("kv@pod@model"));
+    std::thread::scope(|scope| {
+        // A socket that listens sends its subscriptions only while it is in use.
+        let received = scope.spawn(move || subscriber.recv_multipart(0).unwrap());
+        assert!(engine.publisher.wait_for_subscriber(TIMEOUT).unwrap());
+        engine.step();
+        assert_eq!(numbered(received.join().unwrap()).0, 0);
+    });
+}
+
+#[test]
+fn a_large_step_comes_in_small_batches_even_if_the_publisher_is_dropped() {
+    let mut engine = Engine::new(|it| it.linger(TIMEOUT));
+    let subscriber = engine.subscribe();
+    engine.step_with(&(100_000..116_384).collect::<Vec<_>>(), "");
+    let num_batches = engine.publisher.num_batches();
+    drop(engine);
+
+    let mut picture = Subscriber::default();
+    for sequence in 0..num_batches {
+        let (received, payload) = numbered(subscriber.recv_multipart(0).unwrap());
+        assert!(received == sequence && payload.len() <= 32 << 10, "{} bytes", payload.len());
+        picture.apply(Batch::decode(payload).unwrap().events);
+    }
+    assert_eq!(picture.count("GPU"), 1024);
+}
+
+#[test]
+fn a_subscriber_that_does_not_read_misses_batches_and_holds_nothing_up() {
+    let mut engine = Engine::new(|it| it.buffer_bytes(256 << 10).linger(Duration::ZERO));
+    let subscriber = engine.subscribe();
+    // 60 MB, which is more than the system buffers.
+    (0..2000).for_each(|_| engine.large_step());
+
+    let mut num_received = 0;
+    while numbered(subscriber.recv_multipart(0).unwrap()).0 < 2000 {
+        num_received += 1;
+        // Once its queue has room, it hears of new batches again.
+        while subscriber.poll(zmq::POLLIN, 1).unwrap() == 0 {
+            engine.step();
+        }
+    }
+    assert!((1..1000).contains(&num_received), "{num_received}");
+}
+
+#[test]
+fn dropping_gives_up_on_a_subscriber_that_does_not_read() {
+    let mut engine = Engine::new(|it| it.linger(Duration::from_millis(20)));
+    let subscriber = engine.subscribe();
+    (0..500).for_each(|_| engine.large_step());
+    drop(engine);
+    assert_eq!(numbered(subscriber.recv_multipart(0).unwrap()).0, 0);
+}
+
+#[test]
+fn with_no_subscriber_batches_wait_only_in_the_log() {
+    let mut engine = Engine::new(|it| it);
+    assert!(!engine.publisher.wait_for_subscriber(Duration::ZERO).unwrap());
+    (0..3).for_each(|_| engine.step());
+    let (subscriber, client) = (engine.subscribe(), engine.replay_client());
+    engine.step();
+    let live = numbered(subscriber.recv_multipart(0).unwrap());
+    request(&client, 0);
+    let replayed = reply(&client);
+    assert_eq!((numbers(&replayed), &replayed[3]), (vec![0, 1, 2, 3], &live));
+}
+
+#[test]
+fn the_default_endpoint_is_on_loopback() {
+    let builder = Publisher::builder(Translator::new(&manager(1)));
+    assert!(format!("{builder:?}").contains(r#" endpoint: "tcp://127.0.0.1:5557""#));
+}
+
+#[test]
+fn a_bad_endpoint_is_an_error_that_names_it() {
+    let kv = manager(1);
+    let first = Publisher::bind(&kv, ANY_PORT).unwrap();
+    assert_eq!(first.replay_endpoint(), None);
+    for bad in [first.endpoint(), "", "5557", "tcp://127.0.0.1", "smoke://x", "tcp://\0"] {
+        let replay = Publisher::builder(Translator::new(&kv)).bind(ANY_PORT).replay(bad).build();
+        for outcome in [Publisher::bind(&kv, bad), replay] {
+            let error = outcome.unwrap_err();
+            assert!(matches!(error, PublishError::Endpoint { endpoint, .. } if endpoint == bad));
+        }
+    }
+}
