@@ -64,6 +64,10 @@ impl Store for HostStore {
     fn put(&self, blocks: &[(Key, Block)], evicted: &mut Vec<Key>) -> Result<()> {
         let shelf = &mut *lock(&self.shelf);
         for (key, block) in blocks {
+            if block.len_bytes() > self.budget_bytes {
+                evicted.push(*key);
+                continue;
+            }
             let old = shelf.blocks.put(*key, block.clone());
             shelf.used_bytes += block.len_bytes();
             shelf.used_bytes -= old.map_or(0, |old| old.len_bytes());

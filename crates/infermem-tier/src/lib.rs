@@ -22,6 +22,8 @@
 #![forbid(unsafe_code)]
 
 mod block;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod error;
 mod host;
 mod key;
