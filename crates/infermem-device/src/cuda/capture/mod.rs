@@ -42,7 +42,7 @@ struct Recording {
     parts: Parts,
 }
 
-/// The captures under way in a context. Several [`Stream`]s may adopt one stream of the driver.
+/// The captures under way in a context. Several `Stream`s may adopt one stream of the driver.
 #[derive(Default)]
 pub(super) struct Captures {
     /// Spares all other work the lock.
