@@ -6,33 +6,34 @@
 
 use smallvec::SmallVec;
 
-use super::transpose::{self, VECTOR_BYTES};
+use super::transpose::Transposer;
 use super::view::Strides;
 
-/// A plane narrower than this is not worth staging for the vector path.
-const MIN_STAGED: usize = 32;
+/// A view or a plane with fewer runs than these is not worth the set-up of the vector path.
+const MIN_VIEW_RUNS: usize = 1024;
+const MIN_PLANE_RUNS: usize = 64;
 
 /// A run this long uses whole cache lines, in whatever order runs are read.
 const LONG_RUN_BYTES: usize = 128;
 
 /// One dimension, with its steps in bytes.
 #[derive(Clone, Copy)]
-struct Axis {
-    len: usize,
-    src_step: isize,
-    dst_step: usize,
+pub(super) struct Axis {
+    pub(super) len: usize,
+    pub(super) src_step: isize,
+    pub(super) dst_step: usize,
 }
 
 /// A position in the source and its place in the destination, in bytes.
 #[derive(Clone, Copy)]
-struct At {
-    src: usize,
-    dst: usize,
+pub(super) struct At {
+    pub(super) src: usize,
+    pub(super) dst: usize,
 }
 
 impl At {
     #[inline(always)]
-    fn along(self, axis: Axis, steps: usize) -> Self {
+    pub(super) fn along(self, axis: Axis, steps: usize) -> Self {
         Self {
             src: self.src.wrapping_add_signed(steps as isize * axis.src_step),
             dst: self.dst + steps * axis.dst_step,
@@ -60,18 +61,17 @@ pub(super) fn gather(src: &[u8], size: usize, shape: &[usize], strides: &Strides
 
     let start = At { src: strides.offset * size, dst: 0 };
     match run {
-        1 => copy::<1, 128>(src, dst, run, axes, start),
-        2 => copy::<2, 128>(src, dst, run, axes, start),
-        4 => copy::<4, 64>(src, dst, run, axes, start),
-        8 => copy::<8, 64>(src, dst, run, axes, start),
-        16 => copy::<16, 32>(src, dst, run, axes, start),
-        _ => copy::<0, 0>(src, dst, run, axes, start),
+        1 => copy::<1>(src, dst, run, axes, start),
+        2 => copy::<2>(src, dst, run, axes, start),
+        4 => copy::<4>(src, dst, run, axes, start),
+        8 => copy::<8>(src, dst, run, axes, start),
+        16 => copy::<16>(src, dst, run, axes, start),
+        _ => copy::<0>(src, dst, run, axes, start),
     }
 }
 
 /// `RUN` is `run` where that is the size of a machine word or vector, and otherwise 0.
-/// `TILE` is the side of a staged tile, in runs.
-fn copy<const RUN: usize, const TILE: usize>(
+fn copy<const RUN: usize>(
     src: &[u8],
     dst: &mut [u8],
     run: usize,
@@ -87,17 +87,35 @@ fn copy<const RUN: usize, const TILE: usize>(
         .filter(|&i| run < LONG_RUN_BYTES && (1..distance(columns)).contains(&distance(axes[i])))
         .min_by_key(|&i| distance(axes[i]));
     match nearest.map(|i| axes.remove(i)) {
-        Some(rows) if rows.src_step == RUN as isize && rows.len.min(columns.len) >= MIN_STAGED => {
-            Staging::<RUN, TILE>::transpose(src, dst, &axes, rows, columns, start);
+        Some(rows)
+            if rows.src_step == RUN as isize
+                && rows.len * columns.len >= MIN_PLANE_RUNS
+                && dst.len() >= MIN_VIEW_RUNS * RUN =>
+        {
+            transpose::<RUN>(src, dst, &axes, rows, columns, start);
         }
         Some(rows) => walk(&axes, start, &mut |at| {
-            for_each_tile(32, rows, columns, at, |rows, columns, at| {
+            for_each_tile([32, 32], rows, columns, at, |rows, columns, at| {
                 (0..rows.len)
                     .for_each(|i| copy_row::<RUN>(src, dst, run, columns, at.along(rows, i)));
             });
         }),
         None => walk(&axes, start, &mut |at| copy_row::<RUN>(src, dst, run, columns, at)),
     }
+}
+
+/// Kept out of line, so that only a transpose pays for the staging buffer's stack.
+#[inline(never)]
+fn transpose<const RUN: usize>(
+    src: &[u8],
+    dst: &mut [u8],
+    outer: &[Axis],
+    rows: Axis,
+    columns: Axis,
+    start: At,
+) {
+    let mut transposer = Transposer::<RUN>::new();
+    walk(outer, start, &mut |at| transposer.plane(src, dst, rows, columns, at));
 }
 
 /// Visits each position of `axes`, with the last as the outermost.
@@ -112,7 +130,13 @@ fn walk(axes: &[Axis], at: At, visit: &mut impl FnMut(At)) {
 }
 
 #[inline(always)]
-fn copy_row<const RUN: usize>(src: &[u8], dst: &mut [u8], run: usize, columns: Axis, at: At) {
+pub(super) fn copy_row<const RUN: usize>(
+    src: &[u8],
+    dst: &mut [u8],
+    run: usize,
+    columns: Axis,
+    at: At,
+) {
     let run = if RUN == 0 { run } else { RUN };
     let row = &mut dst[at.dst..][..columns.len * run];
     for (i, out) in row.chunks_exact_mut(run).enumerate() {
@@ -122,68 +146,20 @@ fn copy_row<const RUN: usize>(src: &[u8], dst: &mut [u8], run: usize, columns: A
 
 /// Visits the plane of `rows` and `columns` in tiles, each as its own two axes and its corner.
 #[inline(always)]
-fn for_each_tile(
-    side: usize,
+pub(super) fn for_each_tile(
+    [height, width]: [usize; 2],
     rows: Axis,
     columns: Axis,
     at: At,
     mut visit: impl FnMut(Axis, Axis, At),
 ) {
-    for first_row in (0..rows.len).step_by(side) {
-        for first_column in (0..columns.len).step_by(side) {
+    for first_row in (0..rows.len).step_by(height) {
+        for first_column in (0..columns.len).step_by(width) {
             visit(
-                Axis { len: side.min(rows.len - first_row), ..rows },
-                Axis { len: side.min(columns.len - first_column), ..columns },
+                Axis { len: height.min(rows.len - first_row), ..rows },
+                Axis { len: width.min(columns.len - first_column), ..columns },
                 at.along(rows, first_row).along(columns, first_column),
             );
-        }
-    }
-}
-
-/// Dense copies of a tile, through which it is read and written in whole lines. With a power-of-two
-/// stride its lines all map to a few cache sets, and would evict each other if visited in pieces.
-struct Staging<const RUN: usize, const TILE: usize> {
-    columns: [[[u8; RUN]; TILE]; TILE],
-    band: [[[u8; RUN]; TILE]; VECTOR_BYTES],
-}
-
-impl<const RUN: usize, const TILE: usize> Staging<RUN, TILE> {
-    /// Kept out of line, so that only a transpose pays for this much stack.
-    #[inline(never)]
-    fn transpose(src: &[u8], dst: &mut [u8], outer: &[Axis], rows: Axis, columns: Axis, start: At) {
-        let mut staging =
-            Self { columns: [[[0; RUN]; TILE]; TILE], band: [[[0; RUN]; TILE]; VECTOR_BYTES] };
-        walk(outer, start, &mut |at| {
-            for_each_tile(TILE, rows, columns, at, |rows, columns, at| {
-                staging.tile(src, dst, rows, columns, at)
-            });
-        });
-    }
-
-    /// At the edge of the plane, squares take in stale elements, which are never written out.
-    fn tile(&mut self, src: &[u8], dst: &mut [u8], rows: Axis, columns: Axis, at: At) {
-        for (i, column) in self.columns[..columns.len].iter_mut().enumerate() {
-            let line = &src[at.along(columns, i).src..][..rows.len * RUN];
-            column[..rows.len].as_flattened_mut().copy_from_slice(line);
-        }
-        let side = VECTOR_BYTES / RUN.max(1);
-        for first_row in (0..rows.len).step_by(side) {
-            for (n, group) in
-                self.columns.chunks_exact(side).take(columns.len.div_ceil(side)).enumerate()
-            {
-                let mut square = [[0; VECTOR_BYTES]; VECTOR_BYTES];
-                for i in 0..side {
-                    square[i].copy_from_slice(group[i][first_row..][..side].as_flattened());
-                }
-                let square = transpose::square::<RUN>(square);
-                for (row, vector) in self.band.iter_mut().zip(&square).take(side) {
-                    row[n * side..][..side].as_flattened_mut().copy_from_slice(vector);
-                }
-            }
-            for (i, row) in self.band[..side.min(rows.len - first_row)].iter().enumerate() {
-                let line = &mut dst[at.along(rows, first_row + i).dst..][..columns.len * RUN];
-                line.copy_from_slice(row[..columns.len].as_flattened());
-            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Tensors: shared bytes with a dtype and a shape.
 
 mod gather;
+mod simd;
 mod transpose;
 pub(crate) mod triple;
 mod view;
@@ -119,7 +120,7 @@ impl Tensor {
     }
 
     /// The size of the elements in C order, as on the wire.
-    #[inline]
+    #[inline(always)]
     pub fn len_bytes(&self) -> usize {
         match self.as_bytes() {
             Some(data) => data.len(),

@@ -126,6 +126,17 @@ fn views_are_gathered_in_c_order() {
 }
 
 #[test]
+fn narrow_planes_are_gathered_in_c_order() {
+    for seed in 0..600 {
+        let rng = &mut Rng::with_seed(seed);
+        let mut shape = [rng.usize(1..3), rng.usize(2..20), rng.usize(520..600)];
+        rng.shuffle(&mut shape);
+        let (tensor, expected) = view(rng, &shape);
+        assert!(tensor.to_bytes().unwrap() == expected, "seed {seed}: {tensor:?}");
+    }
+}
+
+#[test]
 fn narrowing_a_view_agrees_with_narrowing_its_copy() {
     for seed in 0..500 {
         let rng = &mut Rng::with_seed(seed);

@@ -116,6 +116,39 @@ fn a_gathered_frame_is_reused_only_after_it_is_dropped() {
 }
 
 #[test]
+fn channels_are_split_and_joined_again() {
+    for (dtype, size) in [("uint8", 1), ("float16", 2), ("float32", 4), ("float64", 8)] {
+        for num_channels in 2..=9 {
+            let data = Bytes::from_iter((0..555 * num_channels * size).map(|i| (i % 251) as u8));
+            let dtype: WireDType = dtype.parse().unwrap();
+            let pixels = Tensor::from_bytes(dtype, &[555, num_channels], data).unwrap();
+            let view = pixels.permute(&[1, 0]).unwrap();
+            let planes = Tensor::from_bytes(dtype, view.shape(), view.to_bytes().unwrap()).unwrap();
+            assert_eq!(planes, view);
+            let joined = planes.permute(&[1, 0]).unwrap().to_bytes().unwrap();
+            assert_eq!(joined, pixels.as_bytes().unwrap());
+        }
+    }
+}
+
+/// 8 MiB is where the destination starts to be written past the cache.
+#[test]
+fn a_large_transpose_is_right_in_a_misaligned_buffer() {
+    let (height, width) = (1040, 1030);
+    let values = Vec::from_iter(0..(height * width) as u64);
+    let view = Tensor::from_vec(values, &[height, width]).unwrap().permute(&[1, 0]).unwrap();
+    let mut buffer = vec![0; view.len_bytes() + 128];
+    for past_a_line in [3, 24] {
+        let start = buffer.as_ptr().align_offset(64) + past_a_line;
+        let out = &mut buffer[start..][..view.len_bytes()];
+        view.copy_to_slice(out).unwrap();
+        for (i, &bytes) in out.as_chunks().0.iter().enumerate() {
+            assert_eq!(u64::from_le_bytes(bytes) as usize, i % height * width + i / height);
+        }
+    }
+}
+
+#[test]
 fn views_must_stay_inside_their_storage() {
     let view = |strides: &[isize], offset| {
         Tensor::from_strided_bytes(DType::U16, &[2, 3], strides, offset, vec![0; 13].into())
