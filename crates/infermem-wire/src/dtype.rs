@@ -77,7 +77,7 @@ impl WireDType {
     }
 
     /// The size of one element, which is never 0.
-    #[inline]
+    #[inline(always)]
     pub fn size_in_bytes(self) -> usize {
         match self.0 {
             Spelling::Torch(dtype) => dtype.size_in_bytes(),
@@ -131,20 +131,24 @@ impl WireDType {
     }
 
     /// Accepts only what `Display` writes, so that every dtype re-encodes to the same bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn from_name(name: &[u8]) -> Option<Self> {
-        let spelling = match *name {
+        // The many small arrays of a message are NumPy's, and this unrolls into a `match`.
+        match NUMPY.iter().position(|(_, [little_endian, _])| little_endian.as_bytes() == name) {
+            Some(row) => Some(Self(Spelling::Numpy { row: row as u8, big_endian: false })),
+            None => Self::other_spelling(name).map(Self),
+        }
+    }
+
+    fn other_spelling(name: &[u8]) -> Option<Spelling> {
+        Some(match *name {
             [b'|', b'S', ref digits @ ..] => Spelling::ByteString { len: string_len(digits)? },
             [order @ (b'<' | b'>'), b'U', ref digits @ ..] => {
                 Spelling::Unicode { len: string_len(digits)?, big_endian: order == b'>' }
             }
-            [order @ (b'<' | b'>' | b'|'), ..] => {
-                let big_endian = order == b'>';
-                let row = NUMPY.iter().position(|(_, names)| match big_endian {
-                    false => names[0].as_bytes() == name,
-                    true => names[1].as_bytes() == name,
-                })?;
-                Spelling::Numpy { row: row as u8, big_endian }
+            [b'>', ..] => {
+                let row = NUMPY.iter().position(|(_, [_, known])| known.as_bytes() == name)?;
+                Spelling::Numpy { row: row as u8, big_endian: true }
             }
             _ => {
                 let name = str::from_utf8(name).ok()?;
@@ -155,8 +159,7 @@ impl WireDType {
                     ),
                 }
             }
-        };
-        Some(Self(spelling))
+        })
     }
 
     #[cold]

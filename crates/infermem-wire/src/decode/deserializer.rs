@@ -1,5 +1,7 @@
 //! The serde `Deserializer`.
 
+use std::hint;
+
 use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{self, Expected, Visitor};
 
@@ -10,6 +12,7 @@ use super::state::Deserializer;
 use crate::error::{Error, Result, mismatch};
 use crate::ext::EXT_NAME;
 use crate::recognise::Native;
+use crate::tensor::Shape;
 use crate::{Ext, Tensor, Value, marker};
 
 impl<'de> Deserializer<'de> {
@@ -98,7 +101,8 @@ impl<'de> Deserializer<'de> {
     /// Visits whatever comes next. serde's buffered forms come this way and lose sight of the frames,
     /// so a tensor in a frame is shown as if it were inline.
     fn any<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value> {
-        if let Some(Data::Frame(slot)) = self.guess_tensor().map(|triple| triple.data) {
+        let guess = self.guess_tensor(&mut Shape::new());
+        if let Some(Data::Frame(slot)) = guess.map(|triple| triple.data) {
             self.reader.token()?;
             self.enter(3)?;
             let frame = &self.tensor_frames[slot];
@@ -196,7 +200,13 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
 
     #[inline(always)]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        if self.reader.try_marker(marker::NIL) { visitor.visit_none() } else { self.some(visitor) }
+        if self.reader.try_marker(marker::NIL) {
+            return visitor.visit_none();
+        }
+        hint::cold_path();
+        // Unpacked, so that `None` does not share the call's result slot and stays in registers.
+        let value = self.some(visitor)?;
+        Ok(value)
     }
 
     #[inline]

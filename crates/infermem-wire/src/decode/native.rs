@@ -1,5 +1,7 @@
 //! Builds tensors, ext values and dynamic values directly, so that they share the frames.
 
+use bytes::Bytes;
+
 use super::read::{Reader, Token, utf8};
 use super::state::Deserializer;
 use crate::error::{Error, ErrorKind, Limit, Result, mismatch};
@@ -17,9 +19,11 @@ pub(super) enum Data<'de> {
 }
 
 /// A well-formed triple whose data has the right length.
+///
+/// Its shape is read into a variable of the caller's, since moving one just after filling it stalls
+/// the processor.
 pub(super) struct Triple<'de> {
     dtype: WireDType,
-    shape: Shape,
     pub(super) data: Data<'de>,
     /// Just past the triple.
     end: Reader<'de>,
@@ -34,19 +38,21 @@ impl<'de> Deserializer<'de> {
         let start = reader.position();
         let name = reader.try_str().ok_or_else(|| reader.unexpected(&"a dtype"))?;
         let dtype = WireDType::from_name(name).ok_or_else(|| WireDType::unknown(name).at(start))?;
-        let triple = self.rest_of_triple(dtype, reader)?;
+        let mut shape = Shape::new();
+        let triple = self.rest_of_triple(dtype, reader, &mut shape)?;
         if let Data::Frame(slot) = triple.data {
             self.take_frame(slot);
         }
-        Ok(self.build(triple))
+        let data = self.consume(&triple);
+        Ok(Tensor::from_checked_parts(dtype, shape, data))
     }
 
     /// Looks ahead for a tensor where no target type says that there is one, and takes its frame.
-    pub(super) fn guess_tensor(&mut self) -> Option<Triple<'de>> {
+    pub(super) fn guess_tensor(&mut self, shape: &mut Shape) -> Option<Triple<'de>> {
         let mut reader = self.reader;
         reader.try_array().filter(|&len| len == 3)?;
         let dtype = WireDType::from_name(reader.try_str()?)?;
-        let triple = self.rest_of_triple(dtype, reader).ok()?;
+        let triple = self.rest_of_triple(dtype, reader, shape).ok()?;
         match triple.data {
             Data::Frame(slot) if !self.take_frame(slot) => None,
             _ => Some(triple),
@@ -54,7 +60,12 @@ impl<'de> Deserializer<'de> {
     }
 
     #[inline(always)]
-    fn rest_of_triple(&self, dtype: WireDType, mut reader: Reader<'de>) -> Result<Triple<'de>> {
+    fn rest_of_triple(
+        &self,
+        dtype: WireDType,
+        mut reader: Reader<'de>,
+        shape: &mut Shape,
+    ) -> Result<Triple<'de>> {
         self.depth.require(2)?;
 
         let start = reader.position();
@@ -62,7 +73,6 @@ impl<'de> Deserializer<'de> {
         Limit::Dimensions
             .check(rank as u64, Tensor::MAX_DIMENSIONS as u64)
             .map_err(|error| error.at(start))?;
-        let mut shape = Shape::new();
         for _ in 0..rank {
             let len = match reader.try_uint() {
                 Some(len) => len,
@@ -70,18 +80,22 @@ impl<'de> Deserializer<'de> {
             };
             shape.push(len.try_into().unwrap_or(usize::MAX));
         }
-        let len_bytes = checked_len_bytes(dtype, &shape).map_err(|error| error.at(start))?;
+        let len_bytes = checked_len_bytes(dtype, shape).map_err(|error| error.at(start))?;
 
         let start = reader.position();
         let data = self.data(&mut reader, len_bytes).map_err(|error| error.at(start))?;
-        Ok(Triple { dtype, shape, data, end: reader })
+        Ok(Triple { dtype, data, end: reader })
     }
 
     #[inline(always)]
     fn data(&self, reader: &mut Reader<'de>, len_bytes: usize) -> Result<Data<'de>> {
         let num_tensor_frames = self.tensor_frames.len();
         let bad_index = |index| Error::from(ErrorKind::BadFrameIndex { index, num_tensor_frames });
-        match reader.token()? {
+        let token = match reader.try_short_ext(TENSOR_CODE) {
+            Some(data) => Token::Ext(TENSOR_CODE, data),
+            None => reader.token()?,
+        };
+        match token {
             Token::Ext(TENSOR_CODE, data) => {
                 expect_len(len_bytes, data.len())?;
                 Ok(Data::Inline(data))
@@ -98,14 +112,14 @@ impl<'de> Deserializer<'de> {
         }
     }
 
+    /// Moves past a triple, and shares its bytes.
     #[inline(always)]
-    fn build(&mut self, Triple { dtype, shape, data, end }: Triple<'de>) -> Tensor {
-        self.reader = end;
-        let data = match data {
+    fn consume(&mut self, triple: &Triple<'de>) -> Bytes {
+        self.reader = triple.end;
+        match triple.data {
             Data::Inline(data) => self.header.slice_ref(data),
             Data::Frame(slot) => self.tensor_frames[slot].clone(),
-        };
-        Tensor::from_checked_parts(dtype, shape, data)
+        }
     }
 
     pub(super) fn ext(&mut self) -> Result<Ext> {
@@ -116,8 +130,10 @@ impl<'de> Deserializer<'de> {
     }
 
     pub(super) fn value(&mut self) -> Result<Value> {
-        if let Some(triple) = self.guess_tensor() {
-            return Ok(self.build(triple).into());
+        let mut shape = Shape::new();
+        if let Some(triple) = self.guess_tensor(&mut shape) {
+            let data = self.consume(&triple);
+            return Ok(Tensor::from_checked_parts(triple.dtype, shape, data).into());
         }
         let start = self.reader.position();
         self.plain_value(start).map_err(|error| error.at(start))

@@ -134,6 +134,22 @@ impl<'de> Reader<'de> {
         Some(text)
     }
 
+    /// Reads an ext value of this type, if it is shorter than 256 bytes.
+    #[inline(always)]
+    pub(super) fn try_short_ext(&mut self, code: i8) -> Option<&'de [u8]> {
+        let rest = self.rest();
+        let (len, found, header) = match *rest {
+            [marker::EXT8, len, found, ..] => (len.into(), found, 3),
+            [first @ marker::FIXEXT1..=marker::FIXEXT16, found, ..] => {
+                (1 << (first - marker::FIXEXT1), found, 2)
+            }
+            _ => return None,
+        };
+        let data = rest[header..].get(..len).filter(|_| found as i8 == code)?;
+        self.position += header + len;
+        Some(data)
+    }
+
     /// The error for a next value that is not `expected`, or not well formed.
     #[cold]
     pub(super) fn unexpected(mut self, expected: &dyn Display) -> Error {

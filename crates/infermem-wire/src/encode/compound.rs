@@ -24,7 +24,7 @@ impl<'s, 'e> Compound<'s, 'e> {
         declared: usize,
     ) -> Result<Self> {
         serializer.depth.enter()?;
-        let start = serializer.out.bytes.len();
+        let start = serializer.out.position();
         serializer.out.container(container, declared)?;
         Ok(Self { serializer, container, start, declared, written: 0 })
     }
@@ -32,6 +32,7 @@ impl<'s, 'e> Compound<'s, 'e> {
     #[inline(always)]
     fn element<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<()> {
         self.written += 1;
+        self.serializer.check_header()?;
         value.serialize(&mut *self.serializer)
     }
 

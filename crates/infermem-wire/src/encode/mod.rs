@@ -130,7 +130,6 @@ impl Encoder {
         value: &T,
         buffer: &mut Vec<u8>,
     ) -> Result<Message> {
-        buffer.clear();
         let mut serializer = Serializer::new(self.options, &mut self.scratch, mem::take(buffer));
         let outcome = value.serialize(&mut serializer).and_then(|()| serializer.check_limits(0));
         let (mut header, mut frames) = serializer.into_parts();

@@ -1,5 +1,7 @@
 //! The serde `Serializer`.
 
+use std::hint;
+
 use bytes::Bytes;
 use serde::ser::{self, Serialize};
 use smallvec::smallvec;
@@ -8,7 +10,7 @@ use super::compound::{Compound, Fields};
 use super::scratch::Scratch;
 use super::write::{Container, Writer};
 use super::{Dialect, Options};
-use crate::error::{Error, ErrorKind, Result, mismatch};
+use crate::error::{Error, ErrorKind, Limit, Result, mismatch};
 use crate::ext::{EXT_NAME, ExtRef, TENSOR_CODE};
 use crate::limits::Depth;
 use crate::map::WIDE_NAME;
@@ -32,7 +34,7 @@ impl<'e> Serializer<'e> {
     #[inline]
     pub(super) fn new(options: Options, scratch: &'e mut Scratch, bytes: Vec<u8>) -> Self {
         Self {
-            out: Writer { bytes },
+            out: Writer::new(bytes),
             depth: Depth::new(options.limits.max_depth),
             frames: smallvec![Bytes::new()],
             tensor_frame_bytes: 0,
@@ -43,14 +45,22 @@ impl<'e> Serializer<'e> {
 
     #[inline]
     pub(super) fn into_parts(self) -> (Vec<u8>, Frames) {
-        (self.out.bytes, self.frames)
+        (self.out.finish(), self.frames)
     }
 
     /// Checks the message as it would be with `more_header_bytes`.
     #[inline]
     pub(super) fn check_limits(&self, more_header_bytes: usize) -> Result<()> {
-        let header_bytes = self.out.bytes.len() + more_header_bytes;
+        let header_bytes = self.out.position() + more_header_bytes;
         self.options.limits.check(self.frames.len(), header_bytes, self.tensor_frame_bytes)
+    }
+
+    /// Stops a header that is already too large. Reading the position between elements also lets the
+    /// compiler keep it in a register along a run of nils.
+    #[inline(always)]
+    pub(super) fn check_header(&self) -> Result<()> {
+        let max_bytes = self.options.limits.max_header_bytes;
+        Limit::HeaderBytes.check(self.out.position() as u64, max_bytes as u64)
     }
 
     fn tensor(&mut self, tensor: &Tensor) -> Result<()> {
@@ -59,16 +69,12 @@ impl<'e> Serializer<'e> {
             Dialect::V0_8_4 => tensor.dtype().to_numpy()?,
             Dialect::V0_8_5 => tensor.dtype(),
         };
-        self.out.container(Container::Array, 3)?;
+        let (shape, len_bytes) = (tensor.shape(), tensor.len_bytes());
         match dtype.static_name() {
-            Some(name) => self.out.str(name)?,
-            None => self.out.str(&dtype.to_string())?,
+            Some(name) => self.out.triple_head(name, shape)?,
+            None => self.out.triple_head(&dtype.to_string(), shape)?,
         }
-        let shape = tensor.shape();
-        self.out.container(Container::Array, shape.len())?;
-        shape.iter().for_each(|&len| self.out.uint(len as u64));
 
-        let len_bytes = tensor.len_bytes();
         if len_bytes >= self.options.threshold_bytes() && !(shape.is_empty() && dtype.is_numpy()) {
             return self.tensor_frame(tensor);
         }
@@ -82,21 +88,24 @@ impl<'e> Serializer<'e> {
         Ok(())
     }
 
+    #[inline(never)]
     fn gather_inline(&mut self, tensor: &Tensor) -> Result<()> {
         let len_bytes = tensor.len_bytes();
-        let bytes = &mut self.out.bytes;
-        let start = bytes.len();
-        bytes.try_reserve(len_bytes).map_err(|_| ErrorKind::OutOfMemory { len_bytes })?;
-        bytes.resize(start + len_bytes, 0);
-        tensor.copy_to_slice(&mut bytes[start..])
+        self.out.edit(|bytes| {
+            let start = bytes.len();
+            bytes.try_reserve(len_bytes).map_err(|_| ErrorKind::OutOfMemory { len_bytes })?;
+            bytes.resize(start + len_bytes, 0);
+            tensor.copy_to_slice(&mut bytes[start..])
+        })
     }
 
+    #[inline(never)]
     fn tensor_frame(&mut self, tensor: &Tensor) -> Result<()> {
         let index = self.frames.len();
         self.out.uint(index as u64);
         self.tensor_frame_bytes = self.tensor_frame_bytes.saturating_add(tensor.len_bytes() as u64);
         // Before the gather, since a broadcast view can be far larger than its storage.
-        self.options.limits.check(index + 1, self.out.bytes.len(), self.tensor_frame_bytes)?;
+        self.options.limits.check(index + 1, self.out.position(), self.tensor_frame_bytes)?;
         self.frames.push(match tensor.as_bytes() {
             Some(data) => data.clone(),
             None => self.scratch.gather(tensor)?,
@@ -114,9 +123,16 @@ impl<'e> Serializer<'e> {
     /// has buffered or wrapped, so that it can be told by its name alone.
     #[cold]
     fn pair_to_ext(&mut self, start: usize) -> Result<()> {
-        let pair = [Bytes::from(self.out.bytes.split_off(start))];
+        let pair = [Bytes::from(self.out.edit(|bytes| bytes.split_off(start)))];
         let (code, data) = Decoder::new().with_limits(self.options.limits).decode(&pair)?;
         self.ext(ExtRef { code, data })
+    }
+
+    /// Out of line, so that what is left of an `Option` is small enough to inline: most of the fields
+    /// in an engine's messages are `None`.
+    #[inline(never)]
+    fn some<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<()> {
+        value.serialize(self)
     }
 
     /// Opens `{variant: …}`. The caller leaves that level.
@@ -202,15 +218,14 @@ impl<'s, 'e> ser::Serializer for &'s mut Serializer<'e> {
 
     #[inline(always)]
     fn serialize_none(self) -> Result<()> {
-        self.out.byte(marker::NIL);
+        self.out.nil();
         Ok(())
     }
 
-    // Out of line, so that what is left of an `Option` is small enough to inline: most of the fields
-    // in an engine's messages are `None`.
-    #[inline(never)]
+    #[inline(always)]
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<()> {
-        value.serialize(self)
+        hint::cold_path();
+        self.some(value)
     }
 
     #[inline]
@@ -240,7 +255,7 @@ impl<'s, 'e> ser::Serializer for &'s mut Serializer<'e> {
         if let Some(ext) = recognise::ext(value) {
             return self.ext(ext);
         }
-        let start = self.out.bytes.len();
+        let start = self.out.position();
         value.serialize(&mut *self)?;
         match name {
             EXT_NAME => self.pair_to_ext(start)?,

@@ -168,6 +168,16 @@ fn a_maps_header_is_sized_for_the_fields_it_leaves_out() {
 }
 
 #[test]
+fn runs_of_none_are_written_whatever_the_buffer_held() {
+    for len in [0, 1, 63, 64, 65, 5000] {
+        let nones = vec![None::<u8>; len];
+        let sent = (nones.clone(), "x".repeat(len), Some(7u8), nones);
+        let message = Encoder::new().encode_into(&sent, &mut vec![0xff; 100]).unwrap();
+        assert_eq!(message, round_trip(&sent));
+    }
+}
+
+#[test]
 fn an_unknown_or_wrong_length_is_corrected() {
     struct Claims(Option<usize>, usize);
 
