@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 pub use crate::copy::MergedRanges;
 use crate::{
-    Allocation, Buffer, DeviceKind, Error, HostTask, MemoryInfo, MemoryType, Result, StreamMode,
+    Allocation, Buffer, CopyPiece, DeviceKind, Error, HostTask, MemoryInfo, MemoryType, Result,
+    StreamMode,
 };
 
 /// A back end's handle to a stream.
@@ -96,6 +97,9 @@ pub enum Op<'a> {
         /// The ranges: in bounds, not empty, and none overlapping its own source.
         ranges: MergedRanges<'a>,
     },
+    /// Copies pieces as if one after another. They are in bounds, and none overlaps its own source.
+    /// Some may be empty.
+    CopyPieces(&'a [CopyPiece<'a>]),
     /// Sets every byte of `dst`.
     Memset {
         /// The buffer.

@@ -17,8 +17,16 @@ const WRITER: usize = usize::MAX;
 // A waiter counts itself and then retries; a releaser releases and then reads the count. With
 // `SeqCst` on both sides, one of them sees the other, so no wake-up is lost.
 static NUM_WAITERS: AtomicUsize = AtomicUsize::new(0);
-static WAITING_ROOM: Mutex<()> = Mutex::new(());
+static WAITING_ROOM: Mutex<Round> = Mutex::new(Round { number: 0, num_untried: 0 });
 static RELEASED: Condvar = Condvar::new();
+static ALL_TRIED: Condvar = Condvar::new();
+
+/// The latest call of [`give_way`].
+struct Round {
+    number: u64,
+    /// Those who were waiting then, and have not tried again since.
+    num_untried: usize,
+}
 
 thread_local! {
     static NUM_HELD: Cell<usize> = const { Cell::new(0) };
@@ -93,7 +101,12 @@ impl<'a, I: Iterator<Item = (&'a Users, bool)> + Clone> Wanted<I> {
         let mut room = lock(&WAITING_ROOM);
         NUM_WAITERS.fetch_add(1, SeqCst);
         while !self.try_enter() {
+            let number = room.number;
             room = RELEASED.wait(room).unwrap_or_else(PoisonError::into_inner);
+            if room.number != number {
+                room.num_untried -= 1;
+                ALL_TRIED.notify_all();
+            }
         }
         NUM_WAITERS.fetch_sub(1, SeqCst);
         Ok(())
@@ -110,6 +123,30 @@ fn wake_waiters() {
         let _room = lock(&WAITING_ROOM);
         RELEASED.notify_all();
     }
+}
+
+/// Lets every waiter try again before this thread goes on. Claims are not fair, so without this a
+/// run of short ones would keep out, to its end, a waiter that needs all their allocations at once.
+///
+/// A try never blocks, so this cannot deadlock.
+pub(crate) fn give_way() {
+    if NUM_WAITERS.load(SeqCst) > 0 {
+        let mut room = lock(&WAITING_ROOM);
+        let number = room.number + 1;
+        *room = Round { number, num_untried: NUM_WAITERS.load(SeqCst) };
+        RELEASED.notify_all();
+        drop(ALL_TRIED.wait_while(room, |room| room.number == number && room.num_untried > 0));
+    }
+}
+
+/// The allocations of any number of buffers, once each: as written, if any of their buffers is.
+pub(crate) fn distinct<'a>(
+    touched: impl Iterator<Item = (&'a Buffer, bool)>,
+) -> Vec<(&'a Users, bool)> {
+    let mut all = Vec::from_iter(touched.map(|(buffer, writes)| (buffer.users(), writes)));
+    all.sort_unstable_by_key(|&(users, writes)| (std::ptr::from_ref(users), !writes));
+    all.dedup_by_key(|(users, _)| std::ptr::from_ref(*users));
+    all
 }
 
 /// Runs `start` under a claim that ignores a GPU's transfers. On a conflict, it drops `lock`, which

@@ -2,7 +2,7 @@
 
 use crate::{Buffer, Error, Result};
 
-/// One piece of a [batched copy](crate::Stream::copy_ranges).
+/// One range of a [batched copy](crate::Stream::copy_ranges).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CopyRange {
     /// Where it starts in the source buffer.
@@ -20,6 +20,49 @@ impl CopyRange {
     }
 }
 
+/// One piece of a [copy between many buffers](crate::Stream::copy_pieces).
+#[derive(Clone, Copy, Debug)]
+pub struct CopyPiece<'a> {
+    /// The buffer that it reads.
+    pub src: &'a Buffer,
+    /// The buffer that it writes.
+    pub dst: &'a Buffer,
+    /// Where it is in each.
+    pub range: CopyRange,
+}
+
+impl<'a> CopyPiece<'a> {
+    /// A copy of `range` from `src` to `dst`.
+    pub const fn new(src: &'a Buffer, dst: &'a Buffer, range: CopyRange) -> Self {
+        Self { src, dst, range }
+    }
+
+    /// `index` is its place in its batch.
+    #[inline]
+    pub(crate) fn check(&self, index: usize) -> Result<()> {
+        let CopyRange { src_offset_bytes, dst_offset_bytes, len_bytes } = self.range;
+        self.src.check_span(src_offset_bytes, len_bytes)?;
+        self.dst.check_span(dst_offset_bytes, len_bytes)?;
+        let (from, to) = self.addresses();
+        if len_bytes > from.abs_diff(to) {
+            return Err(Error::OverlappingCopy { index, len_bytes });
+        }
+        Ok(())
+    }
+
+    /// Of its source and its destination, once it is known to be in bounds.
+    #[inline]
+    pub(crate) fn addresses(&self) -> (usize, usize) {
+        let Self { src, dst, range } = self;
+        (src.address() + range.src_offset_bytes, dst.address() + range.dst_offset_bytes)
+    }
+
+    /// Its buffers, each with whether it is written.
+    pub(crate) fn touched(self) -> [(&'a Buffer, bool); 2] {
+        [(self.src, false), (self.dst, true)]
+    }
+}
+
 /// The checked ranges of a copy, with empty ones dropped and adjacent ones merged.
 #[derive(Clone, Debug)]
 pub struct MergedRanges<'a> {
@@ -30,15 +73,10 @@ pub struct MergedRanges<'a> {
 
 impl<'a> MergedRanges<'a> {
     pub(crate) fn checked(src: &Buffer, dst: &Buffer, ranges: &'a [CopyRange]) -> Result<Self> {
-        let merged = Self { rest: ranges, src_address: src.address(), dst_address: dst.address() };
-        for (index, range) in ranges.iter().enumerate() {
-            src.check_span(range.src_offset_bytes, range.len_bytes)?;
-            dst.check_span(range.dst_offset_bytes, range.len_bytes)?;
-            if range.len_bytes > merged.distance_bytes(range) {
-                return Err(Error::OverlappingCopy { index, len_bytes: range.len_bytes });
-            }
+        for (index, &range) in ranges.iter().enumerate() {
+            CopyPiece::new(src, dst, range).check(index)?;
         }
-        Ok(merged)
+        Ok(Self { rest: ranges, src_address: src.address(), dst_address: dst.address() })
     }
 
     fn distance_bytes(&self, range: &CopyRange) -> usize {

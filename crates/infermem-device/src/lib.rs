@@ -46,7 +46,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use alloc_events::{AllocEvent, AllocEventFilter, AllocEventKind, AllocEvents, Registration};
 pub use buffer::{Buffer, PitchedBuffer};
-pub use copy::CopyRange;
+pub use copy::{CopyPiece, CopyRange};
 pub use device::Device;
 pub use error::{BoxError, Error, Result};
 pub use host::HostBackend;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use infermem_dtype::Element;
 
 use crate::backend::{MergedRanges, Op, RawEvent, RawStream};
-use crate::{BoxError, Buffer, CopyRange, Device, Error, Result, lock};
+use crate::{BoxError, Buffer, CopyPiece, CopyRange, Device, Error, Result, lock};
 
 /// When a stream's work runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -141,6 +141,35 @@ impl Stream {
         self.check_buffer(src)?;
         self.check_buffer(dst)?;
         self.submit(Op::Copy { src, dst, ranges: MergedRanges::checked(src, dst, ranges)? })
+    }
+
+    /// Copies pieces between any number of buffers as one operation, as if one after another.
+    ///
+    /// No piece may overlap its own source. If one is bad, none is copied. The host claims only
+    /// the buffers of the piece that it is copying, so other work on them can run in between.
+    ///
+    /// ```
+    /// use infermem_device::{CopyPiece, CopyRange, Device, StreamMode};
+    ///
+    /// let device = Device::host();
+    /// let stream = device.stream(StreamMode::Queued)?;
+    /// let (k, v) = (device.alloc(8, "K")?, device.alloc(8, "V")?);
+    /// let block = device.alloc_pinned(4, "block")?;
+    /// stream.memset(&v, 1)?;
+    /// stream.copy_pieces(&[
+    ///     CopyPiece::new(&k, &block, CopyRange::new(6, 0, 2)),
+    ///     CopyPiece::new(&v, &block, CopyRange::new(6, 2, 2)),
+    /// ])?;
+    /// assert_eq!(block.typed::<u8>()?.to_vec(&stream)?, [0, 0, 1, 1]);
+    /// # Ok::<_, infermem_device::Error>(())
+    /// ```
+    pub fn copy_pieces(&self, pieces: &[CopyPiece<'_>]) -> Result<()> {
+        for (index, piece) in pieces.iter().enumerate() {
+            self.check_buffer(piece.src)?;
+            self.check_buffer(piece.dst)?;
+            piece.check(index)?;
+        }
+        self.submit(Op::CopyPieces(pieces))
     }
 
     /// Sets every byte of `dst` to `value`.

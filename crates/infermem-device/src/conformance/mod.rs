@@ -7,6 +7,7 @@
 mod memory;
 mod ordering;
 mod pages;
+mod pieces;
 mod transfers;
 
 use crate::host::work::contain;
@@ -42,7 +43,7 @@ pub fn for_each(mut visit: impl FnMut(&str, &dyn Fn(&Device) -> Result<()>)) {
     for (name, check) in memory::CHECKS.iter().chain(ordering::CHECKS).chain(pages::CHECKS) {
         visit(name, &|device| contain(|| check(device)));
     }
-    for (name, check) in transfers::CHECKS {
+    for (name, check) in transfers::CHECKS.iter().chain(pieces::CHECKS) {
         for mode in [StreamMode::Inline, StreamMode::Queued] {
             visit(&format!("{name} ({mode:?})"), &|device| {
                 let stream = device.stream(mode)?;

@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use super::driver::{self, CopyAttributes, Driver, Handle, LEGACY_STREAMS, call, code_of};
-use crate::Result;
-use crate::backend::MergedRanges;
+use crate::{CopyPiece, Result};
 
 const SOURCE_IN_STREAM_ORDER: u32 = 1;
 /// The driver states no limit, but has been reported to crash on tens of thousands.
@@ -29,28 +28,28 @@ impl Batch {
 
     /// # Safety
     ///
-    /// The context is current, and the ranges stay valid at these addresses until they are copied.
-    pub(super) unsafe fn copy(
+    /// The context is current, and the pieces are in bounds and stay alive until they are copied.
+    pub(super) unsafe fn copy<'a>(
         &mut self,
         driver: &Driver,
         stream: Handle,
-        (src, dst): (usize, usize),
-        ranges: MergedRanges<'_>,
+        pieces: impl Iterator<Item = CopyPiece<'a>>,
     ) -> Result<()> {
-        self.fill(src, dst, ranges);
+        self.fill(pieces);
         let exists = driver.cuMemcpyBatchAsync.is_some() || driver.cuMemcpyBatchAsync_v2.is_some();
         self.is_refused |= !exists || LEGACY_STREAMS.contains(&stream);
         self.submit(driver, stream, 0..self.lens.len())
     }
 
-    fn fill(&mut self, src: usize, dst: usize, ranges: MergedRanges<'_>) {
+    fn fill<'a>(&mut self, pieces: impl Iterator<Item = CopyPiece<'a>>) {
         self.dsts.clear();
         self.srcs.clear();
         self.lens.clear();
-        for range in ranges {
-            self.dsts.push((dst + range.dst_offset_bytes) as u64);
-            self.srcs.push((src + range.src_offset_bytes) as u64);
-            self.lens.push(range.len_bytes);
+        for piece in pieces.filter(|piece| piece.range.len_bytes > 0) {
+            let (from, to) = piece.addresses();
+            self.dsts.push(to as u64);
+            self.srcs.push(from as u64);
+            self.lens.push(piece.range.len_bytes);
         }
     }
 

@@ -250,6 +250,7 @@ unsafe impl Backend for CudaBackend {
             Op::Upload { src, dst } => lane.upload(src, dst),
             Op::Download { src, dst } => lane.download(src, dst),
             Op::Copy { src, dst, ranges } => lane.copy(src, dst, ranges),
+            Op::CopyPieces(pieces) => lane.copy_pieces(pieces),
             Op::Memset { dst, value } => lane.memset(dst, value),
             Op::Call(task) => lane.call(task),
             Op::Cuda(command) => (command.0)(lane),

@@ -13,12 +13,14 @@ use super::lane::{Lane, Order};
 use super::progress::{Past, Transfer};
 use super::staging::num_pieces;
 use crate::backend::MergedRanges;
-use crate::claim::{Users, is_inside_claim, start_transfer};
+use crate::claim::{Users, distinct, is_inside_claim, start_transfer};
 use crate::host::work;
-use crate::{Buffer, Error, HostTask, Result, StreamMode, lock};
+use crate::{Buffer, CopyPiece, Error, HostTask, Result, StreamMode, lock};
 
 /// A caller this far ahead of the GPU waits for it, which bounds what the stream holds.
 const MAX_OPS_IN_FLIGHT: u64 = 4096;
+/// Up to this many buffers are compared in pairs, which allocates nothing. More are sorted.
+const FEW_BUFFERS: usize = 64;
 
 /// An event as users have it.
 pub(super) struct Signal {
@@ -80,11 +82,29 @@ impl Lane {
     }
 
     pub(super) fn copy(&self, src: &Buffer, dst: &Buffer, ranges: MergedRanges<'_>) -> Result<()> {
-        self.run_or_capture(&[(src, false), (dst, true)], None, |driver, order| {
+        let pieces = ranges.map(|range| CopyPiece::new(src, dst, range));
+        self.copy_batch(&[(src, false), (dst, true)], pieces)
+    }
+
+    pub(super) fn copy_pieces(&self, pieces: &[CopyPiece<'_>]) -> Result<()> {
+        let mut touched = Vec::from_iter(pieces.iter().copied().flat_map(CopyPiece::touched));
+        // Each handle once: as written, if any piece writes it.
+        touched.sort_unstable_by_key(|&(buffer, writes)| (std::ptr::from_ref(buffer), !writes));
+        touched.dedup_by_key(|(buffer, _)| std::ptr::from_ref(*buffer));
+        self.copy_batch(&touched, pieces.iter().copied())
+    }
+
+    /// `touched` has every buffer of `pieces`.
+    fn copy_batch<'a>(
+        &self,
+        touched: &Touched<'_>,
+        pieces: impl Iterator<Item = CopyPiece<'a>>,
+    ) -> Result<()> {
+        self.run_or_capture(touched, None, |driver, order| {
             let mut captured = Batch::one_by_one();
             let batch = order.map_or(&mut captured, |order| &mut order.batch);
-            // SAFETY: the stream or the graph holds both buffers.
-            unsafe { batch.copy(driver, self.handle, (src.address(), dst.address()), ranges) }
+            // SAFETY: the stream or the graph holds the buffers.
+            unsafe { batch.copy(driver, self.handle, pieces) }
         })
     }
 
@@ -184,7 +204,12 @@ impl Lane {
     ) -> Result<()> {
         let held = touched.iter().map(|(buffer, _)| Held::from((*buffer).clone()));
         let held = held.chain(kernel.map(Kernel::held));
-        let outcome = self.run_using(viewable(touched), held, count, waits, queue);
+        let outcome = if touched.len() <= FEW_BUFFERS {
+            self.run_using(viewable(touched), held, count, waits, queue)
+        } else {
+            let many = distinct(touched.iter().copied().filter(|(buffer, _)| buffer.is_mappable()));
+            self.run_using(many.iter().copied(), held, count, waits, queue)
+        };
         // Freeing waits for a host function just queued, which may itself wait for the caller.
         if !touched.is_empty() || kernel.is_some() {
             self.retire(waits || self.mode == StreamMode::Inline);

@@ -162,6 +162,7 @@ unsafe impl Backend for HostBackend {
             (_, Op::Cuda(_)) => Err(Error::Unsupported { operation: "CUDA on this device" }),
             (None, Op::Upload { src, dst }) => work::upload(src, dst),
             (None, Op::Copy { src, dst, ranges }) => work::copy(src, dst, ranges),
+            (None, Op::CopyPieces(pieces)) => work::copy_pieces(pieces.iter().copied()),
             (None, Op::Memset { dst, value }) => work::memset(dst, value),
             (None, Op::Call(task)) => work::call(task),
             (Some(queue), Op::Upload { src, dst }) => {
@@ -171,6 +172,10 @@ unsafe impl Backend for HostBackend {
                 queue,
                 Job::Copy { src: src.clone(), dst: dst.clone(), ranges: ranges.collect() },
             ),
+            (Some(queue), Op::CopyPieces(pieces)) => {
+                let owned = pieces.iter().map(|one| (one.src.clone(), one.dst.clone(), one.range));
+                push(queue, Job::CopyPieces(owned.collect()))
+            }
             (Some(queue), Op::Memset { dst, value }) => {
                 push(queue, Job::Memset(dst.clone(), value))
             }

@@ -8,12 +8,13 @@ use smallvec::SmallVec;
 
 use super::work;
 use crate::claim::is_inside_claim;
-use crate::{Buffer, CopyRange, Error, HostTask, Result, lock};
+use crate::{Buffer, CopyPiece, CopyRange, Error, HostTask, Result, lock};
 
 /// An operation that owns all it needs.
 pub(super) enum Job {
     Upload(Vec<u8>, Buffer),
     Copy { src: Buffer, dst: Buffer, ranges: SmallVec<[CopyRange; 1]> },
+    CopyPieces(Vec<(Buffer, Buffer, CopyRange)>),
     Memset(Buffer, u8),
     Call(Arc<dyn HostTask>),
     Wait(Arc<Signal>),
@@ -137,6 +138,9 @@ impl Queue {
         match job {
             Job::Upload(src, dst) => work::upload(&src, &dst),
             Job::Copy { src, dst, ranges } => work::copy(&src, &dst, ranges.into_iter()),
+            Job::CopyPieces(pieces) => work::copy_pieces(
+                pieces.iter().map(|(src, dst, range)| CopyPiece::new(src, dst, *range)),
+            ),
             Job::Memset(dst, value) => work::memset(&dst, value),
             Job::Call(task) => work::call(task),
             Job::Wait(signal) => signal.wait(),

@@ -4,8 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::Arc;
 
-use crate::claim::with_claim;
-use crate::{Access, Buffer, CopyRange, Error, HostTask, Result};
+use crate::claim::{distinct, give_way, hold, is_inside_claim, with_claim};
+use crate::{Access, Buffer, CopyPiece, CopyRange, Error, HostTask, Result};
+
+/// How much a copy of pieces moves before it lets waiters in: about 0.1 ms of work, which is little
+/// to a step and yet more than waking a thread costs.
+const TURN_BYTES: usize = 1 << 20;
 
 pub(super) fn upload(src: &[u8], dst: &Buffer) -> Result<()> {
     dst.map_mut(|dst: &mut [u8]| dst[..src.len()].copy_from_slice(src))
@@ -19,27 +23,65 @@ pub(super) fn memset(dst: &Buffer, value: u8) -> Result<()> {
     dst.map_mut(|dst: &mut [u8]| dst.fill(value))
 }
 
-/// Uses pointers, because the two buffers may overlap even though no single range does.
 pub(super) fn copy(
     src: &Buffer,
     dst: &Buffer,
-    ranges: impl Iterator<Item = CopyRange>,
+    mut ranges: impl Iterator<Item = CopyRange>,
 ) -> Result<()> {
-    if let Some(buffer) = [src, dst].into_iter().find(|buffer| !buffer.is_mappable()) {
-        return Err(Error::NotMappable { memory_type: buffer.memory_type() });
-    }
+    check_mappable([src, dst])?;
     with_claim(&[(src, Access::Read), (dst, Access::Write)], || {
-        for CopyRange { src_offset_bytes, dst_offset_bytes, len_bytes } in ranges {
-            src.check_span(src_offset_bytes, len_bytes)?;
-            dst.check_span(dst_offset_bytes, len_bytes)?;
-            // SAFETY: both spans are inside live host memory, and the claim keeps other users out.
-            unsafe {
-                let from = src.as_ptr().add(src_offset_bytes);
-                ptr::copy(from, dst.as_ptr().add(dst_offset_bytes), len_bytes);
-            }
-        }
-        Ok(())
+        // SAFETY: both are host memory, and are claimed.
+        ranges.try_for_each(|range| unsafe { copy_claimed(CopyPiece::new(src, dst, range)) })
     })?
+}
+
+pub(super) fn copy_pieces<'a>(
+    mut pieces: impl Iterator<Item = CopyPiece<'a>> + Clone,
+) -> Result<()> {
+    check_mappable(pieces.clone().flat_map(|piece| [piece.src, piece.dst]))?;
+    if is_inside_claim() {
+        // A conflict is an error here, and must not come midway.
+        let allocations = distinct(pieces.clone().flat_map(CopyPiece::touched));
+        // SAFETY: all are host memory, and are claimed.
+        let work = || pieces.try_for_each(|piece| unsafe { copy_claimed(piece) });
+        return hold(allocations.iter().copied(), work)?;
+    }
+    let mut turn_bytes = 0;
+    for piece in pieces {
+        if turn_bytes >= TURN_BYTES {
+            give_way();
+            turn_bytes = 0;
+        }
+        let buffers = [(piece.src, Access::Read), (piece.dst, Access::Write)];
+        // SAFETY: both are host memory, and are claimed.
+        with_claim(&buffers, || unsafe { copy_claimed(piece) })??;
+        turn_bytes += piece.range.len_bytes;
+    }
+    Ok(())
+}
+
+fn check_mappable<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> Result<()> {
+    match buffers.into_iter().find(|buffer| !buffer.is_mappable()) {
+        Some(buffer) => Err(Error::NotMappable { memory_type: buffer.memory_type() }),
+        None => Ok(()),
+    }
+}
+
+/// Uses pointers, because the two buffers may overlap even though the piece's two spans do not.
+///
+/// # Safety
+///
+/// Both buffers are mappable, and this thread has claimed them to read and to write.
+unsafe fn copy_claimed(CopyPiece { src, dst, range }: CopyPiece<'_>) -> Result<()> {
+    let CopyRange { src_offset_bytes, dst_offset_bytes, len_bytes } = range;
+    src.check_span(src_offset_bytes, len_bytes)?;
+    dst.check_span(dst_offset_bytes, len_bytes)?;
+    // SAFETY: both spans are inside live host memory, and the claim keeps other users out.
+    unsafe {
+        let from = src.as_ptr().add(src_offset_bytes);
+        ptr::copy(from, dst.as_ptr().add(dst_offset_bytes), len_bytes);
+    }
+    Ok(())
 }
 
 pub(crate) fn call(task: Arc<dyn HostTask>) -> Result<()> {

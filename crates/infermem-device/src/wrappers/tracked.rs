@@ -22,7 +22,7 @@ pub struct Stats {
     pub peak_reserved_bytes: usize,
     /// Successful allocations so far.
     pub num_allocations: u64,
-    /// Uploads, downloads and copied ranges so far. Merged ranges count once.
+    /// Uploads, downloads and copied ranges or pieces so far. Merged ranges count once.
     pub num_copies: u64,
     /// The bytes of those copies.
     pub copied_bytes: u64,
@@ -146,6 +146,10 @@ unsafe impl Backend for Tracked {
             Op::Copy { ranges, .. } => ranges
                 .clone()
                 .fold((0, 0), |(count, bytes), range| (count + 1, bytes + range.len_bytes)),
+            Op::CopyPieces(pieces) => {
+                let lens = pieces.iter().map(|piece| piece.range.len_bytes).filter(|&len| len > 0);
+                (lens.clone().count() as u64, lens.sum())
+            }
             _ => (0, 0),
         };
         // SAFETY: the handles are the inner back end's, so the caller's promises hold for it.

@@ -2,7 +2,7 @@ use std::sync::Barrier;
 use std::thread;
 
 use infermem_device::StreamMode::{Inline, Queued};
-use infermem_device::{Device, Error};
+use infermem_device::{Access, CopyPiece, CopyRange, Device, Error, with_views};
 
 use crate::Outcome;
 
@@ -105,4 +105,50 @@ fn a_panic_inside_a_view_releases_the_buffer() -> Outcome {
     stream.memset(&buffer, 2)?;
     assert_eq!(buffer.to_vec(&stream)?, [2]);
     Ok(())
+}
+
+#[test]
+fn a_copy_of_pieces_holds_nothing_while_it_waits_for_a_view() -> Outcome {
+    let device = Device::host();
+    let (queued, inline) = (device.stream(Queued)?, device.stream(Inline)?);
+    let [src, first, viewed] = [(); 3].map(|()| device.alloc_typed::<u8>(1, "x").unwrap());
+    inline.memset(&src, 7)?;
+    let pieces = [&first, &viewed].map(|dst| CopyPiece::new(&src, dst, CopyRange::new(0, 0, 1)));
+    let both_there = Barrier::new(2);
+    thread::scope(|scope| -> Outcome {
+        scope.spawn(|| viewed.map(|_| [both_there.wait(), both_there.wait()]));
+        both_there.wait();
+        queued.copy_pieces(&pieces)?;
+        while first.to_vec(&inline)? != [7] {
+            thread::yield_now();
+        }
+        inline.memset(&first, 1)?;
+        both_there.wait();
+        Ok(())
+    })?;
+    assert_eq!([first.to_vec(&queued)?, viewed.to_vec(&queued)?], [[1], [7]]);
+    Ok(())
+}
+
+#[test]
+fn opposite_copies_of_pieces_and_views_of_all_their_buffers_neither_deadlock_nor_tear() -> Outcome {
+    let (device, len) = (Device::host(), 256 << 10);
+    let buffers = [(); 8].map(|()| device.alloc(len, "x").unwrap());
+    let piece = |from: usize, to: usize| {
+        CopyPiece::new(&buffers[from % 8], &buffers[to % 8], CopyRange::new(0, 0, len))
+    };
+    let (there, back) = (device.stream(Queued)?, device.stream(Queued)?);
+    for round in 0..50 {
+        there.copy_pieces(&Vec::from_iter((0..16).map(|at| piece(at, at + 1))))?;
+        back.copy_pieces(&Vec::from_iter((0..16).rev().map(|at| piece(at + 1, at))))?;
+        with_views(&buffers.each_ref().map(|buffer| (buffer, Access::Write)), |views| {
+            (0..8).try_for_each(|at| {
+                let bytes = views.write::<u8>(at)?;
+                assert!(bytes[1..] == bytes[..len - 1]);
+                bytes.fill(round + at as u8);
+                Ok::<_, Error>(())
+            })
+        })??;
+    }
+    Ok(there.synchronize().and(back.synchronize())?)
 }

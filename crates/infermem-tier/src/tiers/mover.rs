@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use infermem_device::{Buffer, CopyRange, Device, Event, Stream, StreamMode};
+use infermem_device::{Buffer, CopyPiece, CopyRange, Device, Event, Stream, StreamMode};
 
 use crate::{Block, Result};
 
@@ -14,6 +14,28 @@ pub struct Site(Arc<[Shard]>);
 struct Shard {
     fence: Event,
     slabs: Vec<(Buffer, usize)>,
+}
+
+impl Shard {
+    fn pieces<'a>(
+        &'a self,
+        one: &'a Move,
+        direction: Direction,
+    ) -> impl Iterator<Item = CopyPiece<'a>> {
+        let (pinned, mut end) = (one.block.buffer(), 0);
+        self.slabs.iter().map(move |&(ref slab, len)| {
+            let (in_slab, in_pinned) = (one.id.saturating_mul(len), end);
+            end += len;
+            match direction {
+                Direction::ToHost => {
+                    CopyPiece::new(slab, pinned, CopyRange::new(in_slab, in_pinned, len))
+                }
+                Direction::ToDevice => {
+                    CopyPiece::new(pinned, slab, CopyRange::new(in_pinned, in_slab, len))
+                }
+            }
+        })
+    }
 }
 
 impl Site {
@@ -63,28 +85,11 @@ impl Mover {
         moves: &[Move],
     ) -> infermem_device::Result<()> {
         for (index, (stream, shard)) in self.0.iter().zip(&*site.0).enumerate() {
-            let mut moves = moves.iter().filter(|one| one.shard == index).peekable();
-            if moves.peek().is_some() {
+            let own = moves.iter().filter(|one| one.shard == index);
+            let pieces = Vec::from_iter(own.flat_map(|one| shard.pieces(one, direction)));
+            if !pieces.is_empty() {
                 stream.wait(&shard.fence)?;
-            }
-            for Move { id, block, .. } in moves {
-                let mut offset = 0;
-                for &(ref slab, len) in &shard.slabs {
-                    let (on_device, pinned) = (id.saturating_mul(len), block.buffer());
-                    match direction {
-                        Direction::ToHost => stream.copy_ranges(
-                            slab,
-                            pinned,
-                            &[CopyRange::new(on_device, offset, len)],
-                        ),
-                        Direction::ToDevice => stream.copy_ranges(
-                            pinned,
-                            slab,
-                            &[CopyRange::new(offset, on_device, len)],
-                        ),
-                    }?;
-                    offset += len;
-                }
+                stream.copy_pieces(&pieces)?;
             }
         }
         Ok(())
