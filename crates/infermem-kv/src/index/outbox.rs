@@ -115,6 +115,16 @@ impl Outbox {
         }
     }
 
+    /// `tier` needs every block again.
+    pub(crate) fn requeue(&mut self, tier: usize) {
+        let Some(queue) = self.queues.get_mut(tier) else { return };
+        for (id, note) in (0..).zip(&mut self.notes).skip(1) {
+            queue.extend((note.queued >> tier & 1 == 0).then_some(BlockId(id)));
+            note.queued |= 1 << tier;
+            note.unsaved |= 1 << tier;
+        }
+    }
+
     /// Whether `tier` may have a block to come.
     #[inline]
     pub(crate) fn is_pending(&self, tier: usize) -> bool {
@@ -142,7 +152,8 @@ impl Outbox {
     }
 
     fn digest(&self, tree: &Tree, node: NodeId, position: u32) -> Option<Digest> {
-        self.digests[tree.cells(node)][(position - tree[node].start) as usize]
+        // Not by its row, which may have just outgrown the arena.
+        self.digests[tree.cells(node).start + (position - tree[node].start) as usize]
     }
 
     fn row_mut(&mut self, tree: &Tree, node: NodeId) -> &mut [Option<Digest>] {

@@ -65,6 +65,12 @@ impl KvManager {
         self.index.outbox.is_pending(tier)
     }
 
+    /// Has [`lease_unsaved`](Self::lease_unsaved) hand out every cached block again, for a tier that
+    /// has lost some. It takes time in proportion to the pool.
+    pub fn mark_unsaved(&mut self, tier: usize) {
+        self.index.outbox.requeue(tier);
+    }
+
     /// Lets a lease's blocks be reused, once nothing reads them any more.
     pub fn end_lease(&mut self, lease: Lease) -> Result<(), Foreign<Box<Lease>>> {
         let claim = self.transfers.claims.remove(&lease.id).ok_or_else(|| Foreign(lease.into()))?;
