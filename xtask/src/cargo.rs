@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 /// Every feature that needs no download.
-pub const FEATURES: &str = "--features infermem/cuda,infermem/hooks,infermem/ndarray,infermem/zmq";
+pub const FEATURES: &str = "--features infermem/cuda,infermem/hooks,infermem/metrics,infermem/ndarray,infermem/redis,infermem/zmq";
 
 /// The workspace's folder.
 pub fn root() -> PathBuf {

@@ -24,18 +24,26 @@
 mod block;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+#[cfg(unix)]
+mod disk;
 mod error;
 mod host;
 mod key;
+#[cfg(feature = "redis")]
+mod remote;
 mod store;
 mod tiers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use block::{Block, BlockPool};
+#[cfg(unix)]
+pub use disk::{DiskError, DiskStore};
 pub use error::{Error, Result};
 pub use host::HostStore;
 pub use key::{Checksum, Key, Namespace};
+#[cfg(feature = "redis")]
+pub use remote::{RemoteError, RemoteStore, RemoteStoreBuilder};
 pub use store::{Store, StoreKind};
 pub use tiers::{Download, Lookup, Settings, Site, Ticket, TierStats, Tiers};
 
