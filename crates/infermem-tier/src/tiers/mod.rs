@@ -7,6 +7,8 @@
 mod health;
 mod load;
 mod lookup;
+#[cfg(feature = "metrics")]
+mod meters;
 mod mover;
 mod save;
 mod stats;
@@ -112,7 +114,7 @@ impl Tiers {
         let staging_blocks =
             blocks_in(settings.staging_bytes).min(16 * MAX_BATCH_BLOCKS).clamp(1, max_blocks);
         let batch_blocks = blocks_in(BATCH_BYTES).clamp(1, MAX_BATCH_BLOCKS).min(staging_blocks);
-        let tiers = Vec::from_iter(stores.into_iter().map(Tier::new));
+        let tiers = Vec::from_iter(stores.into_iter().enumerate().map(Tier::new));
         let of_tier = |tier: &Tier| {
             let kept = blocks_in(tier.store.resident_bytes()).div_ceil(devices.len().max(1));
             // A store in memory can hold more of one shard than of another, for a moment.
@@ -169,6 +171,8 @@ impl Tiers {
         for (lane, tier) in self.lanes.iter_mut().zip(&self.shared.tiers) {
             let pairs = lane.health.iter_mut().zip(&tier.calls);
             pairs.for_each(|(health, calls)| health.observe(calls, self.now, self.timeout));
+            #[cfg(feature = "metrics")]
+            tier.meters.set_healthy(lane.health.iter().all(|health| health.is_good(self.now)));
         }
     }
 

@@ -3,8 +3,12 @@
 use crate::StoreKind;
 
 macro_rules! counts {
-    ($($(#[$doc:meta])* $field:ident: $variant:ident,)*) => {
+    ($(#[doc = $doc:literal] $field:ident: $variant:ident,)*) => {
         /// What one tier has done. With several shards, each shard's part counts as a block.
+        ///
+        /// With the feature `metrics`, the recorder that is current when the tiers are built gets
+        /// each count as `infermem_tier_<field>_total`, and the gauges `infermem_tier_healthy` and
+        /// `infermem_tier_used_bytes`. Their labels are `tier`, its kind, and `index`, its place.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct TierStats {
@@ -14,12 +18,18 @@ macro_rules! counts {
             pub is_healthy: bool,
             /// The bytes that it takes, if it knows.
             pub used_bytes: Option<u64>,
-            $($(#[$doc])* pub $field: u64,)*
+            $(#[doc = $doc] pub $field: u64,)*
         }
 
         #[derive(Clone, Copy, Debug)]
         pub(super) enum Count {
             $($variant,)*
+        }
+
+        #[cfg(feature = "metrics")]
+        impl Count {
+            /// The field of each, in order, and what it means.
+            pub(super) const DESCRIPTIONS: &[(&str, &str)] = &[$((stringify!($field), $doc),)*];
         }
 
         impl TierStats {
@@ -39,17 +49,17 @@ macro_rules! counts {
 counts! {
     /// Blocks that it was asked about because the device lacked them.
     wanted_blocks: WantedBlocks,
-    /// Those of them that it had.
+    /// Wanted blocks that it had.
     found_blocks: FoundBlocks,
     /// Blocks that came from it to the device.
     loaded_blocks: LoadedBlocks,
-    /// Their bytes.
+    /// Bytes that came from it to the device.
     loaded_bytes: LoadedBytes,
     /// Blocks that it had when asked, but that were gone or damaged when read.
     unreadable_blocks: UnreadableBlocks,
     /// Blocks that it was given.
     saved_blocks: SavedBlocks,
-    /// Their bytes.
+    /// Bytes that it was given.
     saved_bytes: SavedBytes,
     /// Blocks that it failed to take.
     unsaved_blocks: UnsavedBlocks,

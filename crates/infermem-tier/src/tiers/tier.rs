@@ -25,6 +25,8 @@ pub(super) struct Tier {
     /// Blocks that were accepted for saving, and are not yet stored or lost.
     pub(super) num_unwritten: AtomicUsize,
     pub(super) stats: Mutex<TierStats>,
+    #[cfg(feature = "metrics")]
+    pub(super) meters: super::meters::Meters,
     /// Keys that it has lost since the engine last asked.
     pub(super) dropped: Mutex<Vec<Key>>,
     /// The first reason for which a block was not stored, since the last flush.
@@ -32,12 +34,14 @@ pub(super) struct Tier {
 }
 
 impl Tier {
-    pub(super) fn new(store: Box<dyn Store>) -> Self {
+    pub(super) fn new((_index, store): (usize, Box<dyn Store>)) -> Self {
         Self {
             calls: Default::default(),
             num_lookups: AtomicUsize::new(0),
             num_unwritten: AtomicUsize::new(0),
             stats: Mutex::new(TierStats::new(store.kind())),
+            #[cfg(feature = "metrics")]
+            meters: super::meters::Meters::new(_index, &*store),
             dropped: Mutex::default(),
             write_error: Mutex::default(),
             store,
@@ -50,6 +54,8 @@ impl Tier {
 
     pub(super) fn count(&self, what: Count, amount: usize) {
         lock(&self.stats).add(what, amount as u64);
+        #[cfg(feature = "metrics")]
+        self.meters.add(what, amount);
     }
 
     pub(super) fn call<T>(
@@ -65,6 +71,8 @@ impl Tier {
             tracing::warn!(tier = %self.store.kind(), ?purpose, %error, "a tier failed");
             self.count(Count::Errors, 1);
         }
+        #[cfg(feature = "metrics")]
+        self.meters.measure(&*self.store);
         calls.end(outcome.is_err());
         outcome
     }
