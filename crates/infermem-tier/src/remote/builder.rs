@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use redis::io::tcp::TcpSettings;
 use redis::{Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, TlsCertificates};
-use rustls::crypto::{CryptoProvider, ring};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use super::node::{Address, Dialer};
@@ -89,7 +89,7 @@ impl RemoteStoreBuilder {
 
     /// Checks the options. It does not connect.
     ///
-    /// For TLS it makes `ring` the process's provider for rustls, unless one is installed already.
+    /// For TLS it makes aws-lc-rs the process's provider for rustls, unless one is installed already.
     pub fn build(self) -> Result<RemoteStore, RemoteError> {
         self.check_ranges()?;
         let (address, first) = parse(&self.url)?;
@@ -134,7 +134,7 @@ impl RemoteStoreBuilder {
     fn secure(&self, info: ConnectionInfo) -> Result<ConnectionInfo, RemoteError> {
         // The client takes the process's provider, and rustls panics if it has to choose one.
         if has_tls(&info) && CryptoProvider::get_default().is_none() {
-            _ = ring::default_provider().install_default();
+            _ = aws_lc_rs::default_provider().install_default();
         }
         let Some(pem) = &self.tls_roots_pem else { return Ok(info) };
         if !has_tls(&info) {
