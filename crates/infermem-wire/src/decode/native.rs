@@ -26,7 +26,7 @@ pub(super) struct Triple<'de> {
     dtype: WireDType,
     pub(super) data: Data<'de>,
     /// Just past the triple.
-    end: Reader<'de>,
+    end: usize,
 }
 
 impl<'de> Deserializer<'de> {
@@ -84,7 +84,7 @@ impl<'de> Deserializer<'de> {
 
         let start = reader.position();
         let data = self.data(&mut reader, len_bytes).map_err(|error| error.at(start))?;
-        Ok(Triple { dtype, data, end: reader })
+        Ok(Triple { dtype, data, end: reader.position() })
     }
 
     #[inline(always)]
@@ -115,7 +115,7 @@ impl<'de> Deserializer<'de> {
     /// Moves past a triple, and shares its bytes.
     #[inline(always)]
     fn consume(&mut self, triple: &Triple<'de>) -> Bytes {
-        self.reader = triple.end;
+        self.reader.advance_to(triple.end);
         match triple.data {
             Data::Inline(data) => self.header.slice_ref(data),
             Data::Frame(slot) => self.tensor_frames[slot].clone(),

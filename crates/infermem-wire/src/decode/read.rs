@@ -67,6 +67,12 @@ impl<'de> Reader<'de> {
         self.input.len() - self.position
     }
 
+    /// Catches up with a copy of this reader that has read ahead.
+    #[inline(always)]
+    pub(super) fn advance_to(&mut self, position: usize) {
+        self.position = position;
+    }
+
     #[inline(always)]
     fn rest(&self) -> &'de [u8] {
         self.input.get(self.position..).unwrap_or_default()
