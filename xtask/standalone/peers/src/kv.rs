@@ -13,8 +13,8 @@ use infermem_cli::{
 use infermem_kv::{KvManager, Metadata, Prompt, Sequence};
 
 use crate::{
-    compare::{Comparison, Sample, medians},
     kvbm,
+    sample::{Comparison, Sample, medians},
 };
 
 pub const BLOCK_SIZE: usize = 16;

@@ -11,8 +11,8 @@ use infermem_cli::trace::Request;
 use kvbm_logical::{BlockManager, BlockRegistry, ImmutableBlock, MutableBlock, SequenceHash};
 
 use crate::{
-    compare::Sample,
     kv::{BLOCK_SIZE, Decoder},
+    sample::Sample,
 };
 
 #[derive(Clone)]

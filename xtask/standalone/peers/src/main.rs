@@ -1,8 +1,8 @@
 //! Benchmarks of infermem beside other projects. Run them with `cargo xtask bench`.
 
-mod compare;
 mod kv;
 mod kvbm;
+mod sample;
 
 use std::path::PathBuf;
 
@@ -22,5 +22,5 @@ struct Args {
 fn main() -> Result<()> {
     let Args { trace, json } = Args::parse();
     let requests = trace.map_or_else(|| Ok(workload::multi_turn()), |path| trace::read(&path))?;
-    kv::run(&requests, |comparison| comparison.print(json))
+    kv::run(&requests, |comparison| comparison.print(compare::Report { json }))
 }

@@ -1,6 +1,5 @@
 //! Benchmarks of infermem-pool beside other allocators. Run them with `cargo xtask bench`.
 
-mod compare;
 mod public_blocks;
 mod suballoc;
 mod workload;
@@ -11,6 +10,9 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::workload::Workload;
+
+/// How many allocations and frees a contestant is timed over.
+const PAIRS_A_TURN: usize = 200_000;
 
 #[derive(Parser)]
 struct Args {

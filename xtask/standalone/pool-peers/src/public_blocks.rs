@@ -3,11 +3,12 @@
 use std::hint::black_box;
 
 use anyhow::Result;
+use compare::{Report, nanos_each};
 use infermem_device::{DType, Device};
 use infermem_pool::{BlockSpec, MemoryPool};
 use slab::Slab;
 
-use crate::compare::{Report, medians};
+use crate::PAIRS_A_TURN;
 
 const NUM_BLOCKS: usize = 1024;
 const BATCH_LEN: usize = 64;
@@ -38,7 +39,7 @@ pub fn run(report: Report) -> Result<()> {
         Ok(())
     };
 
-    let [ours, theirs] = medians(BATCH_LEN, [&mut ours, &mut theirs])?;
+    let [ours, theirs] = nanos_each(PAIRS_A_TURN, BATCH_LEN, [&mut ours, &mut theirs])?;
     let detail = format!("ours {ours:.2} ns a pair; theirs {theirs:.2} ns");
     report.ratio("pool/public_blocks", "slab", theirs / ours, &detail);
     Ok(())

@@ -1,10 +1,11 @@
 //! `pool/suballoc`: the offset allocator beside `xalloc` and `offset-allocator`.
 
 use anyhow::{Context, Result};
+use compare::{Report, nanos_each};
 use infermem_pool::offset::{OffsetAllocator, Span};
 use xalloc::{SysTlsf, SysTlsfRegion};
 
-use crate::compare::{Report, medians};
+use crate::PAIRS_A_TURN;
 use crate::workload::{Step, Workload};
 
 /// 512 GiB in units, which no trace fills and which 32-bit peers can address.
@@ -111,7 +112,8 @@ pub fn run(workloads: &[Workload], report: Report) -> Result<()> {
         let mut wide = Player::new(SysTlsf::<u64>::new(CAPACITY.into()), workload);
         let other = offset_allocator::Allocator::<u32>::with_max_allocs(CAPACITY, max_nodes);
         let mut other = Player::new(other, workload);
-        let [our_nanos, narrow_nanos, wide_nanos, other_nanos] = medians(
+        let [our_nanos, narrow_nanos, wide_nanos, other_nanos] = nanos_each(
+            PAIRS_A_TURN,
             workload.num_pairs(),
             [&mut || ours.replay(), &mut || narrow.replay(), &mut || wide.replay(), &mut || {
                 other.replay()
