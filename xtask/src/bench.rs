@@ -1,6 +1,6 @@
 //! `cargo xtask bench`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -22,36 +22,30 @@ pub enum Area {
 }
 
 pub fn run(only: Option<Area>, data: Option<&Path>, json: bool) -> Result<()> {
+    let input = |name| data.map(|data| require(data, name)).transpose();
     for &area in Area::value_variants().iter().filter(|&&area| only.is_none_or(|only| only == area))
     {
         let criterion = |name: &str| {
             if json { Ok(()) } else { cargo("bench --locked --bench * --package").arg(name).run() }
         };
         match area {
-            Area::Kv => criterion("infermem-kv").and_then(|()| kv_peers(data, json))?,
-            Area::Pool => criterion("infermem-pool").and_then(|()| pool_peers(data, json))?,
+            Area::Kv => criterion("infermem-kv")
+                .and_then(|()| peers("peers", input("traces/conversation.jsonl")?, json))?,
+            Area::Pool => criterion("infermem-pool")
+                .and_then(|()| peers("pool-peers", input("allocations")?, json))?,
             Area::Graph => criterion("infermem-graph")?,
-            Area::Wire => criterion("infermem-wire")?,
+            Area::Wire => {
+                criterion("infermem-wire").and_then(|()| peers("wire-peers", None, json))?
+            }
             Area::Engine => engine(json)?,
         }
     }
     Ok(())
 }
 
-fn kv_peers(data: Option<&Path>, json: bool) -> Result<()> {
-    let trace = data.map(|data| require(data, "traces/conversation.jsonl")).transpose()?;
-    standalone("peers", "run --locked --release --")
-        .args(trace)
-        .args(json.then_some("--json"))
-        .run()
-}
-
-fn pool_peers(data: Option<&Path>, json: bool) -> Result<()> {
-    let traces = data.map(|data| require(data, "allocations")).transpose()?;
-    standalone("pool-peers", "run --locked --release --")
-        .args(traces)
-        .args(json.then_some("--json"))
-        .run()
+/// Runs one of the standalone benchmarks beside other projects.
+fn peers(name: &str, input: Option<PathBuf>, json: bool) -> Result<()> {
+    standalone(name, "run --locked --release --").args(input).args(json.then_some("--json")).run()
 }
 
 /// The peer is a plain read of as many bytes as the weights.
