@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 /// Generates text with a Llama-architecture model on the CPU, with all memory managed by infermem.
 ///
 /// With no prompts, it answers a few questions that share a system prompt.
-#[derive(Debug, Parser)]
+#[derive(Parser)]
 #[command(version)]
 pub struct Args {
     /// A folder with config.json, tokenizer.json and safetensors, or a name on the Hugging Face hub
@@ -29,12 +29,29 @@ pub struct Args {
     pub limits: Limits,
     #[command(flatten)]
     pub events: Events,
+    #[command(flatten)]
+    pub tiers: Tiers,
+    /// Only prefill: give each request its first token, and write its K and V here
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["import_kv", "profile"])]
+    pub export_kv: Option<PathBuf>,
+    /// Decode from what --export-kv wrote for the same requests
+    #[arg(long, value_name = "FILE", conflicts_with = "profile")]
+    pub import_kv: Option<PathBuf>,
     /// Measure batch-1 decode against the machine's memory bandwidth, instead of answering
     #[arg(long, conflicts_with_all = ["prompt", "requests", "n", "weight_budget_mib"])]
     pub profile: bool,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
+}
+
+impl Args {
+    /// Whether K and V can come from, or go to, anywhere but the device.
+    pub fn moves_kv(&self) -> bool {
+        let Tiers { host_tier_mib, disk_tier, remote_tier, .. } = &self.tiers;
+        let paths = [disk_tier, &self.export_kv, &self.import_kv];
+        host_tier_mib.is_some() || remote_tier.is_some() || paths.iter().any(|path| path.is_some())
+    }
 }
 
 /// How tokens are chosen.
@@ -93,6 +110,25 @@ pub struct Events {
     /// The longest wait for a subscriber before the first step
     #[arg(long, value_name = "MS", default_value_t = 1000, requires = "kv_events")]
     pub kv_events_wait_ms: u64,
+}
+
+/// Where blocks are kept below the device. It is not `Debug`, since the URL may have a password.
+#[derive(clap::Args)]
+#[group(conflicts_with_all = ["no_prefix_cache", "profile"])]
+pub struct Tiers {
+    /// Keep blocks in this much host memory too
+    #[arg(long, value_name = "MIB", value_parser = up_to(1 << 30))]
+    pub host_tier_mib: Option<usize>,
+    /// Keep blocks in this folder too, for later runs as well
+    #[arg(long, value_name = "DIR")]
+    pub disk_tier: Option<PathBuf>,
+    /// The most that the disk tier takes
+    #[arg(long, value_name = "MIB", default_value_t = 4096, value_parser = up_to(1 << 30))]
+    #[arg(requires = "disk_tier")]
+    pub disk_tier_mib: usize,
+    /// Share blocks through Valkey or Redis, at a URL such as redis://127.0.0.1:6379
+    #[arg(long, value_name = "URL")]
+    pub remote_tier: Option<String>,
 }
 
 fn temperature(text: &str) -> Result<f64, &'static str> {

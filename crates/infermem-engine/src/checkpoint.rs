@@ -72,6 +72,11 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// Every tensor's name and bytes, in order of name.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.tensors.iter().map(|(name, at)| (&**name, &self.shards[at.shard][at.bytes.clone()]))
+    }
+
     /// The little-endian bf16 values of `name.weight`, which must have the given shape.
     pub fn weight(&self, name: &str, expected: &[usize]) -> Result<&[[u8; 2]]> {
         let name = format!("{name}.weight");

@@ -1,8 +1,11 @@
 //! The core: it owns the memory, and turns token ids into more token ids. Start reading here.
 
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::mem;
 use std::path::Path;
 use std::sync::mpsc::{Receiver, Sender};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use infermem::device::{Device, Stream, StreamMode};
@@ -12,16 +15,22 @@ use infermem::pool::MemoryPool;
 use infermem::wire::{Decoder, Encoder, Message, Tensor};
 use infermem::{KvCache, KvLayout};
 
-use crate::args::{Events, Limits, Sampling};
+use crate::args::{Args, Sampling};
 use crate::batch::{Batch, Sizes};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
+use crate::fingerprint::fingerprint;
 use crate::forward::Forward;
+use crate::handoff::{self, Exporter};
 use crate::protocol::{NewRequest, Reply, StepOutput};
-use crate::scheduler::{Request, Scheduler};
+use crate::scheduler::{Request, Running, Scheduler};
+use crate::tiers::{self, TierReport};
 use crate::weights::Weights;
 
 const DEFAULT_KV_BYTES: usize = 1 << 30;
+/// The longest sleep. A transfer that gets further ends it sooner, but a timeout needs the clock.
+const TICK: Duration = Duration::from_millis(10);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Engine {
@@ -31,6 +40,9 @@ pub struct Engine {
     pub stream: Stream,
     cache: KvCache,
     publisher: Option<Publisher>,
+    exporter: Option<Exporter>,
+    /// What another engine has prefilled, by request.
+    imports: HashMap<usize, Message>,
     batch: Batch,
     pub forward: Forward,
     scheduler: Scheduler,
@@ -39,14 +51,14 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn load(dir: &Path, limits: Limits, sampling: Sampling, events: &Events) -> Result<Self> {
-        let config = Config::load(dir)?;
+    pub fn load(dir: &Path, args: &Args) -> Result<Self> {
+        let Args { limits, sampling, ref events, .. } = *args;
+        let (config, checkpoint) = (Config::load(dir)?, Checkpoint::open(dir)?);
         let device = Device::host();
         let stream = device.stream(StreamMode::Inline)?;
         let mut pool = MemoryPool::new(&device);
         let budget_mib = limits.weight_budget_mib;
-        let weights =
-            Weights::load(&Checkpoint::open(dir)?, &config, budget_mib, &mut pool, &stream)?;
+        let weights = Weights::load(&checkpoint, &config, budget_mib, &mut pool, &stream)?;
 
         let Config { num_layers, heads, max_positions, .. } = config;
         let layout = KvLayout::new(num_layers, heads.num_kv, heads.dim, DType::F32)
@@ -55,11 +67,16 @@ impl Engine {
             .streams([stream.clone()])
             .prefix_cache(!limits.no_prefix_cache)
             .events(events.kv_events.is_some());
-        let builder = match limits.kv_blocks {
+        let mut builder = match limits.kv_blocks {
             Some(num_blocks) => builder.num_blocks(num_blocks),
             None => builder.budget_bytes(DEFAULT_KV_BYTES),
         };
-        let cache = builder.build().context("cannot make the KV cache (see --kv-blocks)")?;
+        if args.moves_kv() {
+            builder = builder.fingerprint(&fingerprint(&checkpoint, &config));
+        }
+        let cache = tiers::attach(builder, &args.tiers)?
+            .build()
+            .context("cannot make the KV cache (see --kv-blocks and --host-tier-mib)")?;
 
         let capacity = Sizes {
             num_tokens: limits.max_step_tokens,
@@ -71,6 +88,8 @@ impl Engine {
             Forward::record(&config, sampling, &weights, &cache, &batch, &mut pool, &stream)?;
         let scheduler = Scheduler::new(limits, config.eos_ids.clone());
         let publisher = crate::events::open(&cache, events)?;
+        let exporter = args.export_kv.as_deref().map(Exporter::create).transpose()?;
+        let imports = args.import_kv.as_deref().map(handoff::receive).transpose()?;
         let (encoder, epoch) = (Encoder::new(), Instant::now());
         Ok(Self {
             config,
@@ -79,6 +98,8 @@ impl Engine {
             stream,
             cache,
             publisher,
+            exporter,
+            imports: imports.unwrap_or_default(),
             batch,
             forward,
             scheduler,
@@ -90,14 +111,15 @@ impl Engine {
     /// Serves requests until the front end hangs up.
     pub fn serve(&mut self, requests: Receiver<Message>, replies: Sender<Message>) -> Result<()> {
         loop {
-            let arrival = match self.is_idle() {
+            let is_idle = self.is_idle();
+            let arrival = match is_idle {
                 true => requests.recv().ok(),
                 false => requests.try_recv().ok(),
             };
             let outgoing = match arrival {
                 Some(message) => self.receive(&message)?,
-                None if self.is_idle() => return Ok(()),
-                None => vec![self.step()?],
+                None if is_idle => return Ok(()),
+                None => Vec::from_iter(self.step()?),
             };
             if outgoing.into_iter().any(|message| replies.send(message).is_err()) {
                 return Ok(());
@@ -105,26 +127,62 @@ impl Engine {
         }
     }
 
+    /// Whether it can sleep until the next request. Transfers move only when the clock does.
     pub fn is_idle(&self) -> bool {
         self.scheduler.is_idle()
+            && !self.cache.is_transferring()
+            && self.exporter.as_ref().is_none_or(Exporter::is_idle)
     }
 
-    /// Runs the model once, on whatever the scheduler picks, and returns the [`Reply`].
-    pub fn step(&mut self) -> Result<Message> {
+    /// Runs the model once, on whatever the scheduler picks, and returns the [`Reply`]. If all that
+    /// could run is waiting for a transfer, it waits a moment instead.
+    pub fn step(&mut self) -> Result<Option<Message>> {
         self.cache.advance(self.epoch.elapsed());
-        let preemptions = self.scheduler.schedule(&mut self.cache)?;
+        if let Some(exporter) = &mut self.exporter {
+            exporter.send(&mut self.cache)?;
+        }
+        self.scheduler.schedule(&mut self.cache)?;
+        if self.scheduler.rows().next().is_none() {
+            if !self.is_idle() {
+                self.cache.wait(TICK);
+            }
+            return Ok(None);
+        }
+
         let sizes = self.batch.upload(self.scheduler.rows(), &mut self.cache, &self.stream)?;
         self.forward.run(sizes, self.weights.fetcher.as_mut())?;
         let outcome = self.batch.download(sizes, self.sampling, &self.stream)?;
         let (progress, token_ids) = self.scheduler.complete(&mut self.cache, outcome)?;
+        for Running { request, sequence, .. } in self.scheduler.take_finished() {
+            if let Some(exporter) = self.exporter.as_mut().filter(|_| request.sample == 0) {
+                exporter.add(request.id, &sequence, &mut self.cache)?;
+            }
+            self.cache.release(sequence)?;
+        }
+        self.publish()?;
+
+        let token_ids = Tensor::from_vec(token_ids, &[progress.len()])?;
+        let preemptions = mem::take(&mut self.scheduler.preemptions);
+        let output =
+            StepOutput { progress, token_ids, computed_tokens: sizes.num_tokens, preemptions };
+        Ok(Some(self.encoder.encode(&Reply::Step(output))?))
+    }
+
+    /// Gives the tiers what they still lack, before the process exits, and tells what they did.
+    pub fn finish(&mut self) -> Result<Vec<TierReport>> {
+        if let Err(error) = self.cache.flush(FLUSH_TIMEOUT) {
+            // It costs later runs some hits. This run's answers are as good as ever.
+            let _ = writeln!(io::stderr(), "warning: {error}");
+        }
+        self.publish()?;
+        Ok(self.cache.tier_stats().into_iter().map(TierReport::from).collect())
+    }
+
+    fn publish(&mut self) -> Result<()> {
         if let Some(publisher) = &mut self.publisher {
             publisher.publish(self.cache.drain_events())?;
         }
-
-        let token_ids = Tensor::from_vec(token_ids, &[progress.len()])?;
-        let output =
-            StepOutput { progress, token_ids, computed_tokens: sizes.num_tokens, preemptions };
-        Ok(self.encoder.encode(&Reply::Step(output))?)
+        Ok(())
     }
 
     /// Queues the requests in a message, and returns the refusals.
@@ -146,6 +204,7 @@ impl Engine {
         if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
             bail!("token id {token} is outside the vocabulary of {vocab_size}");
         }
+        let max_tokens = if self.exporter.is_some() { 1 } else { max_tokens };
         let max_len = tokens.len().saturating_add(max_tokens);
         let wanted = format!("{} prompt tokens and up to {max_tokens} new ones", tokens.len());
         ensure!(max_len <= max_positions, "{wanted} exceed the model's context of {max_positions}");
@@ -165,6 +224,7 @@ impl Engine {
             tokens,
             max_len,
             cached_tokens: None,
+            import: self.imports.remove(&id),
         });
         Ok(())
     }

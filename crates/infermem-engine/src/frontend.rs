@@ -33,10 +33,14 @@ pub fn generate(engine: &mut Engine, tokenizer: &Tokenizer, inputs: Vec<Input>) 
         scope.spawn(|_| served = engine.serve(requests, replies));
         converse(tokenizer, inputs, num_samples, to_core, from_core)
     });
+    // Whatever was computed is worth keeping, even if the run has failed.
+    let tiers = engine.finish();
+    let report = served.and(report)?;
     Ok(Report {
         weight_bytes: engine.weights.bytes(),
         activation_bytes: engine.forward.activation_bytes,
-        ..served.and(report)?
+        tiers: tiers?,
+        ..report
     })
 }
 

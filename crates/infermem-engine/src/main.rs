@@ -14,8 +14,10 @@ mod checkpoint;
 mod config;
 mod engine;
 mod events;
+mod fingerprint;
 mod forward;
 mod frontend;
+mod handoff;
 #[cfg(feature = "hub")]
 mod hub;
 mod kernels;
@@ -29,6 +31,7 @@ mod scheduler;
 mod stopwatch;
 mod streaming;
 mod stretch;
+mod tiers;
 mod weights;
 
 use std::fmt::Display;
@@ -53,7 +56,7 @@ fn main() -> ExitCode {
 fn run(args: &Args) -> Result<()> {
     let inputs = requests::gather(args)?;
     let dir = locate(&args.model)?;
-    let mut engine = Engine::load(&dir, args.limits, args.sampling, &args.events)?;
+    let mut engine = Engine::load(&dir, args)?;
     if args.profile {
         return print(
             &rayon::scope(|_| profile::profile(&mut engine, args.max_tokens))?,

@@ -73,7 +73,7 @@ fn decode(engine: &mut Engine, max_tokens: usize) -> Result<(Vec<f64>, Vec<f64>)
     while !engine.is_idle() {
         stopwatch::lap();
         let start = Instant::now();
-        let reply = engine.step()?;
+        let Some(reply) = engine.step()? else { continue };
         let step = start.elapsed();
         if is_prefilled {
             steps.push(step.as_secs_f64());

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::protocol::FinishReason;
+use crate::tiers::TierReport;
 
 /// Everything that a run produced. Its JSON form is the output of `--json`.
 #[derive(Debug, Default, Serialize)]
@@ -19,6 +20,8 @@ pub struct Report {
     pub weight_bytes: WeightBytes,
     #[serde(flatten)]
     pub activation_bytes: ActivationBytes,
+    /// Fastest first, as they were after the last flush.
+    pub tiers: Vec<TierReport>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -78,6 +81,7 @@ impl fmt::Display for Report {
         let (cached, prompt) = (total(|a| a.cached_tokens), total(|a| a.prompt_tokens));
         let percent = 100.0 * cached as f64 / prompt as f64;
         writeln!(out, "The cache saved {cached} of {prompt} prompt tokens ({percent:.0}%).")?;
+        self.tiers.iter().try_for_each(|tier| writeln!(out, "{tier}"))?;
         writeln!(
             out,
             "Generated {} tokens in {:.2} s, with {} steps and {} preemptions.",

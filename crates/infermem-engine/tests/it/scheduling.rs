@@ -6,25 +6,28 @@ use serde_json::{Value, json};
 use crate::reference;
 use crate::tiny::{Tiny, column, tokens};
 
-const MAX_TOKENS: usize = 12;
+pub const MAX_TOKENS: usize = 12;
 
 /// Three prompts that share 40 tokens, a repeat of the first, a long one and a single token.
-fn prompts() -> Vec<Vec<u32>> {
+pub fn prompts() -> Vec<Vec<u32>> {
     let shared = |seed, len| [tokens(1, 40), vec![seed as u32], tokens(seed, len)].concat();
     vec![shared(2, 7), shared(3, 2), shared(4, 20), shared(2, 7), tokens(5, 70), tokens(6, 1)]
 }
 
 /// Runs the prompts, and checks their tokens.
 fn run(prompts: &[Vec<u32>], flags: &str) -> Value {
-    let model = Tiny::new();
+    run_on(&Tiny::new(), prompts, flags)
+}
+
+pub fn run_on(model: &Tiny, prompts: &[Vec<u32>], flags: &str) -> Value {
     let report = model.generate(prompts, &format!("--max-tokens {MAX_TOKENS} {flags}"));
     let expected: Vec<_> =
-        prompts.iter().map(|prompt| reference::generate(&model, prompt, MAX_TOKENS)).collect();
+        prompts.iter().map(|prompt| reference::generate(model, prompt, MAX_TOKENS)).collect();
     assert_eq!(column::<Vec<u32>>(&report, "output_ids"), expected, "{flags}");
     report
 }
 
-fn cached(report: &Value) -> Vec<usize> {
+pub fn cached(report: &Value) -> Vec<usize> {
     column(report, "cached_tokens")
 }
 
