@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Parser;
-use infermem_cli::{inspect, output, plan, replay, trace, workload};
+use infermem_cli::{inspect, output, plan, replay, size::parse_count, trace, workload};
 
 /// Tools for sizing and checking the memory of an LLM inference engine
 #[derive(Parser)]
@@ -23,6 +23,9 @@ enum Command {
         trace: Option<PathBuf>,
         #[command(flatten)]
         options: replay::Options,
+        /// Size of a tier in host memory below the pool, such as 30M; 0 is none
+        #[arg(long, default_value = "0", value_parser = parse_count::<usize>, value_name = "TOKENS")]
+        host_capacity_tokens: usize,
         /// Print one JSON object
         #[arg(long)]
         json: bool,
@@ -38,7 +41,9 @@ enum Command {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Replay { trace, options, json } => run_replay(trace, &options, json),
+        Command::Replay { trace, options, host_capacity_tokens, json } => {
+            run_replay(trace, &options, host_capacity_tokens, json)
+        }
         Command::Plan(options) => plan::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Inspect(options) => inspect::run(&options).map(|()| ExitCode::SUCCESS),
         #[cfg(target_os = "linux")]
@@ -46,10 +51,15 @@ fn run(command: Command) -> Result<ExitCode> {
     }
 }
 
-fn run_replay(trace: Option<PathBuf>, options: &replay::Options, json: bool) -> Result<ExitCode> {
-    let mut kv = options.manager()?;
+fn run_replay(
+    trace: Option<PathBuf>,
+    options: &replay::Options,
+    host_capacity_tokens: usize,
+    json: bool,
+) -> Result<ExitCode> {
+    let (mut kv, host) = options.caches(host_capacity_tokens)?;
     let requests = trace.map_or_else(|| Ok(workload::multi_turn()), |path| trace::read(&path))?;
-    let report = replay::replay(&mut kv, &requests, options)?;
+    let report = replay::replay_above(&mut kv, host, &requests, options)?;
     let text = if json { serde_json::to_string(&report)? } else { report.to_string() };
     output::print(io::stdout(), text).map(|()| ExitCode::SUCCESS)
 }

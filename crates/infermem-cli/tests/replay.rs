@@ -1,8 +1,10 @@
 //! `infermem replay`, run as a user would.
 
-use std::{io::Write, process::Command};
+use std::{io::Write, process::Command, time::Duration};
 
 use flate2::{Compression, write::GzEncoder};
+use infermem::{DType, Device, KvCache, KvLayout, Prompt, kv, tier::HostStore};
+use infermem_cli::trace;
 use rstest::rstest;
 use serde_json::{Value, json};
 
@@ -34,6 +36,7 @@ fn run(command: &mut Command, flags: &str) -> Result<Value, String> {
 fn hits_are_the_whole_blocks_of_shared_prefixes() {
     let expected = json!({
         "requests": 3, "input_tokens": 3400, "hit_tokens": 1024 + 1088, "hit_rate": 2112.0 / 3400.0,
+        "device_hit_tokens": 2112, "host_hit_tokens": 0,
         "miss_tokens": {"cold": 1100 + 176, "evicted": 0, "unaligned": 12},
         "preemptions": 0, "rejected": 0, "ns_per_block": null,
     });
@@ -71,6 +74,119 @@ fn the_built_in_workload_is_the_same_every_time_and_overflows_the_pool() {
         first["hit_tokens"].as_u64().unwrap() > 0
             && first["miss_tokens"]["evicted"].as_u64().unwrap() > 0
     );
+}
+
+/// Prompts of these chunks, a second apart, each with one more token so that all its chunks can hit.
+fn trace_of(prompts: &[Vec<u32>], output_length: usize) -> String {
+    let line = |(index, chunks): (usize, &Vec<u32>)| {
+        let ids = [&chunks[..], &[1_000_000]].concat();
+        let (timestamp, input_length) = (1000 * index, 512 * chunks.len() + 1);
+        let line = json!({
+            "timestamp": timestamp, "input_length": input_length,
+            "output_length": output_length, "hash_ids": ids,
+        });
+        format!("{line}\n")
+    };
+    prompts.iter().enumerate().map(line).collect()
+}
+
+fn hits(report: &Value) -> [u64; 2] {
+    ["device_hit_tokens", "host_hit_tokens"].map(|name| report[name].as_u64().unwrap())
+}
+
+#[rstest]
+#[case::none("0", 0)]
+#[case::overwritten("1024", 0)]
+#[case::large_enough("2048", 1024)]
+#[case::vast("9G", 1024)]
+fn a_host_tier_serves_what_the_pool_has_evicted(#[case] capacity: &str, #[case] expected: u64) {
+    let trace = trace_of(&[vec![1, 2], vec![3, 4], vec![1, 2], vec![1, 2]], 1);
+    let flags = format!("--capacity-tokens 1040 --host-capacity-tokens {capacity}");
+    let report = replay(trace, &flags).unwrap();
+    assert_eq!(hits(&report), [1024, expected]);
+    assert_eq!(report["hit_tokens"], 1024 + expected);
+    assert_eq!(report["miss_tokens"]["evicted"], 1024 - expected);
+}
+
+#[test]
+fn a_prefix_that_is_loaded_before_its_request_fits_is_a_host_hit() {
+    // The last request loads its first chunk beside the third, and must then wait for its second.
+    let trace = trace_of(&[vec![1], vec![2, 3], vec![4], vec![1, 5]], 2);
+    let flags = "--capacity-tokens 1056 --host-capacity-tokens 1M --concurrency 2 --policy lru";
+    assert_eq!(hits(&replay(trace, flags).unwrap()), [0, 512]);
+}
+
+#[test]
+fn the_text_report_shows_device_and_host_hits_apart() {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(trace_of(&[vec![1], vec![2], vec![1]], 1).as_bytes()).unwrap();
+    let output = Command::new(env!("CARGO_BIN_EXE_infermem"))
+        .args(["replay", "--capacity-tokens", "528", "--host-capacity-tokens", "2k"])
+        .arg(file.path())
+        .output();
+    let text = String::from_utf8(output.unwrap().stdout).unwrap();
+    let words = Vec::from_iter(text.split_whitespace()).join(" ");
+    assert!(words.contains("hit 512 33.27% device 0 0.00% host 512 33.27%"), "{text}");
+}
+
+/// The device and host hits of a real cache, in blocks of 128 tokens, that always waits for its tier.
+fn real_hits(trace: &str, is_lru: bool, num_blocks: usize, host_blocks: usize) -> [u64; 2] {
+    const PATIENCE: Duration = Duration::from_secs(60);
+    const BLOCK_BYTES: usize = 2 * 128 * 8;
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(trace.as_bytes()).unwrap();
+    let layout = KvLayout::new(1, 1, 2, DType::F32).with_block_size(128);
+    let builder = KvCache::builder(&Device::host(), layout)
+        .num_blocks(num_blocks)
+        .fingerprint(b"none")
+        .tier(HostStore::new(host_blocks * BLOCK_BYTES));
+    let mut cache = if is_lru { builder.policy(kv::Lru) } else { builder }.build().unwrap();
+
+    let mut tokens = Vec::new();
+    for (index, request) in trace::read(file.path()).unwrap().iter().enumerate() {
+        request.write_prompt(&mut tokens);
+        cache.advance(request.arrival);
+        let sequence = cache.admit(Prompt::new(&tokens)).unwrap();
+        while cache.poll_load(&sequence).unwrap().is_pending() {
+            assert!(cache.wait(PATIENCE));
+        }
+        let generated = vec![trace::generated_token(index); request.output_tokens - 1];
+        for new in [&tokens[cache.num_committed(&sequence).unwrap()..], &generated] {
+            cache.reserve(&sequence, new.len()).unwrap();
+            cache.commit(&sequence, new).unwrap();
+            cache.flush(PATIENCE).unwrap();
+        }
+        cache.release(sequence).unwrap();
+    }
+    let host = 128 * cache.tier_stats()[0].loaded_blocks;
+    [cache.stats().hit_tokens - host, host]
+}
+
+#[rstest]
+fn the_simulated_tier_hits_as_a_real_host_store_does(
+    #[values("lru", "adaptive")] policy: &str,
+    #[values(45, 70, 150)] host_blocks: usize,
+) {
+    // Eight conversations, each of which grows by a turn or starts anew.
+    let mut rng = fastrand::Rng::with_seed(3);
+    let mut conversations = vec![Vec::new(); 8];
+    let prompts = Vec::from_iter((0..80).map(|turn| {
+        let chunks = &mut conversations[rng.usize(..8)];
+        if chunks.len() == 5 || rng.u8(..5) == 0 {
+            chunks.truncate(rng.usize(..2));
+        }
+        chunks.push(turn);
+        chunks.clone()
+    }));
+    let trace = trace_of(&prompts, 140);
+    let flags = format!(
+        "--policy {policy} --block-size 128 --capacity-tokens {} --host-capacity-tokens {}",
+        30 * 128,
+        host_blocks * 128
+    );
+    let report = replay(&trace, &flags).unwrap();
+    assert_eq!(hits(&report), real_hits(&trace, policy == "lru", 30, host_blocks));
+    assert!(!hits(&report).contains(&0), "{report}");
 }
 
 fn gzip(text: &str) -> Vec<u8> {
@@ -121,6 +237,8 @@ fn an_empty_or_cut_off_file_is_an_error() {
 
 #[rstest]
 #[case("--block-size 0", "--block-size must be from 1")]
+#[case("--host-capacity-tokens 15", "--host-capacity-tokens 15 is less than one block of 16")]
+#[case("--host-capacity-tokens 3,000", "--host-capacity-tokens")]
 #[case("--concurrency 0", "--concurrency must be at least 1")]
 #[case("--capacity-tokens 15", "--capacity-tokens 15 in blocks of 16")]
 #[case("--capacity-tokens 9999G", "must be from 1 to 67108864")]

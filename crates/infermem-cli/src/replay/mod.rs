@@ -1,5 +1,8 @@
 //! Running a trace through the real manager, with no model behind it.
 
+mod host;
+mod report;
+
 use std::{
     collections::VecDeque,
     time::{Duration, Instant},
@@ -7,8 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use infermem::kv::{self, KvError, KvManager, Prompt, Sequence};
-use serde::Serialize;
 
+use self::host::HostTier;
+pub use self::report::{Misses, Report};
 use crate::{
     size::parse_count,
     trace::{self, Request},
@@ -43,6 +47,11 @@ pub struct Options {
 
 impl Options {
     pub fn manager(&self) -> Result<KvManager> {
+        Ok(self.caches(0)?.0)
+    }
+
+    /// A manager, and the tier below it unless `host_capacity_tokens` is 0.
+    pub fn caches(&self, host_capacity_tokens: usize) -> Result<(KvManager, Option<HostTier>)> {
         let Self { capacity_tokens, block_size, .. } = *self;
         ensure!(self.concurrency > 0, "--concurrency must be at least 1");
         ensure!(
@@ -50,46 +59,41 @@ impl Options {
             "--block-size must be from 1 to {}",
             kv::MAX_BLOCK_SIZE
         );
-        let builder = KvManager::builder(capacity_tokens / block_size, block_size);
+        let host = HostTier::new(host_capacity_tokens, block_size)?;
+        let builder = KvManager::builder(capacity_tokens / block_size, block_size)
+            .num_tiers(usize::from(host.is_some()));
         let builder = match self.policy {
             Policy::Lru => builder.policy(kv::Lru),
             Policy::Adaptive => builder.policy(kv::Adaptive::new()),
         };
-        builder.build().with_context(|| {
+        let kv = builder.build().with_context(|| {
             format!("--capacity-tokens {capacity_tokens} in blocks of {block_size}")
-        })
+        })?;
+        Ok((kv, host))
     }
-}
-
-/// Tokens are counted once a request, at its first admission. Rejected requests add none.
-#[derive(Clone, Debug, Serialize)]
-pub struct Report {
-    pub requests: usize,
-    pub input_tokens: u64,
-    pub hit_tokens: u64,
-    pub hit_rate: f64,
-    pub miss_tokens: Misses,
-    pub preemptions: u64,
-    pub rejected: u64,
-    pub ns_per_block: f64,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Misses {
-    pub cold: u64,
-    pub evicted: u64,
-    pub unaligned: u64,
 }
 
 /// Replays `requests` in order on a new manager, with up to `options.concurrency` in flight.
 pub fn replay(kv: &mut KvManager, requests: &[Request], options: &Options) -> Result<Report> {
+    replay_above(kv, None, requests, options)
+}
+
+/// As [`replay`], on what [`Options::caches`] gave.
+pub fn replay_above(
+    kv: &mut KvManager,
+    host: Option<HostTier>,
+    requests: &[Request],
+    options: &Options,
+) -> Result<Report> {
     let mut engine = Engine {
         kv,
+        host,
         requests,
         options,
-        waiting: (0..requests.len()).map(|index| Job { index, num_decoded: None }).collect(),
+        waiting: (0..requests.len()).map(|index| Job::new(index, None)).collect(),
         running: Vec::new(),
         tokens: Vec::new(),
+        host_hit_tokens: 0,
         preemptions: 0,
         rejected: 0,
         prompt_blocks: 0,
@@ -106,6 +110,8 @@ pub fn replay(kv: &mut KvManager, requests: &[Request], options: &Options) -> Re
         requests: requests.len(),
         input_tokens: stats.prompt_tokens,
         hit_tokens: stats.hit_tokens,
+        device_hit_tokens: stats.hit_tokens - engine.host_hit_tokens,
+        host_hit_tokens: engine.host_hit_tokens,
         hit_rate: stats.hit_rate(),
         miss_tokens: Misses {
             cold: stats.cold_tokens,
@@ -115,6 +121,7 @@ pub fn replay(kv: &mut KvManager, requests: &[Request], options: &Options) -> Re
         preemptions: engine.preemptions,
         rejected: engine.rejected,
         ns_per_block: engine.in_manager.as_nanos() as f64 / engine.prompt_blocks.max(1) as f64,
+        has_host_tier: engine.host.is_some(),
     })
 }
 
@@ -123,6 +130,15 @@ struct Job {
     index: usize,
     /// Tokens decoded before it was preempted, if it was.
     num_decoded: Option<usize>,
+    /// The first token that the host tier served. A load can succeed where the rest of the prompt
+    /// does not fit, and the next attempt then finds those tokens on the device.
+    first_loaded: Option<usize>,
+}
+
+impl Job {
+    fn new(index: usize, num_decoded: Option<usize>) -> Self {
+        Self { index, num_decoded, first_loaded: None }
+    }
 }
 
 struct Running {
@@ -133,11 +149,13 @@ struct Running {
 
 struct Engine<'a> {
     kv: &'a mut KvManager,
+    host: Option<HostTier>,
     requests: &'a [Request],
     options: &'a Options,
     waiting: VecDeque<Job>,
     running: Vec<Running>,
     tokens: Vec<u32>,
+    host_hit_tokens: u64,
     preemptions: u64,
     rejected: u64,
     prompt_blocks: usize,
@@ -157,7 +175,7 @@ impl Engine<'_> {
     /// Prefills waiting requests until one does not fit.
     fn admit(&mut self) -> Result<()> {
         while self.running.len() < self.options.concurrency
-            && let Some(job) = self.waiting.pop_front()
+            && let Some(mut job) = self.waiting.pop_front()
         {
             let (request, num_steps) = (&self.requests[job.index], self.num_steps(job.index));
             if request.input_tokens + num_steps > self.kv.num_blocks() * self.kv.block_size() {
@@ -171,8 +189,7 @@ impl Engine<'_> {
 
             let start = Instant::now();
             self.kv.advance(request.arrival);
-            let prefilled =
-                prefill(self.kv, Prompt::new(&self.tokens).resumed(job.num_decoded.is_some()))?;
+            let prefilled = self.prefill(&mut job)?;
             self.in_manager += start.elapsed();
 
             let Some(sequence) = prefilled else {
@@ -189,6 +206,34 @@ impl Engine<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Runs the whole of `self.tokens`, or gives `None` if there is no room for it now.
+    fn prefill(&mut self, job: &mut Job) -> Result<Option<Sequence>, KvError> {
+        let (kv, is_resumed) = (&mut *self.kv, job.num_decoded.is_some());
+        let prompt = Prompt::new(&self.tokens).resumed(is_resumed);
+        let sequence = kv.admit(prompt)?;
+        let on_device = kv.num_committed(&sequence)?;
+        let loaded = self.host.as_mut().map_or(Ok(()), |host| host.load(kv, &sequence, prompt));
+        let cached = kv.num_committed(&sequence)?;
+        if cached > on_device {
+            job.first_loaded = Some(on_device.min(job.first_loaded.unwrap_or(usize::MAX)));
+        }
+        let new = &self.tokens[cached..];
+        match loaded.and_then(|()| kv.reserve(&sequence, new.len())) {
+            Err(error) if error.is_retryable() => {
+                return Ok(kv.release(sequence).map(|()| None)?);
+            }
+            reserved => reserved.and_then(|()| kv.commit(&sequence, new))?,
+        }
+        if let Some(first) = job.first_loaded.filter(|_| !is_resumed) {
+            self.host_hit_tokens += cached.saturating_sub(first) as u64;
+        }
+        self.save().map(|()| Some(sequence))
+    }
+
+    fn save(&mut self) -> Result<(), KvError> {
+        self.host.as_mut().map_or(Ok(()), |host| host.save(self.kv))
     }
 
     /// Decodes until a request finishes. When the pool runs out, the newest request is preempted.
@@ -208,6 +253,7 @@ impl Engine<'_> {
                     }
                 }
             }
+            self.save()?;
         }
         for finished in self.running.extract_if(.., |running| running.steps_left == 0) {
             self.kv.release(finished.sequence)?;
@@ -218,41 +264,9 @@ impl Engine<'_> {
     fn preempt(&mut self) -> Result<()> {
         if let Some(Running { sequence, index, steps_left }) = self.running.pop() {
             self.kv.release(sequence)?;
-            self.waiting
-                .push_front(Job { index, num_decoded: Some(self.num_steps(index) - steps_left) });
+            self.waiting.push_front(Job::new(index, Some(self.num_steps(index) - steps_left)));
             self.preemptions += 1;
         }
         Ok(())
-    }
-}
-
-/// Runs a whole prompt, or gives `None` if there is no room for it now.
-fn prefill(kv: &mut KvManager, prompt: Prompt<'_>) -> Result<Option<Sequence>, KvError> {
-    let sequence = kv.admit(prompt)?;
-    let new = &prompt.tokens()[kv.num_committed(&sequence)?..];
-    match kv.reserve(&sequence, new.len()) {
-        Err(error) if error.is_retryable() => Ok(kv.release(sequence).map(|()| None)?),
-        reserved => reserved.and_then(|()| kv.commit(&sequence, new)).map(|()| Some(sequence)),
-    }
-}
-
-impl std::fmt::Display for Report {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        writeln!(f, "requests        {:>12}", self.requests)?;
-        writeln!(f, "  rejected      {:>12}  (larger than the pool)", self.rejected)?;
-        writeln!(f, "preemptions     {:>12}", self.preemptions)?;
-        writeln!(f, "input tokens    {:>12}", self.input_tokens)?;
-        let Misses { cold, evicted, unaligned } = self.miss_tokens;
-        let rows = [
-            ("hit", self.hit_tokens),
-            ("cold", cold),
-            ("evicted", evicted),
-            ("unaligned", unaligned),
-        ];
-        for (name, tokens) in rows {
-            let percent = 100.0 * tokens as f64 / self.input_tokens.max(1) as f64;
-            writeln!(f, "  {name:<14}{tokens:>12}  {percent:6.2}%")?;
-        }
-        write!(f, "manager time    {:>12.1}  ns a prompt block", self.ns_per_block)
     }
 }

@@ -1,0 +1,50 @@
+//! What a replay found, for a person or for a program.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// Tokens are counted once a request, at its first admission. Rejected requests add none.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    pub requests: usize,
+    pub input_tokens: u64,
+    /// The sum of the next two.
+    pub hit_tokens: u64,
+    pub device_hit_tokens: u64,
+    pub host_hit_tokens: u64,
+    pub hit_rate: f64,
+    pub miss_tokens: Misses,
+    pub preemptions: u64,
+    pub rejected: u64,
+    pub ns_per_block: f64,
+    #[serde(skip)]
+    pub has_host_tier: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Misses {
+    pub cold: u64,
+    pub evicted: u64,
+    pub unaligned: u64,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "requests        {:>12}", self.requests)?;
+        writeln!(f, "  rejected      {:>12}  (larger than the pool)", self.rejected)?;
+        writeln!(f, "preemptions     {:>12}", self.preemptions)?;
+        writeln!(f, "input tokens    {:>12}", self.input_tokens)?;
+        let mut rows = vec![("hit", self.hit_tokens)];
+        if self.has_host_tier {
+            rows.extend([("  device", self.device_hit_tokens), ("  host", self.host_hit_tokens)]);
+        }
+        let Misses { cold, evicted, unaligned } = self.miss_tokens;
+        rows.extend([("cold", cold), ("evicted", evicted), ("unaligned", unaligned)]);
+        for (name, tokens) in rows {
+            let percent = 100.0 * tokens as f64 / self.input_tokens.max(1) as f64;
+            writeln!(f, "  {name:<14}{tokens:>12}  {percent:6.2}%")?;
+        }
+        write!(f, "manager time    {:>12.1}  ns a prompt block", self.ns_per_block)
+    }
+}
