@@ -7,6 +7,7 @@ mod bench;
 mod bundle;
 mod cargo;
 mod conformance;
+mod first_token;
 mod fuzz;
 mod install;
 #[cfg(test)]

@@ -1,8 +1,9 @@
 //! The reference engine on a real model, against the tokens that transformers gives.
 
-use std::{fs, path::Path};
+use std::{ffi::OsStr, fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
+use infermem_testredis::Server;
 use serde_json::{Value, json};
 
 use super::{Checks, require};
@@ -21,6 +22,8 @@ enum Also {
 }
 
 const SHARED_PREFIX_TOKENS: u64 = 368;
+/// The whole blocks of the first prompt.
+const TIER_TOKENS: u64 = 384;
 const RUNS: [(&str, Also); 7] = [
     ("--max-batch 1", Also::SharedPrefix),
     ("--max-batch 8 --block-size 16", Also::SharedPrefix),
@@ -32,52 +35,109 @@ const RUNS: [(&str, Also); 7] = [
 ];
 
 pub fn run(data: &Path, checks: &mut Checks) {
+    let reference = || Reference::read(data);
     for (flags, also) in RUNS {
-        checks.record(&format!("model: {flags}"), check(data, flags, also));
+        checks
+            .record(&format!("model: {flags}"), reference().and_then(|it| check(&it, flags, also)));
+    }
+    checks.record("model: a second process with --disk-tier", reference().and_then(check_disk));
+    checks.record("model: a second process with --remote-tier", reference().and_then(check_remote));
+    checks.record("model: hand-off between two processes", reference().and_then(check_handoff));
+}
+
+struct Reference {
+    model: String,
+    cases: Vec<Value>,
+}
+
+impl Reference {
+    fn read(data: &Path) -> Result<Self> {
+        let json: Value =
+            serde_json::from_slice(&fs::read(require(data, "models/smollm2_greedy.json")?)?)?;
+        let cases =
+            json["cases"].as_array().filter(|cases| !cases.is_empty()).context("no cases")?;
+        Ok(Self { model: json["model"].as_str().context("no model")?.into(), cases: cases.clone() })
+    }
+
+    /// The report of a new engine process that is given this `field` of each case.
+    fn run(&self, field: &str, flags: &[&OsStr]) -> Result<Value> {
+        let requests = cargo::target().join("conformance-requests.jsonl");
+        let line = |case: &Value| format!("{}\n", json!({ field: case[field] }));
+        fs::write(&requests, self.cases.iter().map(line).collect::<String>())?;
+        cargo::engine()
+            .args(["--json", "--max-tokens", "32", "--model", &self.model, "--requests"])
+            .arg(requests)
+            .args(flags)
+            .json()
+    }
+
+    /// Each case's cached tokens, if all have the reference's output.
+    fn compare(&self, report: &Value) -> Result<Vec<u64>> {
+        let (cases, results) = (&self.cases, report["requests"].as_array().context("no requests")?);
+        ensure!(
+            results.len() == cases.len(),
+            "{} results for {} cases",
+            results.len(),
+            cases.len()
+        );
+        for (case, result) in cases.iter().zip(results) {
+            let same =
+                result["output_ids"] == case["output_ids"] && result["text"] == case["output_text"];
+            ensure!(same, "{} gave {}, not {}", case["name"], result["text"], case["output_text"]);
+        }
+        let cached = results.iter().map(|result| result["cached_tokens"].as_u64());
+        cached.collect::<Option<_>>().context("no cached_tokens")
     }
 }
 
-fn check(data: &Path, flags: &str, also: Also) -> Result<String> {
-    let reference: Value =
-        serde_json::from_slice(&fs::read(require(data, "models/smollm2_greedy.json")?)?)?;
-    let cases =
-        reference["cases"].as_array().filter(|cases| !cases.is_empty()).context("no cases")?;
+fn check_disk(reference: Reference) -> Result<String> {
+    let dir = tempfile::tempdir_in(cargo::target())?;
+    check_tier(reference, &["--disk-tier".as_ref(), dir.path().as_os_str()])
+}
 
+fn check_remote(reference: Reference) -> Result<String> {
+    let server = Server::start()?;
+    check_tier(reference, &["--remote-tier".as_ref(), server.url().as_ref()])
+}
+
+/// Runs the first case in one process, and then in another.
+fn check_tier(mut reference: Reference, flags: &[&OsStr]) -> Result<String> {
+    reference.cases.truncate(1);
+    let cached = || anyhow::Ok(reference.compare(&reference.run("prompt_ids", flags)?)?[0]);
+    let (name, first, second) = (&reference.cases[0]["name"], cached()?, cached()?);
+    let found = format!("{name} exact, with {first} cached tokens and then {second}");
+    ensure!((first, second) == (0, TIER_TOKENS), "{found}");
+    Ok(found)
+}
+
+/// The decoder must get every prompt but its last token from the prefiller.
+fn check_handoff(reference: Reference) -> Result<String> {
+    let file = tempfile::NamedTempFile::new_in(cargo::target())?;
+    let run = |flag: &str| reference.run("prompt_ids", &[flag.as_ref(), file.path().as_os_str()]);
+    run("--export-kv")?;
+    let report = run("--import-kv")?;
+    let (cached, computed) = (reference.compare(&report)?, &report["computed_tokens"]);
+    let found =
+        format!("{} cases exact, imported tokens {cached:?}, {computed} computed", cached.len());
+    let len = |case: &Value, field| case[field].as_array().map_or(0, Vec::len) as u64;
+    let cases = reference.cases.iter();
+    let holds =
+        cases.clone().zip(cached).all(|(case, cached)| cached + 1 == len(case, "prompt_ids"))
+            && computed == cases.map(|case| len(case, "output_ids")).sum::<u64>();
+    ensure!(holds, "{found}");
+    Ok(found)
+}
+
+fn check(reference: &Reference, flags: &str, also: Also) -> Result<String> {
     // The first run also checks the tokenizer.
     let field = if flags == RUNS[0].0 { "prompt" } else { "prompt_ids" };
-    let requests = cargo::target().join("conformance-requests.jsonl");
-    fs::write(
-        &requests,
-        cases.iter().map(|case| format!("{}\n", json!({ field: case[field] }))).collect::<String>(),
-    )?;
-    let report = cargo::engine()
-        .args([
-            "--json",
-            "--max-tokens",
-            "32",
-            "--model",
-            reference["model"].as_str().context("no model")?,
-        ])
-        .arg("--requests")
-        .arg(requests)
-        .args(flags.split_whitespace())
-        .json()?;
-
-    let results = report["requests"].as_array().context("no requests")?;
-    ensure!(results.len() == cases.len(), "{} results for {} cases", results.len(), cases.len());
-    for (case, result) in cases.iter().zip(results) {
-        let same =
-            result["output_ids"] == case["output_ids"] && result["text"] == case["output_text"];
-        ensure!(same, "{} gave {}, not {}", case["name"], result["text"], case["output_text"]);
-    }
-    let cached: Vec<u64> = results
-        .iter()
-        .map(|result| result["cached_tokens"].as_u64())
-        .collect::<Option<_>>()
-        .context("no cached_tokens")?;
+    let report = reference.run(field, &Vec::from_iter(flags.split_whitespace().map(OsStr::new)))?;
+    let cached = reference.compare(&report)?;
     let preemptions = report["preemptions"].as_u64().context("no preemptions")?;
-    let found =
-        format!("{} cases exact, cached tokens {cached:?}, {preemptions} preemptions", cases.len());
+    let found = format!(
+        "{} cases exact, cached tokens {cached:?}, {preemptions} preemptions",
+        cached.len()
+    );
     let holds = match also {
         Also::Nothing => true,
         Also::SharedPrefix => cached.get(1) == Some(&SHARED_PREFIX_TOKENS),
