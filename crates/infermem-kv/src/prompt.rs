@@ -184,7 +184,9 @@ impl BlockKeys {
         &self.media
     }
 
-    pub(crate) fn is_private(&self) -> bool {
+    /// Whether no other request can hit this block or any after it, as after a cut inside a media
+    /// span. Such keys show nothing else.
+    pub fn is_private(&self) -> bool {
         self.nonce != 0
     }
 }

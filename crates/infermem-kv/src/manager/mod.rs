@@ -130,6 +130,11 @@ impl KvManager {
         self.index.advance(now);
     }
 
+    /// Whether [`events`](KvManagerBuilder::events) are on.
+    pub fn records_events(&self) -> bool {
+        self.index.events.is_on()
+    }
+
     /// The changes to the index since the last call. There are none unless
     /// [`events`](KvManagerBuilder::events) are on.
     pub fn drain_events(&mut self) -> impl ExactSizeIterator<Item = Event> {
