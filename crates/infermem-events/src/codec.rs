@@ -26,7 +26,9 @@ impl Batch {
     pub fn encode(&self, form: Form) -> Result<Bytes, Error> {
         let Self { timestamp_s, events, data_parallel_rank } = self;
         let events: Vec<_> = events.iter().map(|event| InForm(event, form)).collect();
-        let message = Encoder::new().encode(&(timestamp_s, events, data_parallel_rank))?;
+        // A payload is one frame, whatever its keys hold.
+        let mut encoder = Encoder::new().with_threshold_bytes(usize::MAX);
+        let message = encoder.encode(&(timestamp_s, events, data_parallel_rank))?;
         Ok(message.into_frames().swap_remove(0))
     }
 

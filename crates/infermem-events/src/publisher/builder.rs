@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{MAX_BATCH_BYTES, PublishError, Publisher, log::Log, millis, replay, socket_error};
+use super::{MAX_BATCH_BYTES, PublishError, Publisher, live::Live, log::Log, replay, socket_error};
 use crate::{Form, Translator};
 
 /// Peers send only subscriptions and requests for replay. One that sends more is disconnected.
@@ -77,7 +77,7 @@ impl PublisherBuilder {
         Self { replay_batches, ..self }
     }
 
-    /// The most bytes kept for replay, and queued for any one subscriber; 128 MiB by default.
+    /// The most bytes kept for replay, waiting to be sent, or queued for one subscriber; 128 MiB by default.
     pub fn buffer_bytes(self, buffer_bytes: usize) -> Self {
         Self { buffer_bytes, ..self }
     }
@@ -87,8 +87,11 @@ impl PublisherBuilder {
         Self { linger, ..self }
     }
 
-    /// Opens the sockets.
+    /// Opens the sockets. It fails if the translator's manager records no events.
     pub fn build(self) -> Result<Publisher, PublishError> {
+        if !self.translator.has_events {
+            return Err(PublishError::EventsOff);
+        }
         let context = zmq::Context::new();
         let queue_batches = (self.buffer_bytes / MAX_BATCH_BYTES).max(1);
         // To subscribers XPUB is PUB, but it also tells us when one has joined.
@@ -106,18 +109,11 @@ impl PublisherBuilder {
             let log = Log::new(self.replay_batches, self.buffer_bytes);
             replay = Some(replay::Replay::start(&context, socket, endpoint, topic, log)?);
         }
-        let Self { translator, topic, form, data_parallel_rank, .. } = self;
-        Ok(Publisher {
-            translator,
-            replay,
-            socket,
-            endpoint,
-            topic,
-            form,
-            data_parallel_rank,
-            num_batches: 0,
-            num_subscriptions: 0,
-        })
+        let Self { translator, topic, form, data_parallel_rank, buffer_bytes, linger, .. } = self;
+        // From here on, only the sockets keep the context alive.
+        drop(context);
+        let live = Live::start(socket, endpoint, topic.clone(), buffer_bytes, linger)?;
+        Ok(Publisher { translator, replay, live, topic, form, data_parallel_rank, num_batches: 0 })
     }
 
     fn socket(
@@ -128,7 +124,7 @@ impl PublisherBuilder {
     ) -> zmq::Result<zmq::Socket> {
         let socket = context.socket(kind)?;
         socket.set_sndhwm(queue_batches.try_into().unwrap_or(i32::MAX))?;
-        socket.set_linger(millis(self.linger))?;
+        socket.set_linger(self.linger.as_millis().try_into().unwrap_or(i32::MAX))?;
         socket.set_maxmsgsize((MAX_INCOMING_FRAME_BYTES + self.topic.len()) as i64)?;
         socket.set_rcvhwm(MAX_INCOMING_MESSAGES)?;
         Ok(socket)
@@ -137,11 +133,11 @@ impl PublisherBuilder {
 
 /// Returns the endpoint with its port filled in.
 fn open(socket: &zmq::Socket, endpoint: &str, connects: bool) -> Result<String, PublishError> {
+    let refuse = |reason| PublishError::Endpoint { endpoint: endpoint.into(), reason };
+    if let Some(reason) = flaw(endpoint) {
+        return Err(refuse(reason.into()));
+    }
     let attempt = || {
-        // The bindings panic on this.
-        if endpoint.contains('\0') {
-            return Err(zmq::Error::EINVAL);
-        }
         socket.set_ipv6(endpoint.starts_with("tcp://["))?;
         if connects {
             return socket.connect(endpoint).map(|()| endpoint.into());
@@ -149,11 +145,27 @@ fn open(socket: &zmq::Socket, endpoint: &str, connects: bool) -> Result<String, 
         socket.bind(endpoint)?;
         Ok(socket.get_last_endpoint()?.unwrap_or_else(|_| endpoint.into()))
     };
-    attempt().map_err(|error| PublishError::Endpoint {
-        endpoint: endpoint.into(),
-        reason: match error {
+    attempt().map_err(|error| {
+        refuse(match error {
             zmq::Error::EINVAL => format!("expected one like {}", Publisher::DEFAULT_ENDPOINT),
+            zmq::Error::ENODEV => "listening takes an IP address, an interface or *".into(),
             error => error.to_string(),
-        },
+        })
     })
+}
+
+/// What ZeroMQ would not refuse by itself.
+fn flaw(endpoint: &str) -> Option<&'static str> {
+    // It would wrap a port that is too large, and ignore what follows the digits.
+    let port = endpoint.strip_prefix("tcp://").and_then(|address| address.rsplit(':').next());
+    if endpoint.contains('\0') {
+        // The bindings panic on this.
+        Some("it has a NUL character")
+    } else if endpoint.starts_with("inproc://") {
+        Some("no socket but the publisher's own could reach an inproc endpoint")
+    } else if port.is_some_and(|port| port != "*" && port.parse::<u16>().is_err()) {
+        Some("it must end in a port from 0 to 65535")
+    } else {
+        None
+    }
 }

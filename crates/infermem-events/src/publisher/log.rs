@@ -24,9 +24,7 @@ impl Log {
         Self(Arc::new(Mutex::new(state)))
     }
 
-    pub(super) fn push(&self, payload: &[u8]) {
-        // A copy has no spare capacity, so the count of bytes is true.
-        let payload = Bytes::copy_from_slice(payload);
+    pub(super) fn push(&self, payload: Bytes) {
         let mut log = self.lock();
         log.len_bytes += payload.len();
         log.payloads.push_back(payload);

@@ -1,26 +1,29 @@
 //! Publishing over ZeroMQ.
 
 mod builder;
+mod live;
 mod log;
 mod replay;
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
 use infermem_kv::{Event, KvManager};
+use infermem_wire::Bytes;
 
 pub use self::builder::PublisherBuilder;
 use crate::{Batch, Form, KvEvent, Translator};
 
 /// ZeroMQ bounds a queue in messages, so a bound in bytes takes a bound on each batch.
 const MAX_BATCH_BYTES: usize = 32 << 10;
-/// Far more than peers send between two steps, yet a flood cannot keep the engine reading.
-const MAX_NOTICES_PER_CALL: usize = 1024;
 
 /// Why events could not be published.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum PublishError {
+    /// The manager does not [record events](KvManager::records_events).
+    #[error("the cache records no events to publish: build it with `.events(true)`")]
+    EventsOff,
     /// An endpoint is malformed, in use or not this machine's.
     #[error("cannot open the endpoint {endpoint:?}: {reason}")]
     Endpoint {
@@ -32,8 +35,8 @@ pub enum PublishError {
     /// ZeroMQ failed, as when the process is out of file descriptors.
     #[error("ZeroMQ failed: {0}")]
     Socket(String),
-    /// The replay thread could not be started.
-    #[error("cannot start the replay thread")]
+    /// A thread could not be started.
+    #[error("cannot start the publisher's thread")]
     Thread(#[source] io::Error),
     /// An event is past the wire's limits.
     #[error("cannot encode a batch of events")]
@@ -61,14 +64,12 @@ fn socket_error(error: zmq::Error) -> PublishError {
 pub struct Publisher {
     translator: Translator,
     replay: Option<replay::Replay>,
-    socket: zmq::Socket,
-    endpoint: String,
+    /// After `replay`, so that its thread is the last to use the context, and does the lingering.
+    live: live::Live,
     topic: String,
     form: Form,
     data_parallel_rank: u32,
     num_batches: u64,
-    /// How many prefixes of the topic are subscribed to.
-    num_subscriptions: usize,
 }
 
 impl Publisher {
@@ -87,7 +88,7 @@ impl Publisher {
 
     /// Where subscribers connect, with the real port if 0 was asked for.
     pub fn endpoint(&self) -> &str {
-        &self.endpoint
+        &self.live.endpoint
     }
 
     /// Where replay is served, if it is.
@@ -105,8 +106,12 @@ impl Publisher {
     ///
     /// It never waits. A subscriber whose queue is full misses the batch, and can tell from the
     /// sequence numbers. The batch is in the replay log by then.
+    ///
+    /// # Errors
+    ///
+    /// If ZeroMQ has failed, or one event is too large to encode. That one is lost, and the others
+    /// are published.
     pub fn publish(&mut self, events: impl IntoIterator<Item = Event>) -> Result<(), PublishError> {
-        self.read_subscriptions();
         let events = self.translator.translate(events);
         if events.is_empty() {
             return Ok(());
@@ -117,62 +122,44 @@ impl Publisher {
     /// Waits until someone is subscribed to the topic, and tells whether that happened in time.
     /// What is published before then reaches them only by replay.
     pub fn wait_for_subscriber(&mut self, timeout: Duration) -> Result<bool, PublishError> {
-        let started = Instant::now();
-        loop {
-            self.read_subscriptions();
-            let left = timeout.saturating_sub(started.elapsed());
-            if self.num_subscriptions > 0 || left.is_zero() {
-                return Ok(self.num_subscriptions > 0);
-            }
-            match self.socket.poll(zmq::POLLIN, millis(left).max(1).into()) {
-                Ok(_) | Err(zmq::Error::EINTR) => {}
-                Err(error) => return Err(socket_error(error)),
-            }
-        }
+        self.live.wait_for_subscriber(timeout)
     }
 
     fn send_batches(&mut self, events: Vec<KvEvent>, now: Duration) -> Result<(), PublishError> {
         let data_parallel_rank = Some(self.data_parallel_rank);
         let batch = Batch { timestamp_s: now.as_secs_f64(), events, data_parallel_rank };
-        let (payload, mut events) = (batch.encode(self.form)?, batch.events);
-        if payload.len() > MAX_BATCH_BYTES && events.len() > 1 {
+        let (payload, mut events) = (batch.encode(self.form), batch.events);
+        let share = match payload {
             // Equal shares of half the limit, so that few need splitting again.
-            let share = (events.len() * (MAX_BATCH_BYTES / 2) / payload.len()).max(1);
-            let mut rest = events.drain(..);
-            while rest.len() > 0 {
-                self.send_batches(rest.by_ref().take(share).collect(), now)?;
+            Ok(payload) if payload.len() > MAX_BATCH_BYTES && events.len() > 1 => {
+                (events.len() * (MAX_BATCH_BYTES / 2) / payload.len()).max(1)
             }
-            return Ok(());
+            Err(_) if events.len() > 1 => events.len() / 2,
+            payload => return self.send_payload(&payload?),
+        };
+        let (mut rest, mut outcome) = (events.drain(..), Ok(()));
+        while rest.len() > 0 {
+            // The translator has moved on, so an event that fails must not take the others with it.
+            outcome = outcome.and(self.send_batches(rest.by_ref().take(share).collect(), now));
         }
-        if let Some(replay) = &self.replay {
-            replay.log.push(&payload);
-        }
-        let sequence = self.num_batches.to_be_bytes();
-        self.num_batches += 1;
-        send(&self.socket, &[self.topic.as_bytes(), &sequence, &payload]).map_err(socket_error)
+        outcome
     }
 
-    /// The socket reports the first subscriber to each prefix with a 1, and the last with a 0.
-    fn read_subscriptions(&mut self) {
-        for _ in 0..MAX_NOTICES_PER_CALL {
-            let Ok(notice) = self.socket.recv_msg(zmq::DONTWAIT) else { break };
-            if let Some((kind, prefix)) = notice.split_first()
-                && self.topic.as_bytes().starts_with(prefix)
-            {
-                match kind {
-                    0 => self.num_subscriptions = self.num_subscriptions.saturating_sub(1),
-                    1 => self.num_subscriptions += 1,
-                    _ => {}
-                }
-            }
+    fn send_payload(&mut self, payload: &[u8]) -> Result<(), PublishError> {
+        // A copy has no spare capacity, so the counts of bytes are true.
+        let payload = Bytes::copy_from_slice(payload);
+        if let Some(replay) = &self.replay {
+            replay.log.push(payload.clone());
         }
+        self.num_batches += 1;
+        self.live.offer(self.num_batches - 1, payload)
     }
 }
 
 impl fmt::Debug for Publisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Publisher")
-            .field("endpoint", &self.endpoint)
+            .field("endpoint", &self.endpoint())
             .field("replay_endpoint", &self.replay_endpoint())
             .field("topic", &self.topic)
             .field("num_batches", &self.num_batches)
@@ -198,6 +185,17 @@ fn uninterrupted<T>(mut call: impl FnMut() -> zmq::Result<T>) -> zmq::Result<T> 
     }
 }
 
-fn millis(duration: Duration) -> i32 {
-    duration.as_millis().try_into().unwrap_or(i32::MAX)
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::BlockStored;
+
+    #[test]
+    fn a_step_past_the_wires_limit_is_split_like_any_other() {
+        let kv = KvManager::builder(1, 1).events(true).build().unwrap();
+        let mut publisher = Publisher::bind(&kv, "tcp://127.0.0.1:0").unwrap();
+        let event = BlockStored { lora_name: Some("a".repeat(43 << 20)), ..BlockStored::default() };
+        publisher.send_batches(vec![KvEvent::BlockStored(event); 3], Duration::ZERO).unwrap();
+        assert_eq!(publisher.num_batches(), 3);
+    }
 }

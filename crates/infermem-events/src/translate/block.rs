@@ -69,11 +69,6 @@ impl Block {
     }
 }
 
-/// Whether the keys are those of a block that no other sequence may share. They show nothing else.
-pub(super) fn is_private(keys: &BlockKeys) -> bool {
-    keys.adapter().is_none() && keys.salt().is_none() && keys.media().is_empty()
-}
-
 /// vLLM's keys are text. A raw SHA-256 becomes the 64 hex digits that Dynamo knows media by.
 fn text(bytes: &[u8]) -> Arc<str> {
     str::from_utf8(bytes).map_or_else(|_| hex(bytes).into(), Arc::from)

@@ -11,6 +11,7 @@ use crate::{BlockHash, BlockRemoved, BlockStored, Digest, ExtraKey, KvEvent};
 /// A longer run takes more events, so that batches can be kept small.
 const MAX_EVENT_BLOCKS: usize = 128;
 const MAX_EVENT_TOKENS: usize = 2048;
+const MAX_EVENT_KEY_BYTES: usize = 8 << 10;
 
 /// One of vLLM's media.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,13 +36,16 @@ pub(super) struct Ledger {
     pub(super) groups: Vec<Group>,
     pub(super) whole_digests: bool,
     pub(super) pending: Vec<KvEvent>,
+    /// At least what the keys of the last `BlockStored` take.
+    key_bytes: usize,
     /// Subscribers hear of the first copy to come and of the last to go.
     copies: HashMap<(Digest, u8, Place), u32>,
 }
 
 impl Ledger {
     pub(super) fn new(groups: Vec<Group>) -> Self {
-        Self { groups, whole_digests: false, pending: Vec::new(), copies: HashMap::new() }
+        let (pending, copies) = Default::default();
+        Self { groups, whole_digests: false, pending, key_bytes: 0, copies }
     }
 
     pub(super) fn add(&mut self, block: &Block, group: usize, place: Place) {
@@ -51,12 +55,16 @@ impl Ledger {
             return;
         }
         let (hash, parent) = (self.hash(block.digest), block.parent.map(|it| self.hash(it)));
+        let key_bytes: usize = block.keys.iter().map(max_encoded_bytes).sum();
+        self.key_bytes += key_bytes;
         let continues = matches!(self.pending.last(), Some(KvEvent::BlockStored(last))
             if last.block_hashes.last() == parent.as_ref()
                 && (last.group_idx, last.medium.as_deref()) == (Some(group), Some(place.name()))
                 && last.block_hashes.len() < MAX_EVENT_BLOCKS
-                && last.token_ids.len() + block.tokens.len() <= MAX_EVENT_TOKENS);
+                && last.token_ids.len() + block.tokens.len() <= MAX_EVENT_TOKENS
+                && self.key_bytes <= MAX_EVENT_KEY_BYTES);
         if !continues {
+            self.key_bytes = key_bytes;
             let (kind, window_tokens) = match self.groups[group] {
                 Group::Full => ("full_attention", None),
                 Group::Window { window_tokens } => ("sliding_window", Some(window_tokens)),
@@ -131,4 +139,15 @@ fn untagged(key: &ExtraKey) -> Value {
         }
         ExtraKey::PromptEmbeds(digest) => Value::Bin(Bytes::copy_from_slice(digest)),
     }
+}
+
+fn max_encoded_bytes(key: &ExtraKey) -> usize {
+    const MAX_HEADERS_AND_OFFSET_BYTES: usize = 16;
+    let content_bytes = match key {
+        ExtraKey::Lora { name: text, .. }
+        | ExtraKey::Media { id: text, .. }
+        | ExtraKey::Salt(text) => text.len(),
+        ExtraKey::PromptEmbeds(digest) => digest.len(),
+    };
+    content_bytes + MAX_HEADERS_AND_OFFSET_BYTES
 }

@@ -22,6 +22,8 @@ use crate::{BlockHasher, KvEvent};
 #[must_use]
 pub struct Translator {
     block_size: usize,
+    #[cfg(feature = "zmq")]
+    pub(crate) has_events: bool,
     hasher: BlockHasher,
     adapter_paths: HashMap<String, Arc<str>>,
     max_offloaded_blocks: usize,
@@ -33,10 +35,12 @@ pub struct Translator {
 }
 
 impl Translator {
-    /// A translator for `kv`, whose [events](infermem_kv::KvManagerBuilder::events) must be on.
+    /// A translator for `kv`, which must [record events](KvManager::records_events).
     pub fn new(kv: &KvManager) -> Self {
         Self {
             block_size: kv.block_size(),
+            #[cfg(feature = "zmq")]
+            has_events: kv.records_events(),
             hasher: BlockHasher::default(),
             adapter_paths: HashMap::new(),
             max_offloaded_blocks: 1 << 20,
@@ -111,7 +115,7 @@ impl Translator {
         token_ids: &[u32],
         mut keys: Option<&BlockKeys>,
     ) {
-        if keys.is_some_and(block::is_private)
+        if keys.is_some_and(BlockKeys::is_private)
             || parent.is_some_and(|parent| !self.blocks.contains_key(&parent))
         {
             return;

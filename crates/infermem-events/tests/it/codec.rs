@@ -1,7 +1,7 @@
 //! Batches from older and newer versions than the fixtures'.
 
-use infermem_events::{Batch, BlockHash, KvEvent};
-use infermem_wire::{Encoder, Error};
+use infermem_events::{Batch, BlockHash, BlockStored, Form, KvEvent};
+use infermem_wire::{Encoder, Error, Tensor};
 use serde_json::{Value, json};
 
 fn decode(event: Value) -> Result<KvEvent, Error> {
@@ -35,5 +35,16 @@ fn a_malformed_event_is_an_error_that_names_the_cause() {
     ] {
         let message = decode(event).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_key_that_is_a_tensor_stays_in_the_payload() {
+    let mut stored = BlockStored::default();
+    let tensor = Tensor::from_vec(vec![7u8; 256], &[256]).unwrap();
+    stored.extra_keys = Some(vec![Some(vec![tensor.into()])]);
+    let batch = Batch { events: vec![KvEvent::BlockStored(stored)], ..Batch::default() };
+    for form in [Form::Maps, Form::Arrays] {
+        assert_eq!(Batch::decode(batch.encode(form).unwrap()).unwrap(), batch);
     }
 }

@@ -1,12 +1,15 @@
 //! The PUB socket.
 
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
 use std::time::{Duration, SystemTime};
 
 use infermem_events::{Batch, PublishError, Publisher, Translator};
+use infermem_kv::{Adapter, KvManager, Prompt};
 
-use crate::manager;
 use crate::sockets::{ANY_PORT, Engine, TIMEOUT, numbered, numbers, reply, request, socket};
 use crate::subscriber::Subscriber;
+use crate::{compute, manager};
 
 #[test]
 fn a_message_is_a_topic_a_number_and_a_batch() {
@@ -58,6 +61,22 @@ fn a_large_step_comes_in_small_batches_even_if_the_publisher_is_dropped() {
 }
 
 #[test]
+fn long_keys_make_shorter_events_and_not_larger_batches() {
+    let mut engine = Engine::new(|it| it);
+    let (tokens, adapter) = ([1; 2048], Adapter::new(&"a".repeat(300), b"weights"));
+    compute(&mut engine.kv, Prompt::new(&tokens).adapter(&adapter));
+    engine.publisher.publish(engine.kv.drain_events()).unwrap();
+
+    let (client, mut picture) = (engine.replay_client(), Subscriber::default());
+    request(&client, 0);
+    for (_, payload) in reply(&client) {
+        assert!(payload.len() <= 32 << 10, "{} bytes", payload.len());
+        picture.apply(Batch::decode(payload).unwrap().events);
+    }
+    assert_eq!(picture.count("GPU"), 128);
+}
+
+#[test]
 fn a_subscriber_that_does_not_read_misses_batches_and_holds_nothing_up() {
     let mut engine = Engine::new(|it| it.buffer_bytes(256 << 10).linger(Duration::ZERO));
     let subscriber = engine.subscribe();
@@ -76,6 +95,30 @@ fn a_subscriber_that_does_not_read_misses_batches_and_holds_nothing_up() {
 }
 
 #[test]
+fn a_peer_that_keeps_subscribing_holds_nothing_up() {
+    let mut engine = Engine::new(|it| it.linger(Duration::ZERO));
+    // ZMTP by hand, since a ZeroMQ socket would drop what the publisher has no room for.
+    let mut peer = &TcpStream::connect(&engine.publisher.endpoint()["tcp://".len()..]).unwrap();
+    let greeting = [&b"\xff\0\0\0\0\0\0\0\0\x7f\x03\0NULL"[..], &[0; 48]].concat();
+    let ready = b"\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03SUB";
+    peer.write_all(&greeting).unwrap();
+    peer.read_exact(&mut [0; 64 + 2]).unwrap();
+    peer.write_all(&[&ready[..], b"\0\x01\x01"].concat()).unwrap();
+    assert!(engine.publisher.wait_for_subscriber(TIMEOUT).unwrap());
+
+    let notice = |kind| [&[2][..], &4001u64.to_be_bytes(), &[kind], &[b'x'; 4000]].concat();
+    let join_and_leave = [notice(1), notice(0)].concat();
+    peer.write_all(&join_and_leave.repeat(8)).unwrap();
+    std::thread::scope(|scope| {
+        let sent =
+            scope.spawn(move || (0..10_000).try_for_each(|_| peer.write_all(&join_and_leave)));
+        (0..100).for_each(|_| engine.step());
+        peer.shutdown(Shutdown::Both).unwrap();
+        assert!(sent.join().unwrap().is_err(), "the steps waited for the peer to finish");
+    });
+}
+
+#[test]
 fn dropping_gives_up_on_a_subscriber_that_does_not_read() {
     let mut engine = Engine::new(|it| it.linger(Duration::from_millis(20)));
     let subscriber = engine.subscribe();
@@ -85,13 +128,15 @@ fn dropping_gives_up_on_a_subscriber_that_does_not_read() {
 }
 
 #[test]
-fn with_no_subscriber_batches_wait_only_in_the_log() {
+fn a_late_subscriber_finds_earlier_batches_in_the_log() {
     let mut engine = Engine::new(|it| it);
     assert!(!engine.publisher.wait_for_subscriber(Duration::ZERO).unwrap());
     (0..3).for_each(|_| engine.step());
     let (subscriber, client) = (engine.subscribe(), engine.replay_client());
     engine.step();
-    let live = numbered(subscriber.recv_multipart(0).unwrap());
+    // It may have joined while the earlier ones were on their way.
+    let mut received = std::iter::repeat_with(|| numbered(subscriber.recv_multipart(0).unwrap()));
+    let live = received.find(|(sequence, _)| *sequence == 3).unwrap();
     request(&client, 0);
     let replayed = reply(&client);
     assert_eq!((numbers(&replayed), &replayed[3]), (vec![0, 1, 2, 3], &live));
@@ -115,4 +160,26 @@ fn a_bad_endpoint_is_an_error_that_names_it() {
             assert!(matches!(error, PublishError::Endpoint { endpoint, .. } if endpoint == bad));
         }
     }
+}
+
+#[test]
+fn an_endpoint_that_no_one_could_reach_as_written_is_refused() {
+    for (bad, cause) in [
+        ("inproc://events", "inproc"),
+        ("tcp://127.0.0.1:95557", "port"),
+        ("tcp://127.0.0.1:45557x", "port"),
+        ("tcp://localhost:0", "an IP address"),
+    ] {
+        let outcome = Publisher::bind(&manager(1), bad);
+        let is_refused = matches!(&outcome, Err(PublishError::Endpoint { reason, .. }) if reason.contains(cause));
+        assert!(is_refused, "{bad}: {outcome:?}");
+    }
+}
+
+#[test]
+fn a_manager_with_its_events_off_is_refused() {
+    let kv = KvManager::builder(8, 4).build().unwrap();
+    let error = Publisher::bind(&kv, ANY_PORT).unwrap_err();
+    assert!(matches!(error, PublishError::EventsOff));
+    assert!(error.to_string().contains("events(true)"), "{error}");
 }

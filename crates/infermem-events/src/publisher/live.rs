@@ -1,0 +1,158 @@
+//! The thread that sends batches to subscribers.
+//!
+//! ZeroMQ handles subscriptions inside any call on the socket, for as long as a peer keeps sending
+//! them. So the engine's thread never touches it.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use infermem_wire::Bytes;
+
+use super::{PublishError, send, socket_error, uninterrupted};
+
+/// A thread cannot wait on a channel and a socket at once, so an idle one looks this often.
+const NOTICE_INTERVAL: Duration = Duration::from_millis(20);
+/// A flood of subscriptions takes turns with the batches.
+const MAX_NOTICES_PER_TURN: usize = 1024;
+/// How much longer than the socket's linger the thread may take to end, before it is left to itself.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// Sends what is queued and stops the thread when dropped.
+pub(super) struct Live {
+    pub(super) endpoint: String,
+    /// Sequence numbers and payloads. It is `None` only while dropping.
+    queue: Option<Sender<(u64, Bytes)>>,
+    max_queued_bytes: usize,
+    shared: Arc<Shared>,
+    /// Disconnects once the thread has closed the socket.
+    ended: Receiver<()>,
+    linger: Duration,
+}
+
+#[derive(Default)]
+struct Shared {
+    queued_bytes: AtomicUsize,
+    /// The lock is never held while the socket is used.
+    status: Mutex<Status>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Status {
+    /// How many prefixes of the topic are subscribed to.
+    num_subscriptions: usize,
+    failure: Option<zmq::Error>,
+}
+
+impl Shared {
+    fn status(&self) -> MutexGuard<'_, Status> {
+        self.status.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Status)) {
+        change(&mut self.status());
+        self.changed.notify_all();
+    }
+}
+
+impl Status {
+    fn check(&self) -> Result<(), PublishError> {
+        self.failure.map_or(Ok(()), |error| Err(socket_error(error)))
+    }
+}
+
+impl Live {
+    pub(super) fn start(
+        socket: zmq::Socket,
+        endpoint: String,
+        topic: String,
+        max_queued_bytes: usize,
+        linger: Duration,
+    ) -> Result<Self, PublishError> {
+        let ((queue, batches), (running, ended)) = (mpsc::channel(), mpsc::channel());
+        let shared = Arc::<Shared>::default();
+        let server = Server { socket, topic, shared: shared.clone() };
+        let run = move || {
+            if let Err(error) = server.run(&batches) {
+                server.shared.update(|status| status.failure = Some(error));
+            }
+            drop((server, running));
+        };
+        thread::Builder::new().name("kv-events".into()).spawn(run).map_err(PublishError::Thread)?;
+        Ok(Self { endpoint, queue: Some(queue), max_queued_bytes, shared, ended, linger })
+    }
+
+    /// Queues a batch, unless the thread is too far behind: then every subscriber sees a gap.
+    pub(super) fn offer(&self, sequence: u64, payload: Bytes) -> Result<(), PublishError> {
+        if let Some(queue) = &self.queue
+            && self.shared.queued_bytes.load(Relaxed) <= self.max_queued_bytes
+        {
+            self.shared.queued_bytes.fetch_add(payload.len(), Relaxed);
+            // This fails only after a failure, which the status has.
+            let _ = queue.send((sequence, payload));
+        }
+        self.shared.status().check()
+    }
+
+    pub(super) fn wait_for_subscriber(&self, timeout: Duration) -> Result<bool, PublishError> {
+        let is_alone = |it: &mut Status| it.num_subscriptions == 0 && it.failure.is_none();
+        let waited =
+            self.shared.changed.wait_timeout_while(self.shared.status(), timeout, is_alone);
+        let (status, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        status.check().map(|()| status.num_subscriptions > 0)
+    }
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        self.queue = None;
+        let _ = self.ended.recv_timeout(self.linger.saturating_add(GRACE));
+    }
+}
+
+struct Server {
+    socket: zmq::Socket,
+    topic: String,
+    shared: Arc<Shared>,
+}
+
+impl Server {
+    fn run(&self, batches: &Receiver<(u64, Bytes)>) -> zmq::Result<()> {
+        loop {
+            let wait = if self.read_notices()? { NOTICE_INTERVAL } else { Duration::ZERO };
+            match batches.recv_timeout(wait) {
+                Ok((sequence, payload)) => {
+                    self.shared.queued_bytes.fetch_sub(payload.len(), Relaxed);
+                    send(
+                        &self.socket,
+                        &[self.topic.as_bytes(), &sequence.to_be_bytes(), &payload],
+                    )?;
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            }
+        }
+    }
+
+    /// The socket reports the first subscriber to each prefix with a 1, and the last with a 0.
+    /// Tells whether it has no more to report.
+    fn read_notices(&self) -> zmq::Result<bool> {
+        for _ in 0..MAX_NOTICES_PER_TURN {
+            let notice = match uninterrupted(|| self.socket.recv_msg(zmq::DONTWAIT)) {
+                Err(zmq::Error::EAGAIN) => return Ok(true),
+                notice => notice?,
+            };
+            if let Some((&kind @ (0 | 1), prefix)) = notice.split_first()
+                && self.topic.as_bytes().starts_with(prefix)
+            {
+                self.shared.update(|Status { num_subscriptions: count, .. }| {
+                    *count = if kind == 1 { *count + 1 } else { count.saturating_sub(1) };
+                });
+            }
+        }
+        Ok(false)
+    }
+}
