@@ -190,3 +190,16 @@ fn a_closed_pipe_is_no_error() {
         assert_eq!((output.status.code(), &*output.stderr), (Some(0), &b""[..]));
     }
 }
+
+#[test]
+fn an_outline_far_longer_than_the_message_is_not_held_in_memory() {
+    let saved = Saved::new(&(), &[]);
+    // 256 KiB of empty lists, 120 deep, make 64 MB of text.
+    let header = [&[0x91; 120][..], b"\xdd\0\x04\0\0", &[0x90; 1 << 18]].concat();
+    fs::write(saved.path("0.bin"), header).unwrap();
+    let limited = r#"ulimit -d 40000 && exec "$0" inspect "$1" > /dev/null"#;
+    let mut command = Command::new("sh");
+    command.args(["-c", limited, env!("CARGO_BIN_EXE_infermem")]).arg(saved.0.path());
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+}

@@ -1,10 +1,11 @@
 //! A message as JSON, with nothing left out.
 
 use std::collections::HashSet;
+use std::io::{self, Write};
 
-use anyhow::Result;
 use infermem::wire::{Map, Value};
 use serde::{Serialize, Serializer};
+use serde_json::ser::Formatter;
 
 use super::message::{Found, Message, hex};
 
@@ -40,13 +41,14 @@ enum Tagged<'a> {
 
 struct Node<'a>(&'a Message, &'a Value);
 
-pub fn render(message: &Message) -> Result<String> {
+pub fn write(message: &Message, out: &mut dyn Write) -> io::Result<()> {
     let report = Report {
         frame_bytes: message.frames.iter().map(|frame| frame.len()).collect(),
         tensors: message.tensors().iter().map(|found| describe(message, found)).collect(),
         value: Node(message, &message.value),
     };
-    Ok(to_ascii(&serde_json::to_string(&report)?))
+    report.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, Ascii))?;
+    writeln!(out)
 }
 
 fn describe(message: &Message, found: &Found) -> Described {
@@ -91,13 +93,17 @@ fn is_object(map: &Map) -> bool {
 }
 
 /// JSON escapes only the first 32 control characters, and terminals obey others too.
-fn to_ascii(json: &str) -> String {
-    let mut ascii = String::with_capacity(json.len());
-    for unit in json.encode_utf16() {
-        match unit {
-            ..0x7f => ascii.push(char::from(unit as u8)),
-            _ => ascii.push_str(&format!("\\u{unit:04x}")),
-        }
+struct Ascii;
+
+impl Formatter for Ascii {
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        text.encode_utf16().try_for_each(|unit| match unit {
+            ..0x7f => out.write_all(&[unit as u8]),
+            _ => write!(out, "\\u{unit:04x}"),
+        })
     }
-    ascii
 }

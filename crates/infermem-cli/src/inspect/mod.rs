@@ -25,8 +25,8 @@ pub fn run(options: &Options) -> Result<()> {
     let frames = files::read(&options.dir)?;
     let message = Message::decode(frames)
         .with_context(|| format!("cannot decode frame 0 of {}", options.dir.display()))?;
-    let text = if options.json { json::render(&message)? } else { text::render(&message) };
-    output::print(io::stdout(), text)?;
+    let write = if options.json { json::write } else { text::write };
+    output::Destination::open("-".as_ref())?.write(|out| write(&message, out))?;
     for warning in message.warnings() {
         output::print(io::stderr(), format_args!("warning: {warning}"))?;
     }

@@ -1,5 +1,7 @@
 //! A message as an indented outline, for people.
 
+use std::io::{self, Write};
+
 use infermem::wire::{Ext, Value};
 
 use super::message::{Found, Message, hex};
@@ -9,44 +11,43 @@ const MAX_CHARS: usize = 200;
 const MAX_ITEMS: usize = 32;
 const MAX_HEX_BYTES: usize = 32;
 
-pub fn render(message: &Message) -> String {
+/// Writes as it goes, since indenting can make the text hundreds of times as long as the message.
+pub fn write(message: &Message, out: &mut dyn Write) -> io::Result<()> {
     let len_bytes = message.frames.iter().map(|frame| frame.len() as u64).sum();
     let (frames, tensors) = (message.frames.len(), message.tensors().len());
-    let text =
-        format!("{}, {}, {}", count(frames, "frame"), Bytes(len_bytes), count(tensors, "tensor"));
-    let mut outline = Outline { message, text };
-    outline.entry(0, "value:", &message.value);
-    outline.text
+    writeln!(
+        out,
+        "{}, {}, {}",
+        count(frames, "frame"),
+        Bytes(len_bytes),
+        count(tensors, "tensor")
+    )?;
+    Outline { message, out }.entry(0, "value:", &message.value)
 }
 
 struct Outline<'a> {
     message: &'a Message,
-    text: String,
+    out: &'a mut dyn Write,
 }
 
 impl Outline<'_> {
-    fn entry(&mut self, depth: usize, label: &str, value: &Value) {
-        self.text.push('\n');
-        self.text.push_str(&"  ".repeat(depth));
-        self.text.push_str(label);
+    fn entry(&mut self, depth: usize, label: &str, value: &Value) -> io::Result<()> {
+        let indent = "  ".repeat(depth);
         if let Some(line) = self.line(value) {
-            self.text.push(' ');
-            self.text.push_str(&line);
-        } else if let Value::Map(entries) = value {
-            for (key, value) in entries.iter() {
-                match scalar(key) {
-                    Some(key) => self.entry(depth + 1, &format!("{key}:"), value),
-                    None => {
-                        self.entry(depth + 1, "key:", key);
-                        self.entry(depth + 1, "value:", value);
-                    }
-                }
-            }
-        } else {
-            for (index, item) in value.as_array().unwrap_or_default().iter().enumerate() {
-                self.entry(depth + 1, &format!("[{index}]"), item);
-            }
+            return writeln!(self.out, "{indent}{label} {line}");
         }
+        writeln!(self.out, "{indent}{label}")?;
+        if let Value::Map(entries) = value {
+            return entries.iter().try_for_each(|(key, value)| match scalar(key) {
+                Some(key) => self.entry(depth + 1, &format!("{key}:"), value),
+                None => {
+                    self.entry(depth + 1, "key:", key)?;
+                    self.entry(depth + 1, "value:", value)
+                }
+            });
+        }
+        let mut items = value.as_array().unwrap_or_default().iter().enumerate();
+        items.try_for_each(|(index, item)| self.entry(depth + 1, &format!("[{index}]"), item))
     }
 
     /// `None` if it needs a line for each of its parts.
