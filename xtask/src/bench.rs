@@ -37,7 +37,7 @@ pub fn run(only: Option<Area>, data: Option<&Path>, json: bool) -> Result<()> {
             Area::Wire => {
                 criterion("infermem-wire").and_then(|()| peers("wire-peers", None, json))?
             }
-            Area::Engine => engine(json)?,
+            Area::Engine => engine(json).and_then(|()| crate::first_token::run(json))?,
         }
     }
     Ok(())
