@@ -180,11 +180,12 @@ impl State {
 
     /// Fails unless it holds nothing but a cached prefix, which a longer one can replace.
     pub(crate) fn check_waiting(&self) -> Result<(), KvError> {
+        self.check_loaded()?;
         let has_started = self.phase != Phase::Waiting
             || self.writable > 0
             || self.num_uncommitted() > 0
             || self.copies_before.is_some();
-        if has_started { Err(KvError::AlreadyStarted) } else { self.check_loaded() }
+        if has_started { Err(KvError::AlreadyStarted) } else { Ok(()) }
     }
 
     /// Sets the length, with no step under way.

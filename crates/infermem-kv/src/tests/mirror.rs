@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::model::least_blocks;
+use super::model::{attended, least_blocks};
 use crate::{BlockKeys, EntryId, Event, Group, KvManager, Prompt};
 
 type Name = (Option<EntryId>, Vec<u32>, Option<Arc<BlockKeys>>);
@@ -54,7 +54,10 @@ impl Mirror {
             Event::Emptied { entry, group } => {
                 assert!(self.entries.get_mut(&entry).unwrap().1.remove(&group))
             }
-            Event::Offloaded { .. } | Event::Dropped { .. } => {}
+            Event::Offloaded { blocks, .. } => {
+                assert!(blocks.iter().all(|block| self.entries.contains_key(&block.entry)))
+            }
+            Event::Dropped { .. } => {}
             Event::Cleared => *self = Self::default(),
         }
     }
@@ -77,14 +80,8 @@ impl Mirror {
         }
         let serves = |len: usize| {
             kv.groups().iter().enumerate().all(|(index, group)| {
-                let attended = match *group {
-                    Group::Full => 0..0,
-                    Group::Window { window_tokens } => (len + 1).saturating_sub(window_tokens)..len,
-                    Group::Recurrent { .. } => len - 1..len,
-                };
-                attended
-                    .into_iter()
-                    .all(|token| self.entries[&path[token / block_size]].1.contains(&index))
+                let has = |token| self.entries[&path[token / block_size]].1.contains(&index);
+                *group == Group::Full || attended(*group, len).all(has)
             })
         };
         (1..=path.len()).rev().map(|len| len * block_size).find(|&len| serves(len)).unwrap_or(0)

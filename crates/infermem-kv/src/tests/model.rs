@@ -4,9 +4,10 @@
 use std::{
     collections::VecDeque,
     hash::{DefaultHasher, Hash, Hasher},
+    ops::Range,
 };
 
-use crate::{BlockCopy, Group, KvManager, Metadata, Sequence};
+use crate::{BlockCopy, BlockId, Group, KvManager, Metadata, Sequence};
 
 pub(super) fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -25,6 +26,15 @@ pub(super) fn least_blocks(kv: &KvManager, num_tokens: usize) -> usize {
         Group::Recurrent { .. } => 1,
     };
     kv.groups().iter().map(of_group).sum()
+}
+
+/// The tokens that `group` must have in order to go on after `len`.
+pub(super) fn attended(group: Group, len: usize) -> Range<usize> {
+    match group {
+        Group::Full => 0..len,
+        Group::Window { window_tokens } => (len + 1).saturating_sub(window_tokens)..len,
+        Group::Recurrent { .. } => len - 1..len,
+    }
 }
 
 /// One sequence's part in a step.
@@ -47,12 +57,15 @@ struct Launch {
     slots: Vec<i64>,
 }
 
+/// The group that wrote a slot, and what it wrote.
+pub(super) type Slot = (usize, u64);
+
 /// A device with one stream, which runs steps in order but only when asked.
 pub(super) struct Memory {
     groups: Vec<Group>,
     block_size: usize,
-    /// The group that wrote each slot, and what it wrote.
-    slots: Vec<(usize, u64)>,
+    slots: Vec<Slot>,
+    num_steps_run: usize,
     queue: VecDeque<(Vec<BlockCopy>, Vec<Launch>)>,
 }
 
@@ -63,6 +76,7 @@ impl Memory {
             groups: kv.groups().to_vec(),
             block_size: kv.block_size(),
             slots,
+            num_steps_run: 0,
             queue: VecDeque::new(),
         }
     }
@@ -122,6 +136,24 @@ impl Memory {
         }
     }
 
+    /// Queues copies ahead of their step.
+    pub(super) fn copy(&mut self, copies: &[BlockCopy]) {
+        self.queue.push_back((copies.to_vec(), Vec::new()));
+    }
+
+    /// Marks the steps queued so far.
+    pub(super) fn fence(&self) -> usize {
+        self.num_steps_run + self.queue.len()
+    }
+
+    /// A block as a side stream finds it, having waited for `fence` and no more.
+    pub(super) fn block_after(&mut self, fence: usize, block: BlockId) -> &mut [Slot] {
+        while self.num_steps_run < fence {
+            self.run_one();
+        }
+        &mut self.slots[block.index() * self.block_size..][..self.block_size]
+    }
+
     /// The blocks that `owner`'s queued steps will read or write.
     pub(super) fn blocks_in_flight(&self, owner: u64) -> Vec<usize> {
         let launches = self.queue.iter().flat_map(|(_, launches)| launches);
@@ -147,6 +179,7 @@ impl Memory {
 
     fn run_one(&mut self) {
         let (copies, launches) = self.queue.pop_front().unwrap();
+        self.num_steps_run += 1;
         let size = self.block_size;
         // Backwards, since the order must not matter.
         for BlockCopy { source, destination } in copies.into_iter().rev() {

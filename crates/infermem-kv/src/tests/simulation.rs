@@ -3,10 +3,14 @@
 //!
 //! `INFERMEM_KV_OPERATIONS` sets how many operations to run.
 
-use std::time::Duration;
+mod tiers;
+mod transfers;
+
+use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
 
+use self::{tiers::Tiers, transfers::Transfers};
 use super::{
     audit::audit,
     mirror::Mirror,
@@ -21,8 +25,9 @@ const OPERATIONS_PER_SEED: usize = 500;
 
 #[test]
 fn random_operations_never_serve_a_wrong_slot() {
-    let total = std::env::var("INFERMEM_KV_OPERATIONS").map_or(100_000, |n| n.parse().unwrap());
+    let total = std::env::var("INFERMEM_KV_OPERATIONS").map_or(200_000, |n| n.parse().unwrap());
     let (mut hit_tokens, mut evicted_blocks, mut num_refusals) = (0, 0, 0);
+    let mut seen = BTreeMap::from(transfers::CASES.map(|case| (case, 0)));
     for seed in 0..total / OPERATIONS_PER_SEED {
         let mut engine = Engine::new(seed as u64);
         (0..OPERATIONS_PER_SEED).for_each(|_| engine.operate());
@@ -30,7 +35,9 @@ fn random_operations_never_serve_a_wrong_slot() {
         hit_tokens += engine.kv.stats().hit_tokens as usize;
         evicted_blocks += engine.kv.stats().evicted_blocks as usize;
         num_refusals += engine.num_refusals;
+        engine.transfers.seen.iter().for_each(|case| *seen.get_mut(case).unwrap() += 1);
     }
+    assert!(seen.values().all(|&n| n > total / 20_000), "too little was exercised: {seen:?}");
     for count in [hit_tokens, evicted_blocks, num_refusals] {
         assert!(
             count > total / 200,
@@ -87,6 +94,8 @@ struct Engine {
     kv: KvManager,
     memory: Memory,
     mirror: Mirror,
+    tiers: Tiers,
+    transfers: Transfers,
     running: Vec<Running>,
     pins: Vec<(PinnedPrefix, Request, usize)>,
     past: Vec<Request>,
@@ -117,6 +126,8 @@ impl Engine {
         let num_blocks = groups.len() * (rng.usize(12..120) / block_size + 2);
         let builder = KvManager::builder(num_blocks, block_size).groups(groups).events(true);
         let builder = builder.prefix_cache(rng.u8(..12) > 0).history_tokens(rng.usize(..400));
+        let num_tiers = rng.usize(..4);
+        let builder = builder.num_tiers(num_tiers);
         let mut kv = if rng.bool() { builder.policy(Lru) } else { builder }.build().unwrap();
         kv.index.tree.limit_runs(rng.choice([1, 2, 4, 16, 16]).unwrap());
         kv.index.tree.force_collisions = rng.u8(..4) == 0;
@@ -129,6 +140,8 @@ impl Engine {
             kv,
             memory,
             mirror,
+            tiers: Tiers::new(num_tiers),
+            transfers: Transfers::default(),
             running,
             pins,
             past,
@@ -139,7 +152,10 @@ impl Engine {
 
     fn operate(&mut self) {
         let (operation, is_crowded) = (self.rng.u8(..100), self.running.len() >= 6);
+        // Some seeds have no transfers, so that a sequence is often alone.
+        let is_transfer = !self.seed.is_multiple_of(4) && self.rng.u8(..5) < 2;
         match (operation, self.rng.choice(0..self.running.len())) {
+            _ if is_transfer => self.transfer(),
             (0..2, _) => self.pin_or_unpin(),
             (2, _) => {
                 self.kv
@@ -151,7 +167,7 @@ impl Engine {
                 self.now += Duration::from_secs(self.rng.u64(..20));
                 self.kv.advance(self.now);
             }
-            (6, _) => drop(self.attempt(|kv, _| kv.reset())),
+            (6, _) => self.reset(),
             (7..17, _) if !is_crowded => self.admit(),
             (_, None) => self.admit(),
             (7..25, Some(at)) => self.release(at),
@@ -190,6 +206,7 @@ impl Engine {
             };
             let states: Vec<_> = kv.sequences.live().map(of_state).collect();
             (
+                kv.num_transfers(),
                 kv.block_counts(),
                 kv.stats(),
                 kv.pending_copies().to_vec(),
@@ -275,7 +292,7 @@ impl Engine {
                 Slots::new(certain).drafts(drafts).lookahead(lookahead),
             ),
         });
-        let is_alone = self.running.len() == 1 && self.pins.is_empty();
+        let is_alone = self.running.len() == 1 && self.pins.is_empty() && self.transfers.is_idle();
         let is_at_rest = self.kv.num_committed(&self.running[at].sequence) == Ok(reserved);
         let longest = reserved + certain + drafts + lookahead;
         match result {
@@ -375,6 +392,7 @@ impl Engine {
         };
         self.kv.release_with(sequence, retention).unwrap();
         self.past.drain(..self.past.len().saturating_sub(4));
+        self.transfers.remember(&request);
         self.past.push(request);
     }
 
@@ -387,14 +405,21 @@ impl Engine {
         self.pins.push((self.kv.pin(request.prompt()).unwrap(), request, hit));
     }
 
+    fn reset(&mut self) {
+        let is_idle = self.running.is_empty() && self.pins.is_empty() && self.transfers.is_idle();
+        assert_eq!(self.attempt(|kv, _| kv.reset()).is_ok(), is_idle);
+        self.transfers.num_resets += usize::from(is_idle);
+    }
+
     fn finish(&mut self) {
         self.memory.wait_for_all();
+        self.end_transfers();
         while !self.running.is_empty() {
             self.release(0);
         }
         self.pins.drain(..).for_each(|(pinned, ..)| self.kv.unpin(pinned).unwrap());
         assert_eq!(self.kv.block_counts().held, 0);
-        self.kv.reset().unwrap();
+        self.reset();
         audit(&self.kv);
         assert_eq!(self.kv.block_counts().free, self.kv.num_blocks());
     }

@@ -132,11 +132,20 @@ impl KvManager {
         tokens: &[u32],
         parts: Vec<(usize, u32, usize)>,
     ) -> Result<Load, KvError> {
+        let is_alone = self.sequences.len() == 2
+            && self.transfers.len() == 0
+            && self.sequences.get(&waiter.sequence.handle()).is_ok();
         let (start, index) = (self.num_committed(&holder)?, &mut self.index);
         let (needed_blocks, available_blocks) = (parts.len(), index.num_available());
         if needed_blocks > available_blocks {
             let (shape, num_blocks) = (&index.shape, index.shape.num_blocks as usize);
-            let at_once = needed_blocks + shape.places(start as u32).count();
+            // The waiter may hold an earlier window or checkpoint besides.
+            let held_blocks = if is_alone {
+                num_blocks - available_blocks
+            } else {
+                shape.places(start as u32).count()
+            };
+            let at_once = needed_blocks + held_blocks;
             self.close(holder, Retention::new());
             return Err(if at_once > num_blocks {
                 KvError::StepTooLarge { needed_blocks: at_once, num_blocks }

@@ -99,8 +99,22 @@ impl KvManager {
     /// ones, and the engine computes the others.
     pub fn begin_restore(&mut self, transcript: &Transcript) -> Result<(Sequence, Load), KvError> {
         self.transfers.check_era(transcript.era)?;
-        let Transcript { prompt_tokens, ref tokens, ref keys, .. } = *transcript;
+        let tokens = &transcript.tokens;
         let reusable = if tokens.is_empty() { &[] } else { self.reusable(tokens)? };
+        match self.restore_beyond(transcript, reusable) {
+            // The cached prefix's window or checkpoint may not fit beside the last one.
+            Err(KvError::StepTooLarge { .. }) => self.restore_beyond(transcript, &[]),
+            outcome => outcome,
+        }
+    }
+
+    /// Restores all but what is cached of the `reusable` tokens.
+    fn restore_beyond(
+        &mut self,
+        transcript: &Transcript,
+        reusable: &[u32],
+    ) -> Result<(Sequence, Load), KvError> {
+        let Transcript { prompt_tokens, ref tokens, ref keys, .. } = *transcript;
         let request = Request { prompt_tokens, is_resumed: true };
         let [sequence, holder] = [(); 2].map(|()| self.open(request, reusable, keys.clone()));
         let waiter = Waiter { sequence: sequence.id(), number: self.transfers.next_number() };

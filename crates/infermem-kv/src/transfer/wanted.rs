@@ -30,8 +30,9 @@ impl Wanted {
 }
 
 impl KvManager {
-    /// Makes a sequence that has not started wait for more of `prompt`, unless the pool has all of
-    /// it that can be reused. Until [`stop_loading`](Self::stop_loading), it can only be released.
+    /// Makes a sequence that has not started wait for more of the `prompt` that it was admitted
+    /// with, unless the pool has all of it that can be reused. Until
+    /// [`stop_loading`](Self::stop_loading), it can only be released.
     pub fn expect_load(
         &mut self,
         sequence: &Sequence,
@@ -60,7 +61,7 @@ impl KvManager {
         Ok(Some(Wanted { era, waiter, request, tokens, keys, names, num_cached }))
     }
 
-    /// Takes blocks for the longest prefix that the pool and the tiers can serve together.
+    /// Takes blocks for the longest prefix that the tiers can serve, going on from the pool's hit.
     /// `is_stored` tells whether some tier has the name with this index.
     ///
     /// The load may be empty. After [`KvError::OutOfBlocks`] it can be tried again.

@@ -2,6 +2,7 @@
 
 mod adaptive;
 mod bad_input;
+mod digests;
 mod heap;
 mod metadata;
 mod naive;

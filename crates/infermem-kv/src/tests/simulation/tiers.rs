@@ -1,0 +1,111 @@
+//! A naive model of the lower tiers.
+
+use std::collections::{HashMap, HashSet};
+
+use fastrand::Rng;
+
+use super::Request;
+use crate::tests::model::{Slot, attended};
+use crate::{KvManager, transfer::BlockName};
+
+#[derive(Default)]
+pub(super) struct Tiers {
+    /// Every name that has come up, both ways.
+    contents: HashMap<BlockName, Vec<Slot>>,
+    names: HashMap<Vec<Slot>, BlockName>,
+    /// For each tier, what it has now.
+    stored: Vec<HashSet<BlockName>>,
+    /// For each tier, what the manager has reason to think it has.
+    given: Vec<HashSet<BlockName>>,
+}
+
+impl Tiers {
+    pub(super) fn new(num_tiers: usize) -> Self {
+        let empty = vec![HashSet::new(); num_tiers];
+        Self { stored: empty.clone(), given: empty, ..Self::default() }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.stored.len()
+    }
+
+    /// Checks that equal names mean equal contents, and the other way round.
+    pub(super) fn learn(&mut self, kv: &KvManager, name: BlockName, slots: &[Slot]) {
+        let slots = if kv.groups()[name.group].is_recurrent() { &slots[..1] } else { slots };
+        assert_eq!(self.contents.entry(name).or_insert(slots.to_vec()), slots, "one name for two");
+        assert_eq!(*self.names.entry(slots.to_vec()).or_insert(name), name, "two names for one");
+    }
+
+    pub(super) fn contents(&self, name: BlockName) -> &[Slot] {
+        &self.contents[&name]
+    }
+
+    pub(super) fn give(&mut self, tier: usize, name: BlockName, is_lost: bool) {
+        self.given[tier].insert(name);
+        self.stored[tier].extend((!is_lost).then_some(name));
+    }
+
+    pub(super) fn came_from(&mut self, tier: usize, name: BlockName) {
+        self.given[tier..].iter_mut().for_each(|given| _ = given.insert(name));
+    }
+
+    pub(super) fn was_given(&self, tier: usize, slots: &[Slot]) -> bool {
+        self.names.get(slots).is_some_and(|name| self.given[tier].contains(name))
+    }
+
+    pub(super) fn has(&self, slots: &[Slot]) -> bool {
+        self.names.get(slots).is_some_and(|&name| self.first_with(name).is_some())
+    }
+
+    /// Empties a tier.
+    pub(super) fn wipe(&mut self, tier: usize) {
+        self.stored[tier].clear();
+        self.given[tier].clear();
+    }
+
+    /// Loses about one block in eight, whatever order the set has.
+    pub(super) fn decay(&mut self, tier: usize, rng: &mut Rng) {
+        let (at, unlucky) = (rng.usize(..32), rng.usize(..8));
+        let lot = |name: &BlockName| (usize::from(name.digest.as_bytes()[at]) + name.group) % 8;
+        self.stored[tier].retain(|name| lot(name) != unlucky);
+    }
+
+    pub(super) fn first_with(&self, name: BlockName) -> Option<usize> {
+        self.stored.iter().position(|stored| stored.contains(&name))
+    }
+}
+
+/// What each whole block of a request must hold, by position and then by group.
+pub(super) fn blocks_of(kv: &KvManager, request: &Request) -> Vec<Vec<Slot>> {
+    let mut blocks = Vec::new();
+    for block in request.contents(request.tokens.len()).chunks_exact(kv.block_size()) {
+        for (index, group) in kv.groups().iter().enumerate() {
+            let kept = if group.is_recurrent() { &block[block.len() - 1..] } else { block };
+            blocks.push(kept.iter().map(|&content| (index, content)).collect());
+        }
+    }
+    blocks
+}
+
+/// The indices, among those blocks, that a hit of `len` tokens needs beyond one of `start`.
+pub(super) fn needed(kv: &KvManager, start: usize, len: usize) -> Vec<usize> {
+    let (mut indices, groups) = (Vec::new(), kv.groups());
+    for (index, &group) in groups.iter().enumerate().filter(|_| len > start) {
+        let tokens = attended(group, len).filter(|&token| token >= start);
+        indices.extend(tokens.map(|token| token / kv.block_size() * groups.len() + index));
+    }
+    indices.sort_unstable();
+    indices.dedup();
+    indices
+}
+
+/// The longest hit from `start` to `end` for which `has` every block, by trying every length.
+pub(super) fn longest(
+    kv: &KvManager,
+    start: usize,
+    end: usize,
+    has: impl Fn(usize) -> bool,
+) -> usize {
+    let lens = (start..=end).step_by(kv.block_size());
+    lens.filter(|&len| needed(kv, start, len).into_iter().all(&has)).max().unwrap()
+}

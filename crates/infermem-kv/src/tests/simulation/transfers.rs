@@ -1,0 +1,382 @@
+//! The simulation's leases and loads, which stay in flight across its other operations.
+
+use super::tiers::{blocks_of, longest, needed};
+use super::{Engine, Request, Running};
+use crate::tests::model::Slot;
+use crate::transfer::{BlockName, Lease, Load, Transcript, Wanted};
+use crate::{KvError, Media, Medium, Prompt, Sequence, SequenceId};
+
+/// What a run must have come across.
+pub(super) const CASES: [&str; 12] = [
+    "abandoned load",
+    "cancelled",
+    "failed restore",
+    "hand-off",
+    "no room",
+    "partial load",
+    "private restore",
+    "released while loading",
+    "restore",
+    "saved",
+    "stale",
+    "whole load",
+];
+
+#[derive(Default)]
+pub(super) struct Transfers {
+    flights: Vec<Flight>,
+    waiting: Vec<Waiting>,
+    parked: Vec<Parked>,
+    /// Requests that the pool may have forgotten.
+    old: Vec<Request>,
+    pub(super) num_resets: usize,
+    pub(super) seen: Vec<&'static str>,
+}
+
+impl Transfers {
+    pub(super) fn is_idle(&self) -> bool {
+        self.flights.is_empty() && self.waiting.is_empty()
+    }
+
+    pub(super) fn remember(&mut self, request: &Request) {
+        self.old.drain(..self.old.len().saturating_sub(24));
+        self.old.push(request.clone());
+    }
+}
+
+struct Waiting {
+    sequence: Sequence,
+    request: Request,
+    /// Present until its load has begun.
+    wanted: Option<Wanted>,
+    num_tokens: usize,
+}
+
+/// A sequence that has been taken out.
+#[derive(Clone)]
+struct Parked {
+    transcript: Transcript,
+    request: Request,
+    is_private: bool,
+    num_resets: usize,
+    blocks: Vec<Vec<Slot>>,
+}
+
+struct Flight {
+    fence: usize,
+    is_copied: bool,
+    kind: Kind,
+}
+
+enum Kind {
+    Save(Lease, usize),
+    Park(Lease, Parked),
+    Load(Load, Inbound),
+}
+
+struct Inbound {
+    waiter: SequenceId,
+    request: Request,
+    /// For each block, its tier and its contents, unless it turns out lost or damaged.
+    sources: Vec<Option<(usize, Vec<Slot>)>>,
+    /// Empty for a restore.
+    names: Vec<BlockName>,
+    /// The tokens that it would give if no block arrived, and if all did.
+    start: usize,
+    end: usize,
+}
+
+impl Engine {
+    pub(super) fn transfer(&mut self) {
+        let Transfers { flights, waiting, parked, .. } = &self.transfers;
+        let has_room = waiting.len() < 3 && self.running.len() < 8;
+        let lens = [self.tiers.len(), flights.len(), waiting.len(), parked.len()];
+        let [tier, flight, waiter, parked] = lens.map(|len| self.rng.choice(0..len));
+        match self.rng.u8(..100) {
+            0 => {
+                tier.into_iter().for_each(|tier| self.save_everything(tier));
+                self.finish();
+            }
+            1 if let Some(tier) = tier => self.tiers.decay(tier, &mut self.rng),
+            2..8 if let Some(tier) = tier => self.save_everything(tier),
+            8..20 if let Some(tier) = tier => _ = self.save(tier),
+            20..38 if tier.is_some() && has_room => self.ask(),
+            38..44 if let Some(at) = self.rng.choice(0..self.running.len()) => self.park(at),
+            44..51 if has_room && let Some(at) = parked => self.restore(at),
+            51..74 if let Some(at) = waiter => self.attend(at),
+            74..82 if let Some(at) = flight => self.copy(at),
+            _ if let Some(at) = flight => self.land(at),
+            _ => {}
+        }
+        assert_eq!(self.kv.num_transfers(), self.transfers.flights.len());
+        for Waiting { sequence, num_tokens, .. } in &self.transfers.waiting {
+            assert_eq!(self.kv.num_committed(sequence), Ok(*num_tokens), "not the longest hit");
+        }
+    }
+
+    pub(super) fn end_transfers(&mut self) {
+        while !self.transfers.flights.is_empty() {
+            self.land(0);
+        }
+        for waiting in self.transfers.waiting.drain(..) {
+            self.kv.release(waiting.sequence).unwrap();
+        }
+    }
+
+    fn see(&mut self, case: &'static str, has_happened: bool) {
+        self.transfers.seen.extend(has_happened.then_some(case));
+    }
+
+    fn take_off(&mut self, kind: Kind) {
+        self.transfers.flights.push(Flight { fence: self.memory.fence(), is_copied: false, kind });
+    }
+
+    fn save(&mut self, tier: usize) -> bool {
+        let (max_blocks, may_have) = (self.rng.usize(1..24), self.kv.may_have_unsaved(tier));
+        let Some(lease) = self.kv.lease_unsaved(tier, max_blocks) else { return false };
+        assert!(may_have && lease.blocks().len() <= max_blocks);
+        self.kv.log_offloaded(Medium::Host, &lease, 0..);
+        lease.names().iter().for_each(|&name| self.tiers.give(tier, name, true));
+        self.take_off(Kind::Save(lease, tier));
+        true
+    }
+
+    /// Checks that the tier has then been given every block that a request could hit.
+    fn save_everything(&mut self, tier: usize) {
+        if self.rng.u8(..8) == 0 {
+            self.tiers.wipe(tier);
+            self.kv.mark_unsaved(tier);
+        }
+        while self.save(tier) {
+            self.land(self.transfers.flights.len() - 1);
+        }
+        (0..self.transfers.flights.len()).for_each(|at| self.copy(at));
+        self.mirror.catch_up(&mut self.kv);
+        let request = self.request();
+        let (hit, blocks) =
+            (self.mirror.longest(&self.kv, request.prompt()), blocks_of(&self.kv, &request));
+        for index in needed(&self.kv, 0, hit) {
+            assert!(self.tiers.was_given(tier, &blocks[index]), "block {index} was never saved");
+        }
+    }
+
+    fn ask(&mut self) {
+        // Of a few, the one that the tiers can add most to.
+        let gain = |old: &&Request| {
+            let blocks = blocks_of(&self.kv, old).into_iter();
+            let cached = self.kv.probe(old.prompt()).unwrap_or(0) / self.kv.block_size();
+            blocks.skip(cached * self.kv.groups().len()).filter(|b| self.tiers.has(b)).count()
+        };
+        let few = (0..4).filter_map(|_| self.rng.choice(&self.transfers.old));
+        let old = few.max_by_key(gain).cloned();
+        let request = old.filter(|old| !old.tokens.is_empty()).unwrap_or_else(|| self.request());
+        let Ok(sequence) = self.kv.admit(request.prompt()) else { return };
+        let num_tokens = self.kv.num_committed(&sequence).unwrap();
+        let Some(wanted) = self.kv.expect_load(&sequence, request.prompt()).unwrap() else {
+            return self.kv.release(sequence).unwrap();
+        };
+        let blocks_in = |num_tokens| num_tokens / self.kv.block_size() * self.kv.groups().len();
+        assert_eq!(wanted.names().len(), blocks_in(request.tokens.len() - 1));
+        assert_eq!(wanted.num_cached(), blocks_in(num_tokens));
+        for (&name, slots) in wanted.names().iter().zip(blocks_of(&self.kv, &request)) {
+            self.tiers.learn(&self.kv, name, &slots);
+        }
+        let wanted = Some(wanted);
+        self.transfers.waiting.push(Waiting { sequence, request, wanted, num_tokens });
+    }
+
+    /// Takes a waiting sequence further, or gives up on it.
+    fn attend(&mut self, at: usize) {
+        let mut waiting = self.transfers.waiting.swap_remove(at);
+        let (sequence, id) = (&waiting.sequence, waiting.sequence.id());
+        let refusal = match self.rng.u8(..5) {
+            0 => self.attempt(|kv, _| kv.reserve(sequence, 1)),
+            1 => self.attempt(|kv, _| kv.truncate(sequence, 0)),
+            2 => self.attempt(|kv, _| kv.fork(sequence).map(drop)),
+            3 => self.attempt(|kv, _| kv.lease_sequence(sequence).map(drop)),
+            _ => self.attempt(|kv, _| kv.refresh(sequence, waiting.request.prompt()).map(drop)),
+        };
+        assert_eq!(refusal, Err(KvError::Loading));
+
+        let is_for_it =
+            |flight: &Flight| matches!(&flight.kind, Kind::Load(_, to) if to.waiter == id);
+        let is_loading = self.transfers.flights.iter().any(is_for_it);
+        match self.rng.u8(..8) {
+            0 => {
+                self.see("released while loading", is_loading);
+                self.kv.release(waiting.sequence).unwrap();
+            }
+            2.. if is_loading || waiting.wanted.is_some() => {
+                self.begin_load(&mut waiting);
+                self.transfers.waiting.push(waiting);
+            }
+            _ => {
+                self.see("cancelled", is_loading);
+                let Waiting { sequence, request, num_tokens: prepared, .. } = waiting;
+                assert_eq!(self.kv.stop_loading(&sequence), Ok(prepared));
+                let owner = self.rng.u64(..);
+                self.running.push(Running { sequence, owner, request, prepared, num_drafts: 0 });
+            }
+        }
+    }
+
+    fn begin_load(&mut self, waiting: &mut Waiting) {
+        let Some(wanted) = &waiting.wanted else { return };
+        let (names, request) = (wanted.names().to_vec(), waiting.request.clone());
+        let tiers = Vec::from_iter(names.iter().map(|&name| self.tiers.first_with(name)));
+        let is_stored = |index: usize| tiers[index].is_some();
+        let start = self.mirror.longest(&self.kv, request.prompt());
+        let end = longest(&self.kv, start, request.tokens.len() - 1, is_stored);
+        let load = match self.attempt(|kv, _| kv.begin_load(wanted, is_stored)) {
+            Ok(load) => load,
+            Err(error) => return self.check_refusal(&error),
+        };
+        let indices = Vec::from_iter(load.blocks().iter().map(|&(index, _)| index));
+        assert_eq!(indices, needed(&self.kv, start, end));
+        let source =
+            |index: usize| (tiers[index].unwrap(), self.tiers.contents(names[index]).into());
+        let sources = indices.into_iter().map(|index| Some(source(index))).collect();
+        let waiter = waiting.sequence.id();
+        self.take_off(Kind::Load(load, Inbound { waiter, request, sources, names, start, end }));
+        waiting.wanted = None;
+    }
+
+    fn check_refusal(&mut self, error: &KvError) {
+        let is_alone = self.running.is_empty() && self.pins.is_empty() && self.transfers.is_idle();
+        assert!(!(is_alone && error.is_retryable()), "waiting cannot help");
+        self.see("no room", true);
+    }
+
+    fn park(&mut self, at: usize) {
+        let is_private =
+            |running: &Running| self.kv.sequences.get(&running.sequence).unwrap().keys.is_private();
+        // Those are rare.
+        let at = self.running.iter().position(is_private).unwrap_or(at);
+        let is_private = is_private(&self.running[at]);
+        let leased = self.attempt(|kv, running| kv.lease_sequence(&running[at].sequence));
+        let Ok((transcript, lease)) = leased else { return };
+        self.memory.copy(self.kv.pending_copies());
+        let Running { request, prepared, .. } = &self.running[at];
+        assert_eq!(transcript.tokens(), &request.tokens[..*prepared]);
+        let (request, num_resets) = (request.clone(), self.transfers.num_resets);
+        let parked = Parked { transcript, request, is_private, num_resets, blocks: Vec::new() };
+        self.take_off(Kind::Park(lease, parked));
+        if self.rng.bool() {
+            self.release(at);
+        }
+    }
+
+    fn restore(&mut self, at: usize) {
+        let Parked { mut transcript, mut request, is_private, num_resets, blocks } =
+            self.transfers.parked[at].clone();
+        let (end, mut is_stale) =
+            (transcript.tokens().len(), num_resets < self.transfers.num_resets);
+        if let Ok(media) = transcript.media()
+            && end > 0
+            && self.rng.bool()
+        {
+            let prompt = Prompt::new(transcript.tokens()).media(&media);
+            let prompt = transcript.adapter().into_iter().fold(prompt, Prompt::adapter);
+            let prompt = transcript.salt().into_iter().fold(prompt, Prompt::salt);
+            (transcript, is_stale) = (self.kv.transcribe(prompt).unwrap(), false);
+            self.see("hand-off", true);
+        }
+        assert_eq!(transcript.num_blocks(), blocks.len());
+        request.tokens[end..].fill_with(|| self.rng.u32(..2));
+        for media in request.media.iter_mut().filter(|m| is_private && m.span().start >= end) {
+            *media = Media::new(media.span(), &[self.rng.u8(..2)]);
+        }
+        request.sort_media();
+
+        let outcome = self.attempt(|kv, _| kv.begin_restore(&transcript));
+        assert_eq!(matches!(outcome, Err(KvError::Stale)), is_stale);
+        let (sequence, load) = match outcome {
+            Ok(restoring) => restoring,
+            Err(KvError::Stale) => return self.see("stale", true),
+            Err(error) => {
+                let fits = blocks.len() <= self.kv.num_blocks();
+                assert!(!fits || !matches!(error, KvError::StepTooLarge { .. }), "{error}");
+                return self.check_refusal(&error);
+            }
+        };
+        self.see("private restore", is_private);
+        let (start, waiter) = (self.kv.num_committed(&sequence).unwrap(), sequence.id());
+        let sources = load.blocks().iter().map(|&(index, _)| Some((0, blocks[index].clone())));
+        let (sources, names) = (sources.collect(), Vec::new());
+        let inbound = Inbound { waiter, request: request.clone(), sources, names, start, end };
+        self.take_off(Kind::Load(load, inbound));
+        self.transfers.waiting.push(Waiting { sequence, request, wanted: None, num_tokens: start });
+    }
+
+    /// Moves a transfer's bytes, which can be long before it ends.
+    fn copy(&mut self, at: usize) {
+        let Flight { fence, is_copied, kind } = &mut self.transfers.flights[at];
+        if std::mem::replace(is_copied, true) {
+            return;
+        }
+        let fence = if self.rng.bool() { *fence } else { self.memory.fence() };
+        match kind {
+            Kind::Save(lease, tier) => {
+                for (&block, &name) in lease.blocks().iter().zip(lease.names()) {
+                    self.tiers.learn(&self.kv, name, self.memory.block_after(fence, block));
+                    self.tiers.give(*tier, name, self.rng.u8(..64) == 0);
+                }
+            }
+            Kind::Park(lease, parked) => {
+                let read = |&block| self.memory.block_after(fence, block).to_vec();
+                parked.blocks = lease.blocks().iter().map(read).collect();
+            }
+            Kind::Load(load, inbound) => {
+                let is_faulty = self.rng.bool();
+                for (&(_, block), source) in load.blocks().iter().zip(&mut inbound.sources) {
+                    source.take_if(|_| is_faulty && self.rng.u8(..4) == 0);
+                    let slots = self.memory.block_after(fence, block);
+                    slots.fill((usize::MAX, 1));
+                    source.iter().for_each(|(_, from)| slots[..from.len()].copy_from_slice(from));
+                }
+            }
+        }
+    }
+
+    fn land(&mut self, at: usize) {
+        self.copy(at);
+        match self.transfers.flights.swap_remove(at).kind {
+            Kind::Save(lease, _) => {
+                self.kv.end_lease(lease).unwrap();
+                self.see("saved", true);
+            }
+            Kind::Park(lease, parked) => {
+                self.kv.end_lease(lease).unwrap();
+                self.transfers.parked.drain(..self.transfers.parked.len().saturating_sub(3));
+                self.transfers.parked.push(parked);
+            }
+            Kind::Load(load, inbound) => self.finish_load(load, inbound),
+        }
+    }
+
+    fn finish_load(&mut self, load: Load, inbound: Inbound) {
+        let Inbound { waiter, request, sources, names, start, end } = inbound;
+        let tier_of = |at: usize| sources[at].as_ref().map(|(tier, _)| *tier);
+        let arrivals = load.blocks().iter().enumerate();
+        let arrived = Vec::from_iter(arrivals.filter_map(|(at, b)| Some((b.0, tier_of(at)?))));
+        self.kv.finish_load(load, tier_of).unwrap();
+        self.mirror.catch_up(&mut self.kv);
+
+        let num_tokens = if names.is_empty() {
+            let is_whole = arrived.len() == sources.len();
+            self.see(if is_whole { "restore" } else { "failed restore" }, true);
+            if is_whole { end } else { start }
+        } else {
+            arrived.iter().for_each(|&(index, tier)| self.tiers.came_from(tier, names[index]));
+            let hit = longest(&self.kv, start, end, |index| arrived.iter().any(|a| a.0 == index));
+            self.see(if hit == end { "whole load" } else { "partial load" }, hit > start);
+            // Others get it too, even if its own sequence has gone.
+            assert!(hit == start || self.mirror.longest(&self.kv, request.prompt()) >= hit);
+            hit
+        };
+        match self.transfers.waiting.iter_mut().find(|waiting| waiting.sequence.id() == waiter) {
+            Some(waiting) => waiting.num_tokens = num_tokens,
+            None => self.see("abandoned load", true),
+        }
+    }
+}
