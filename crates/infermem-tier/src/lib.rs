@@ -45,7 +45,7 @@ pub use key::{Checksum, Key, Namespace};
 #[cfg(feature = "redis")]
 pub use remote::{RemoteError, RemoteStore, RemoteStoreBuilder};
 pub use store::{Store, StoreKind};
-pub use tiers::{Download, Lookup, Settings, Site, Ticket, TierStats, Tiers};
+pub use tiers::{Download, Flush, Lookup, Settings, Site, Ticket, TierStats, Tiers};
 
 /// Ignores poisoning, so that a store that panics costs only its own call.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -22,7 +22,6 @@ struct Reading {
     shared: Arc<Shared>,
     tier: usize,
     keys: Arc<[Key]>,
-    site: Site,
     job: Job,
     mover: Worker<Mover>,
 }
@@ -36,7 +35,7 @@ impl Tiers {
         lookup: &Lookup,
         blocks: impl ExactSizeIterator<Item = (usize, usize)>,
     ) -> Ticket {
-        let mut ticket = Ticket::new(blocks.len());
+        let mut ticket = Ticket::new(site, blocks.len());
         let mut parts_by_tier = Vec::from_iter(self.lanes.iter().map(|_| Vec::new()));
         for (index, (block, id)) in blocks.enumerate() {
             if let Some(parts) = lookup.tier_of(block).and_then(|tier| parts_by_tier.get_mut(tier))
@@ -52,7 +51,6 @@ impl Tiers {
                 shared: Arc::clone(&self.shared),
                 tier,
                 keys: Arc::clone(&lookup.keys),
-                site: site.clone(),
                 job: ticket.job(),
                 mover: self.to_device.clone(),
             };
@@ -101,9 +99,9 @@ impl Reading {
             if let Some((_, front)) = self.shared.front().filter(|&(front, _)| front < self.tier) {
                 front.write(&arrived);
             }
-            last_copy.take().inspect(|copy| _ = copy.recv());
-            last_copy =
-                Some(self.copy(&whole, arrived.into_iter().map(|(_, block)| block).collect()));
+            // Queued before the wait, so that the mover goes straight from one batch to the next.
+            let copy = self.copy(&whole, arrived.into_iter().map(|(_, block)| block).collect());
+            last_copy.replace(copy).inspect(|copy| _ = copy.recv());
         }
         // The ticket is done when the mover is, but the next load must not read ahead of it.
         drop(self);
@@ -114,11 +112,10 @@ impl Reading {
         let (indices, ids): (Vec<_>, Vec<_>) =
             parts.iter().map(|part| (part.index, part.id)).unzip();
         let moves = moves(&ids, &blocks, self.shared.pools.len());
-        let (shared, tier, site, job) =
-            (Arc::clone(&self.shared), self.tier, self.site.clone(), self.job.clone());
+        let (shared, tier, job) = (Arc::clone(&self.shared), self.tier, self.job.clone());
         let (done, is_done) = mpsc::channel();
         self.mover.run(move |mover| {
-            match job.copy(indices, || mover.copy(&site, Direction::ToDevice, &moves)) {
+            match job.copy(mover, Direction::ToDevice, indices, &moves) {
                 Ok(true) => {
                     shared.tiers[tier].count(Count::LoadedBlocks, moves.len());
                     shared.tiers[tier].count(
@@ -129,7 +126,7 @@ impl Reading {
                 Ok(false) => {}
                 Err(error) => tracing::warn!(%error, "cannot copy blocks to the device"),
             }
-            drop((moves, site, job, done));
+            drop((moves, job, done));
         });
         is_done
     }

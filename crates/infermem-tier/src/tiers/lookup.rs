@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use super::stats::Count;
 use super::{Purpose, Tier, Tiers};
@@ -17,6 +18,10 @@ pub struct Lookup {
     num_shards: usize,
     /// For each tier that was asked, whether it has each key.
     answers: Vec<Option<Arc<OnceLock<Vec<bool>>>>>,
+    /// The clock when it was asked, which may have been set long before.
+    asked: Duration,
+    /// The first later time at which it was seen to be open.
+    open_since: Option<Duration>,
 }
 
 impl Lookup {
@@ -81,19 +86,22 @@ impl Tiers {
             }
             answers.push(Some(answer));
         }
-        Lookup { keys, num_shards, answers }
+        Lookup { keys, num_shards, answers, asked: self.now, open_since: None }
     }
 
-    /// Whether every tier has answered, apart from those that have since failed or got stuck. Those
-    /// are then left out for good, so what [`Lookup::tier_of`] says no longer changes.
+    /// Whether every tier has answered, apart from those that have since failed, got stuck or
+    /// taken longer than the timeout. Those are then left out for good.
     pub fn is_answered(&self, lookup: &mut Lookup) -> bool {
-        let mut is_answered = true;
+        // A tier can be slow to get to a question without any one call being slow.
+        lookup.open_since = lookup.open_since.or((self.now > lookup.asked).then_some(self.now));
+        let is_late =
+            lookup.open_since.is_some_and(|at| self.now.saturating_sub(at) >= self.timeout);
         for (answer, lane) in lookup.answers.iter_mut().zip(&self.lanes) {
-            let is_good = lane.health[Purpose::Find as usize].is_good(self.now);
-            let is_open = answer.as_ref().is_some_and(|answer| answer.get().is_none());
-            answer.take_if(|_| is_open && !is_good);
-            is_answered &= !is_open || !is_good;
+            let is_good = |purpose: Purpose| lane.health[purpose as usize].is_good(self.now);
+            let is_hopeless = is_late || !is_good(Purpose::Find);
+            answer
+                .take_if(|answer| answer.get().is_none() && is_hopeless || !is_good(Purpose::Read));
         }
-        is_answered
+        !lookup.is_open()
     }
 }

@@ -28,7 +28,9 @@ use self::health::Health;
 use self::mover::Mover;
 use self::tier::{Purpose, Tier};
 use self::worker::{Crew, Signal, Worker};
-pub use self::{lookup::Lookup, mover::Site, stats::TierStats, ticket::Ticket, whole::Download};
+pub use self::{
+    lookup::Lookup, mover::Site, save::Flush, stats::TierStats, ticket::Ticket, whole::Download,
+};
 use crate::{BlockPool, Key, Result, Store, StoreKind, lock};
 
 /// Blocks move in batches of about this size: large enough for a bus or a disk, and small enough

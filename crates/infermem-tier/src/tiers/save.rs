@@ -32,6 +32,19 @@ impl Drop for Unwritten {
     }
 }
 
+/// One tier's flush, under way.
+#[derive(Debug)]
+#[must_use = "only waiting tells whether it worked"]
+pub struct Flush(mpsc::Receiver<Result<()>>);
+
+impl Flush {
+    /// Waits for it until `timeout` after `start`.
+    pub fn wait(self, start: Instant, timeout: Duration) -> Result<()> {
+        let outcome = self.0.recv_timeout(timeout.saturating_sub(start.elapsed()));
+        outcome.unwrap_or(Err(Error::TimedOut(timeout)))
+    }
+}
+
 impl Tiers {
     /// How many blocks [`save`](Self::save) can take for `tier` now, if it is in good health.
     pub fn room(&self, tier: usize) -> usize {
@@ -56,7 +69,7 @@ impl Tiers {
     /// Copies the device's blocks with these ids to `tier`. Those beyond its [room](Self::room), or
     /// without keys, are left uncopied. The ticket is done before the store has written them.
     pub fn save(&self, site: &Site, tier: usize, mut ids: Vec<usize>, keys: Vec<Key>) -> Ticket {
-        let (ticket, num_shards) = (Ticket::new(ids.len()), self.num_shards());
+        let (ticket, num_shards) = (Ticket::new(site, ids.len()), self.num_shards());
         ids.truncate(self.room(tier).min(keys.len() / num_shards));
         if ids.is_empty() {
             return ticket;
@@ -65,12 +78,12 @@ impl Tiers {
         let (shared, writer) =
             (Arc::clone(&self.shared), self.worker(tier, Purpose::Write).clone());
         let mut unwritten = Unwritten { shared: Arc::clone(&shared), tier, num_blocks: ids.len() };
-        let (site, job) = (site.clone(), ticket.job());
+        let job = ticket.job();
         self.to_host.run(move |mover| {
             for batch in batches(ids.len(), shared.batch_blocks) {
                 let keys = &keys[batch.start * num_shards..batch.end * num_shards];
                 let unwritten = unwritten.split_off(batch.len());
-                let saving = Saving { mover, site: &site, job: &job, shared: &shared, tier };
+                let saving = Saving { mover, job: &job, shared: &shared, tier };
                 match saving.stage(batch.start, &ids[batch], keys) {
                     Ok(blocks) => write(blocks, unwritten, &writer),
                     Err(error) => shared.tiers[tier].lose(keys, error),
@@ -86,25 +99,30 @@ impl Tiers {
     /// Saves whose tickets are not done are left out.
     pub fn flush(&self, timeout: Duration) -> Result<(), (usize, Error)> {
         let start = Instant::now();
-        let flush = |tier| {
-            let (shared, (sender, outcome)) = (Arc::clone(&self.shared), mpsc::channel());
-            self.worker(tier, Purpose::Write).run(move |()| {
-                let tier = &shared.tiers[tier];
-                let flushed = tier.call(Purpose::Write, |store| store.flush());
-                // With nobody left to hear of a loss, it stays for the next flush.
-                let mut lost = lock(&tier.write_error);
-                if sender.send(lost.clone().map_or(flushed, Err)).is_ok() {
-                    *lost = None;
-                }
-            });
-            outcome
+        let flushes = Vec::from_iter((0..self.lanes.len()).map(|tier| self.begin_flush(tier)));
+        let wait = |(tier, flush): (usize, Flush)| {
+            flush.wait(start, timeout).map_err(|cause| (tier, cause))
         };
-        let outcomes = Vec::from_iter((0..self.lanes.len()).map(flush));
-        let wait = |(tier, outcome): (usize, mpsc::Receiver<Result<()>>)| {
-            let outcome = outcome.recv_timeout(timeout.saturating_sub(start.elapsed()));
-            outcome.unwrap_or(Err(Error::TimedOut(timeout))).map_err(|cause| (tier, cause))
-        };
-        outcomes.into_iter().enumerate().map(wait).fold(Ok(()), Result::and)
+        flushes.into_iter().enumerate().map(wait).fold(Ok(()), Result::and)
+    }
+
+    /// Starts one tier's part of a [`flush`](Self::flush).
+    ///
+    /// # Panics
+    ///
+    /// If there is no such tier.
+    pub fn begin_flush(&self, tier: usize) -> Flush {
+        let (shared, (sender, outcome)) = (Arc::clone(&self.shared), mpsc::channel());
+        self.worker(tier, Purpose::Write).run(move |()| {
+            let tier = &shared.tiers[tier];
+            let flushed = tier.call(Purpose::Write, |store| store.flush());
+            // With nobody left to hear of a loss, it stays for the next flush.
+            let mut lost = lock(&tier.write_error);
+            if sender.send(lost.clone().map_or(flushed, Err)).is_ok() {
+                *lost = None;
+            }
+        });
+        Flush(outcome)
     }
 
     /// Has every tier forget its blocks, once it has written those that it was given.
@@ -124,7 +142,6 @@ impl Tiers {
 
 struct Saving<'a> {
     mover: &'a Mover,
-    site: &'a Site,
     job: &'a Job,
     shared: &'a Shared,
     tier: usize,
@@ -139,8 +156,10 @@ impl Saving<'_> {
         let (mut blocks, mut moves) = (Vec::new(), Vec::new());
         for (index, &key) in keys.iter().enumerate() {
             let (id, shard) = (ids[index / pools.len()], index % pools.len());
-            match held.as_ref().and_then(|held| held[index].clone()) {
-                Some(_) if is_front => {}
+            let shards = held.as_ref().map(|held| &held[index - shard..][..pools.len()]);
+            match shards.and_then(|shards| shards[shard].clone()) {
+                // One shard put alone could evict the others.
+                Some(_) if is_front && shards.into_iter().flatten().all(Option::is_some) => {}
                 Some(block) => blocks.push((key, block)),
                 None => {
                     let block = pools[shard].take()?;
@@ -149,8 +168,8 @@ impl Saving<'_> {
                 }
             }
         }
-        let copy = || self.mover.copy(self.site, Direction::ToHost, &moves);
-        let counts = self.job.copy(first_index..first_index + ids.len(), copy)?;
+        let indices = first_index..first_index + ids.len();
+        let counts = self.job.copy(self.mover, Direction::ToHost, indices, &moves)?;
         Ok(if counts { blocks } else { Vec::new() })
     }
 }

@@ -3,15 +3,20 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use super::mover::{Direction, Move, Mover, Site};
 use crate::{Result, lock};
 
-#[derive(Debug, Default)]
+/// How often to wait again for a side stream after a failure.
+const MAX_DRAINS: usize = 3;
+
+#[derive(Debug)]
 struct State {
     /// Jobs that may yet copy.
     num_jobs: usize,
     /// Copies that touch the device's blocks right now.
     num_copies: usize,
-    is_cancelled: bool,
+    /// Absent once it is cancelled, so that a job stuck in a store keeps no device memory alive.
+    site: Option<Site>,
     is_copied: Vec<bool>,
 }
 
@@ -27,8 +32,9 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    pub(super) fn new(num_blocks: usize) -> Self {
-        let state = State { is_copied: vec![false; num_blocks], ..State::default() };
+    pub(super) fn new(site: &Site, num_blocks: usize) -> Self {
+        let (site, is_copied) = (Some(site.clone()), vec![false; num_blocks]);
+        let state = State { num_jobs: 0, num_copies: 0, site, is_copied };
         Self { state: Arc::new(Mutex::new(state)), tiers: Vec::new() }
     }
 
@@ -39,12 +45,13 @@ impl Ticket {
     /// Whether the device's blocks will not be touched again. That stays so.
     pub fn is_done(&self) -> bool {
         let state = lock(&self.state);
-        state.num_copies == 0 && (state.num_jobs == 0 || state.is_cancelled)
+        state.num_copies == 0 && (state.num_jobs == 0 || state.site.is_none())
     }
 
     /// Lets no further copy start. It is then done as soon as the devices are, whatever a store does.
     pub fn cancel(&self) {
-        lock(&self.state).is_cancelled = true;
+        let site = lock(&self.state).site.take();
+        drop(site);
     }
 
     /// For each block, whether it has been copied whole, on every shard.
@@ -69,15 +76,17 @@ impl Job {
     }
 
     pub(super) fn is_cancelled(&self) -> bool {
-        lock(&self.0).is_cancelled
+        lock(&self.0).site.is_none()
     }
 
-    /// Runs `copy` for the transfer's blocks at `indices`, and tells whether its bytes count. They
+    /// Makes `moves`, which are the transfer's blocks at `indices`, and tells whether its bytes count. They
     /// do not after a cancellation, since the caller may have stopped caring for the blocks.
     pub(super) fn copy(
         &self,
+        mover: &Mover,
+        direction: Direction,
         indices: impl IntoIterator<Item = usize>,
-        copy: impl FnOnce() -> Result<()>,
+        moves: &[Move],
     ) -> Result<bool> {
         struct Copying<'a>(&'a Mutex<State>);
 
@@ -87,16 +96,19 @@ impl Job {
             }
         }
 
-        let _copying = match &mut *lock(&self.0) {
-            State { is_cancelled: true, .. } => return Ok(false),
-            State { num_copies, .. } => {
+        let (_copying, site) = match &mut *lock(&self.0) {
+            State { site: None, .. } => return Ok(false),
+            State { site: Some(site), num_copies, .. } => {
                 *num_copies += 1;
-                Copying(&self.0)
+                (Copying(&self.0), site.clone())
             }
         };
-        copy()?;
+        mover.copy(&site, direction, moves).inspect_err(|_| {
+            // If it was the wait that failed, the copies are still running.
+            (0..MAX_DRAINS).find(|_| mover.copy(&site, direction, &[]).is_ok());
+        })?;
         let mut state = lock(&self.0);
-        let counts = !state.is_cancelled;
+        let counts = state.site.is_some();
         indices.into_iter().for_each(|index| state.is_copied[index] = counts);
         drop(state);
         Ok(counts)

@@ -23,7 +23,7 @@ impl Download {
     }
 
     /// Once the ticket is done, the bytes of all the blocks and the checksum of each. It is `None`
-    /// before that, after a cancellation, and after the first time.
+    /// before that, if it was cancelled before that, and after the first time.
     pub fn take(&self) -> Option<Result<(Vec<u8>, Vec<Checksum>)>> {
         lock(&self.outcome).take()
     }
@@ -56,11 +56,11 @@ impl Tiers {
         blocks: &[Block],
         after: Option<Arc<Ticket>>,
     ) -> Ticket {
-        let (site, moves) = (site.clone(), moves(ids, blocks, self.num_shards()));
+        let moves = moves(ids, blocks, self.num_shards());
         let num_blocks = moves.len() / self.num_shards();
-        self.start(&self.to_host, ids.len(), move |mover, job, _| {
+        self.start(&self.to_host, site, ids.len(), move |mover, job, _| {
             if after.is_none_or(|after| !after.copied().contains(&false)) {
-                job.copy(0..num_blocks, || mover.copy(&site, direction, &moves))?;
+                job.copy(mover, direction, 0..num_blocks, &moves)?;
             }
             Ok(())
         })
@@ -74,7 +74,7 @@ impl Tiers {
         ids: Vec<usize>,
         key_of: impl Fn(usize) -> Key + Send + 'static,
     ) -> Download {
-        let (site, outcome) = (site.clone(), Arc::new(Mutex::new(None)));
+        let outcome = Arc::new(Mutex::new(None));
         let (num_blocks, slot) = (ids.len(), Arc::clone(&outcome));
         let download = move |mover: &Mover, job: &Job, shared: &Shared| {
             let (mut bytes, mut checksums) = (Vec::new(), Vec::new());
@@ -83,7 +83,7 @@ impl Tiers {
             for batch in batches(ids.len(), shared.batch_blocks) {
                 let blocks = shared.take_blocks(batch.len())?;
                 let moves = moves(&ids[batch.clone()], &blocks, shared.pools.len());
-                if !job.copy(batch, || mover.copy(&site, Direction::ToHost, &moves))? {
+                if !job.copy(mover, Direction::ToHost, batch, &moves)? {
                     return Ok(None);
                 }
                 for block in blocks {
@@ -95,7 +95,7 @@ impl Tiers {
             }
             Ok(Some((bytes, checksums)))
         };
-        let ticket = self.start(&self.to_host, num_blocks, move |mover, job, shared| {
+        let ticket = self.start(&self.to_host, site, num_blocks, move |mover, job, shared| {
             *lock(&slot) = download(mover, job, shared).transpose();
             Ok(())
         });
@@ -111,8 +111,7 @@ impl Tiers {
         (bytes, checksums): (impl AsRef<[u8]> + Send + 'static, Vec<Checksum>),
         key_of: impl Fn(usize) -> Key + Send + 'static,
     ) -> Ticket {
-        let site = site.clone();
-        self.start(&self.to_device, blocks.len(), move |mover, job, shared| {
+        self.start(&self.to_device, site, blocks.len(), move |mover, job, shared| {
             let num_shards = shared.pools.len();
             let fill = |index: usize, block: &mut [u8]| {
                 let source = bytes.as_ref().chunks_exact(block.len()).nth(index);
@@ -132,7 +131,7 @@ impl Tiers {
                     }
                 }
                 let moves = moves(&ids, &pinned, num_shards);
-                if !job.copy(batch, || mover.copy(&site, Direction::ToDevice, &moves))? {
+                if !job.copy(mover, Direction::ToDevice, batch, &moves)? {
                     break;
                 }
             }
@@ -143,10 +142,11 @@ impl Tiers {
     fn start(
         &self,
         worker: &Worker<Mover>,
+        site: &Site,
         num_blocks: usize,
         work: impl FnOnce(&Mover, &Job, &Shared) -> Result<()> + Send + 'static,
     ) -> Ticket {
-        let ticket = Ticket::new(num_blocks);
+        let ticket = Ticket::new(site, num_blocks);
         let (job, shared) = (ticket.job(), Arc::clone(&self.shared));
         worker.run(move |mover| {
             if let Err(error) = work(mover, &job, &shared) {

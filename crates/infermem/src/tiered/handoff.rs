@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Poll;
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::message::{self, Header};
 use super::{Tiered, end, settled_site, site};
 use crate::kv::KvManager;
@@ -54,7 +56,11 @@ impl Tiered {
                 .download
                 .as_ref()
                 .map_or(export.is_cancelled, |download| download.ticket().is_done());
-            export.lease.take_if(|_| is_over).into_iter().for_each(|lease| end(manager, lease));
+            if let Some(lease) = export.lease.take_if(|_| is_over) {
+                // The ticket waits to be collected, and must not keep the device's memory.
+                export.download.iter().for_each(|download| download.ticket().cancel());
+                end(manager, lease);
+            }
             !(is_over && export.is_cancelled)
         });
     }
@@ -143,13 +149,13 @@ impl KvCache {
         }
     }
 
-    /// Starts a sequence from another cache's export, and gives it with its tokens.
+    /// Starts a sequence from the frames of another cache's export, and gives it with its tokens.
     /// [`poll_load`](Self::poll_load) tells when it can run, and how many of them are in place: all,
     /// unless a block proves damaged.
     ///
     /// Another model or layout is an error that names the difference. Damage is detected, but
     /// forgery is not: import only from peers that you trust.
-    pub fn import(&mut self, message: &Message) -> Result<(Sequence, Vec<u32>), TransferError> {
+    pub fn import(&mut self, message: &[Bytes]) -> Result<(Sequence, Vec<u32>), TransferError> {
         let tiered = self.tiered.as_ref().ok_or(TransferError::NoFingerprint)?;
         let (header, bytes, checksums) = message::decode(message, &tiered.identity)?;
         let transcript = header.transcript(&self.manager)?;

@@ -100,8 +100,13 @@ impl Header {
 
     fn check(&self, identity: &Identity) -> Result<(), TransferError> {
         let different = |field, ours: &str, theirs: &str| {
-            let [ours, theirs] =
-                [ours, theirs].map(|value| value.chars().take(MAX_QUOTED_CHARS).collect());
+            // Values that agree for longer than a quotation are quoted from where they part.
+            let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
+            let (dots, skipped) = if same < MAX_QUOTED_CHARS { ("", 0) } else { ("…", same) };
+            let quote = |value: &str| {
+                dots.chars().chain(value.chars().skip(skipped).take(MAX_QUOTED_CHARS)).collect()
+            };
+            let [ours, theirs] = [ours, theirs].map(quote);
             Err(TransferError::Different { field, ours, theirs })
         };
         let fingerprint = identity.fingerprint.as_ref().ok_or(TransferError::NoFingerprint)?;
@@ -124,7 +129,7 @@ impl Header {
 
 /// As text if it is text, and otherwise in hexadecimal.
 fn spell(bytes: &[u8]) -> String {
-    let hex = |_| bytes.iter().take(MAX_QUOTED_CHARS).map(|byte| format!("{byte:02x}")).collect();
+    let hex = |_| bytes.iter().map(|byte| format!("{byte:02x}")).collect();
     std::str::from_utf8(bytes).map_or_else(hex, str::to_owned)
 }
 
@@ -146,7 +151,7 @@ pub(super) fn encode(
 
 /// Reads a message that is meant for a cache of this identity.
 pub(super) fn decode(
-    message: &Message,
+    message: &[Bytes],
     identity: &Identity,
 ) -> Result<(Header, Bytes, Vec<Checksum>), TransferError> {
     let Version { infermem_handoff: format } = Decoder::new().decode(message)?;

@@ -33,15 +33,24 @@ pub(crate) struct Options {
     pub(crate) settings: Settings,
 }
 
+/// Blocks that are being copied to a tier, or else to the swap space.
+#[derive(Debug)]
+struct Reading {
+    lease: Lease,
+    ticket: Arc<Ticket>,
+    tier: Option<usize>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Tiered {
     identity: Identity,
     media: Vec<Medium>,
     now: Duration,
+    /// False if a device refused the last step's saves. Nothing will then wake an engine for them.
+    can_save: bool,
     /// One for each shard.
     swap_pools: Vec<BlockPool>,
-    /// Blocks that are being read.
-    leases: Vec<(Lease, Arc<Ticket>)>,
+    leases: Vec<Reading>,
     /// Blocks that are being written.
     loads: Vec<Loading>,
     /// The sequences that the engine has yet to be told are ready.
@@ -83,6 +92,7 @@ impl Options {
             identity: Identity::new(fingerprint, layout, devices.len()),
             media: stores.iter().map(|store| medium(store.kind())).collect(),
             now: Duration::ZERO,
+            can_save: true,
             swap_pools: devices.iter().map(swap_pool).collect::<Result<_, _>>()?,
             leases: Vec::new(),
             loads: Vec::new(),
@@ -103,14 +113,17 @@ impl Tiered {
         }
         self.expire_exports();
         self.reap(manager);
-        self.save(manager, shards, Tiers::is_writable);
+        // If a device fails, the blocks wait for the next step, and the engine's own calls hear of it.
+        self.can_save = self.save(manager, shards, Tiers::is_writable).is_ok();
     }
 
     /// Gives the manager back the blocks of the transfers that are done, and tells if there were any.
     pub(crate) fn reap(&mut self, manager: &mut KvManager) -> bool {
         let num_transfers = manager.num_transfers();
-        for (lease, _) in self.leases.extract_if(.., |(_, ticket)| ticket.is_done()) {
-            end(manager, lease);
+        for reading in self.leases.extract_if(.., |reading| reading.ticket.is_done()) {
+            // A swapped sequence keeps the ticket, which must not keep the device's memory.
+            reading.ticket.cancel();
+            end(manager, reading.lease);
         }
         for loading in self.loads.extract_if(.., |loading| loading.ticket.is_done()) {
             loading.finish(manager, &mut self.waiting);
@@ -156,7 +169,7 @@ impl KvCache {
             !(tiered.leases.is_empty() && tiered.loads.is_empty())
                 || tiered.is_asking()
                 || tiered.exports.values().any(Exporting::is_copying)
-                || (0..tiered.tiers.num_tiers()).any(is_due)
+                || tiered.can_save && (0..tiered.tiers.num_tiers()).any(is_due)
         })
     }
 

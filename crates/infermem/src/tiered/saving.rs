@@ -3,29 +3,27 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Tiered, site};
+use super::{Reading, Tiered, site};
 use crate::kv::KvManager;
 use crate::storage::Shard;
-use crate::tier::{self, Tiers};
+use crate::tier::{self, Flush, Tiers};
 use crate::{FlushError, KvCache};
 
 impl Tiered {
-    /// Starts saving as much as there is room for in the tiers that `is_open` allows. Gives the
-    /// device's error if it could start nothing.
+    /// Starts saving as much as there is room for in the tiers that `is_open` allows.
     pub(super) fn save(
         &mut self,
         manager: &mut KvManager,
         shards: &[Shard],
         is_open: impl Fn(&Tiers, usize) -> bool,
-    ) -> Option<(usize, tier::Error)> {
+    ) -> tier::Result<()> {
         let is_due = |tiers: &Tiers, manager: &KvManager, tier| {
             manager.may_have_unsaved(tier) && is_open(tiers, tier) && tiers.room(tier) > 0
         };
-        let first = (0..self.media.len()).find(|&tier| is_due(&self.tiers, manager, tier))?;
-        let site = match site(shards) {
-            Ok(site) => site,
-            Err(error) => return Some((first, error)),
-        };
+        if !(0..self.media.len()).any(|tier| is_due(&self.tiers, manager, tier)) {
+            return Ok(());
+        }
+        let site = site(shards)?;
         for (tier, &medium) in self.media.iter().enumerate() {
             while is_due(&self.tiers, manager, tier)
                 && let Some(lease) = manager.lease_unsaved(tier, self.tiers.room(tier))
@@ -37,50 +35,57 @@ impl Tiered {
                     keys.iter().step_by(shards.len()).map(|key| key.tag()),
                 );
                 let ids = lease.blocks().iter().map(|block| block.index()).collect();
-                self.leases.push((lease, Arc::new(self.tiers.save(&site, tier, ids, keys))));
+                let ticket = Arc::new(self.tiers.save(&site, tier, ids, keys));
+                self.leases.push(Reading { lease, ticket, tier: Some(tier) });
             }
         }
-        None
+        Ok(())
     }
 }
 
 impl KvCache {
-    /// Waits until every tier has all that is cached on the device, as durably as it can. Call it
-    /// before the process exits.
+    /// Waits until every tier has been given all that is cached on the device, and has stored it as
+    /// durably as it can. Call it before the process exits. A block that was loaded from one tier is
+    /// not given again to those below it.
     ///
     /// The error names the first tier that has failed to take a block since the last flush, or that
-    /// is not done within `timeout`. The other tiers are flushed all the same.
+    /// is not done within `timeout`. The other tiers are flushed all the same. A tier that has failed
+    /// is given everything again, so a flush can be retried.
     pub fn flush(&mut self, timeout: Duration) -> Result<(), FlushError> {
         let (Some(tiered), manager) = (&mut self.tiered, &mut self.manager) else { return Ok(()) };
         let (start, num_tiers) = (Instant::now(), tiered.media.len());
-        let left = || timeout.saturating_sub(start.elapsed());
         // Even a tier that is resting gets one more try.
         let failures =
             Vec::from_iter((0..num_tiers).map(|tier| tiered.tiers.num_failed_writes(tier)));
         let is_open = |tiers: &Tiers, tier: usize| tiers.num_failed_writes(tier) == failures[tier];
-        let unfinished = loop {
+        // Each starts once its own blocks are off the device, so that none waits for a slower tier.
+        let mut flushes = Vec::from_iter((0..num_tiers).map(|_| None));
+        let cause = loop {
             tiered.tiers.advance(tiered.now);
             tiered.reap(manager);
-            if let Some(failure) = tiered.save(manager, &self.shards, is_open) {
-                break Some(failure);
+            let saved = tiered.save(manager, &self.shards, is_open);
+            for (tier, flush) in flushes.iter_mut().enumerate().filter(|(_, flush)| flush.is_none())
+            {
+                let is_behind = manager.may_have_unsaved(tier) && is_open(&tiered.tiers, tier)
+                    || tiered.leases.iter().any(|reading| reading.tier == Some(tier));
+                *flush = (!is_behind).then(|| tiered.tiers.begin_flush(tier));
             }
-            let behind = (0..num_tiers)
-                .find(|&tier| manager.may_have_unsaved(tier) && is_open(&tiered.tiers, tier));
-            if num_tiers == 0 || behind.is_none() && tiered.leases.is_empty() {
-                break None;
+            if let Err(cause) = saved {
+                break cause;
             }
-            if !tiered.tiers.wait(left()) || left().is_zero() {
-                break Some((behind.unwrap_or(0), tier::Error::TimedOut(timeout)));
+            let left = timeout.saturating_sub(start.elapsed());
+            if flushes.iter().all(Option::is_some) || left.is_zero() || !tiered.tiers.wait(left) {
+                break tier::Error::TimedOut(timeout);
             }
         };
-        let flushed = tiered.tiers.flush(left());
-        unfinished.map_or(flushed, Err).map_err(|(tier, cause)| {
-            let cause = if matches!(cause, tier::Error::TimedOut(_)) {
-                tier::Error::TimedOut(timeout)
-            } else {
-                cause
-            };
-            FlushError { tier, kind: tiered.tiers.kind(tier), cause }
-        })
+
+        let finish = |(tier, flush): (usize, Option<Flush>)| {
+            let outcome = flush.ok_or_else(|| cause.clone()).and_then(|f| f.wait(start, timeout));
+            if !matches!(outcome, Ok(()) | Err(tier::Error::TimedOut(_))) {
+                manager.mark_unsaved(tier);
+            }
+            outcome.map_err(|cause| FlushError { tier, kind: tiered.tiers.kind(tier), cause })
+        };
+        flushes.into_iter().enumerate().map(finish).fold(Ok(()), Result::and)
     }
 }

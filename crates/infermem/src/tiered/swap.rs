@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{end, settled_site, site};
+use super::{Reading, end, settled_site, site};
 use crate::kv::transfer::Transcript;
 use crate::tier::{self, Block, Ticket};
 use crate::{KvCache, Sequence, TransferError};
@@ -69,7 +69,7 @@ impl KvCache {
         let shards_of = |index: usize| by_shard.iter().map(move |blocks| blocks[index].clone());
         let blocks = Vec::from_iter((0..ids.len()).flat_map(shards_of));
         let filling = Arc::new(tiered.tiers.swap_out(&site, &ids, &blocks));
-        tiered.leases.push((lease, Arc::clone(&filling)));
+        tiered.leases.push(Reading { lease, ticket: Arc::clone(&filling), tier: None });
         Ok(Swapped { transcript, blocks, filling })
     }
 

@@ -2,6 +2,7 @@
 
 #[path = "../it/building.rs"]
 mod building;
+mod driver_calls;
 #[path = "../it/layouts.rs"]
 mod layouts;
 #[path = "../it/ordering.rs"]
@@ -10,6 +11,8 @@ mod ordering;
 mod resizing;
 #[path = "../it/tensors.rs"]
 mod tensors;
+#[path = "../it/tiers/mod.rs"]
+mod tiers;
 
 use infermem::Device;
 use infermem::device::cuda::{CudaBackend, wait_for_dropped_streams};
@@ -27,6 +30,14 @@ fn device() -> Device {
 
 fn once(test: impl FnOnce()) {
     HARNESS.once(test);
+}
+
+fn seeded(test: impl Fn()) {
+    HARNESS.with_seeds(3, test);
+}
+
+fn settle() {
+    wait_for_dropped_streams();
 }
 
 fn thoroughly(test: impl Fn()) {

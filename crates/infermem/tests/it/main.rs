@@ -1,11 +1,13 @@
 //! `KvCache` through its public API.
 
 mod building;
+mod damaged_handoff;
 mod hf_config;
 mod layouts;
 mod ordering;
 mod resizing;
 mod tensors;
+mod tiers;
 
 use infermem::{Device, device::HostBackend};
 
@@ -22,6 +24,12 @@ fn device() -> Device {
 fn once(test: impl FnOnce()) {
     test();
 }
+
+fn seeded(test: impl Fn()) {
+    test();
+}
+
+fn settle() {}
 
 fn thoroughly(test: impl Fn()) {
     test();

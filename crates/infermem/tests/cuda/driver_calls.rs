@@ -1,0 +1,69 @@
+//! What moving blocks costs in calls of the driver, which only the simulator counts.
+
+mod simulated {
+    use std::time::Duration;
+
+    use infermem::tier::HostStore;
+    use infermem::{DType, KvCache, KvLayout, Prompt};
+    use infermem_cudasim::Sim;
+
+    use crate::{HARNESS, device};
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    /// The batched copies, single copies and calls of any kind that `work` makes.
+    fn calls(sim: &Sim, work: impl FnOnce()) -> [u64; 3] {
+        let count =
+            || [sim.calls("cuMemcpyBatchAsync"), sim.calls("cuMemcpyAsync"), sim.total_calls()];
+        let before = count();
+        work();
+        let after = count();
+        std::array::from_fn(|at| after[at] - before[at])
+    }
+
+    /// The calls of saving 8 blocks of 64 pieces, and of loading them.
+    fn save_and_load(sim: &Sim) -> [[u64; 3]; 2] {
+        let builder = KvCache::builder(&device(), KvLayout::new(32, 1, 8, DType::F16));
+        let builder = builder.num_blocks(9).fingerprint(b"model").tier(HostStore::new(8 << 14));
+        let (mut cache, tokens) = (builder.build().unwrap(), [1; 8 * 16 + 1]);
+        let sequence = cache.admit(Prompt::new(&tokens)).unwrap();
+        cache.reserve(&sequence, tokens.len()).unwrap();
+        cache.commit(&sequence, &tokens).unwrap();
+        cache.release(sequence).unwrap();
+        let save = calls(sim, || cache.flush(PATIENCE).unwrap());
+
+        cache.reset_to(b"model").unwrap();
+        let sequence = cache.admit(Prompt::new(&tokens)).unwrap();
+        let load = calls(sim, || {
+            while cache.poll_load(&sequence).unwrap().is_pending() {
+                assert!(cache.wait(PATIENCE));
+            }
+        });
+        assert_eq!(cache.num_committed(&sequence).unwrap(), 8 * 16);
+        cache.release(sequence).unwrap();
+        [save, load]
+    }
+
+    #[test]
+    fn a_save_or_a_load_is_one_batched_copy() {
+        HARNESS.with_seed(0, |sim| {
+            for [batched, single, all] in save_and_load(sim) {
+                eprintln!("CALLS {all}");
+                assert_eq!((batched, single), (1, 0));
+                assert!(all <= 40, "{all} calls");
+            }
+        });
+    }
+
+    #[test]
+    fn an_older_driver_gets_one_call_for_each_piece_and_few_others() {
+        HARNESS.with_seed(0, |sim| {
+            sim.set_driver_version(12_040);
+            for [batched, single, all] in save_and_load(sim) {
+                eprintln!("CALLS {all}");
+                assert_eq!((batched, single), (0, 8 * 64));
+                assert!(all - single <= 40, "{all} calls");
+            }
+        });
+    }
+}

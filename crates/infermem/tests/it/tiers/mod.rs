@@ -1,0 +1,12 @@
+//! Tiers, swapping and hand-off, with real bytes and real threads.
+
+mod device_faults;
+mod flushing;
+pub mod handoff;
+mod loading;
+mod random;
+pub mod rig;
+mod scenarios;
+mod store;
+mod store_faults;
+mod swapping;
