@@ -42,6 +42,8 @@ jobs:
             curl --fail --location --create-dirs --output "target/data/traces/$name.jsonl" "$base/${name}_trace.jsonl"
           done
       - run: cargo xtask conformance --data target/data mooncake
+      - run: .ci/install-redis
+      - run: cargo xtask conformance redis
       - run: cargo xtask conformance cudarc
       - uses: mamba-org/setup-micromamba@v2
       - run: cargo xtask conformance nvidia

@@ -7,6 +7,7 @@ mod model;
 mod nvidia;
 mod plan;
 mod pytorch;
+mod redis;
 mod replay;
 mod vllm;
 
@@ -32,6 +33,8 @@ pub enum Suite {
     Pytorch,
     /// The planner's arenas on hard packings and on the buffers of real models
     Plan,
+    /// The remote tier on real servers, which it starts on loopback
+    Redis,
     /// The reference engine's tokens against those of transformers
     Model,
     /// The CUDA crates against NVIDIA's header and driver library, which it fetches
@@ -61,6 +64,7 @@ pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
             Suite::Agents => replay::run(&data()?, &[replay::AGENTS], &mut checks),
             Suite::Pytorch => pytorch::run(&data()?, &mut checks),
             Suite::Plan => plan::run(&data()?, &mut checks),
+            Suite::Redis => redis::run(&mut checks),
             Suite::Model => model::run(&data()?, &mut checks),
             Suite::Nvidia => nvidia::run(&mut checks),
             Suite::Cudarc => nvidia::cudarc(&mut checks),

@@ -167,11 +167,11 @@ fn parse(text: &str) -> Result<(Address, ConnectionInfo), RemoteError> {
         return Err(url("does not start with redis://, rediss://, valkey:// or valkeys://"));
     }
     // Were one of these in a password, what came before it could pass for the host and port.
-    if text.contains(['?', '#']) {
-        return Err(url("has a `?` or a `#`; in a password, write %3F and %23"));
+    let has_late_at = text.splitn(4, '/').nth(3).is_some_and(|path| path.contains('@'));
+    if text.contains(['?', '#']) || has_late_at {
+        return Err(url("has a stray `?`, `#` or `/`; in a password, write %3F, %23 and %2F"));
     }
-    let malformed =
-        || url("is not SCHEME://[[USER]:PASSWORD@]HOST[:PORT][/DB]; in a password, `/` is %2F");
+    let malformed = || url("is not SCHEME://[[USER]:PASSWORD@]HOST[:PORT][/DB]");
     let info = text.into_connection_info().map_err(|_| malformed())?;
     let (ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. }) = info.addr()
     else {

@@ -1,0 +1,121 @@
+//! An engine whose K and V are bytes that follow from the tokens, and which checks every hit.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use infermem::tier::{RemoteStore, TierStats};
+use infermem::{DType, Device, FlushError, KvCache, KvLayout, Metadata, Prompt};
+
+const NUM_LAYERS: usize = 2;
+pub const BLOCK_TOKENS: usize = 16;
+/// The whole blocks of each prompt. One token more follows them.
+pub const NUM_BLOCKS: usize = 4;
+
+pub struct Engine {
+    cache: KvCache,
+    epoch: Instant,
+    /// The longest that a call which promises not to wait has taken.
+    pub slowest_call: Duration,
+}
+
+impl Engine {
+    /// Its device has room for two prompts.
+    pub fn new(store: RemoteStore, tier_timeout: Duration) -> Result<Self> {
+        let layout = KvLayout::new(NUM_LAYERS, 4, 64, DType::BF16);
+        let builder = KvCache::builder(&Device::host(), layout).num_blocks(2 * (NUM_BLOCKS + 1));
+        let cache =
+            builder.fingerprint(b"weights").tier(store).tier_timeout(tier_timeout).build()?;
+        Ok(Self { cache, epoch: Instant::now(), slowest_call: Duration::ZERO })
+    }
+
+    /// Runs the prompt with this number, and tells how many of its blocks were cached.
+    pub fn serve(&mut self, prompt: u32) -> Result<usize> {
+        let tokens =
+            Vec::from_iter((0..=NUM_BLOCKS * BLOCK_TOKENS).map(|i| prompt << 8 | i as u32));
+        self.advance();
+        let sequence = self.timed(|cache| cache.admit(Prompt::new(&tokens)))?;
+        self.until(|cache| match cache.poll_load(&sequence) {
+            Err(error) if error.is_retryable() => Ok(false),
+            outcome => Ok(outcome?.is_ready()),
+        })?;
+        let num_cached = self.cache.num_committed(&sequence)?;
+        self.until(|cache| match cache.reserve(&sequence, tokens.len() - num_cached) {
+            Err(error) if error.is_retryable() => Ok(false),
+            outcome => Ok(outcome.map(|()| true)?),
+        })?;
+        let mut table = [0; NUM_BLOCKS + 1];
+        let mut step = Metadata::new().block_tables(&mut table, NUM_BLOCKS + 1);
+        self.timed(|cache| cache.prepare([&sequence], &mut step).map(drop))?;
+        for (index, &block) in table[..NUM_BLOCKS].iter().enumerate() {
+            let end = (index + 1) * BLOCK_TOKENS;
+            self.compute(block as usize, &tokens[..end], end <= num_cached)?;
+        }
+        self.timed(|cache| cache.commit(&sequence, &tokens[num_cached..]))?;
+        self.timed(|cache| cache.release(sequence)).expect("it is this cache's");
+        self.advance();
+        Ok(num_cached / BLOCK_TOKENS)
+    }
+
+    /// Runs each prompt and flushes after it, whether or not the tier takes its blocks.
+    pub fn serve_all(&mut self, prompts: Range<u32>) -> Result<Vec<usize>> {
+        prompts.map(|prompt| self.serve(prompt).inspect(|_| _ = self.flush())).collect()
+    }
+
+    /// Steps until no block is on its way, as an idle engine does.
+    pub fn settle(&mut self) -> Result<()> {
+        self.until(|cache| Ok(!cache.is_transferring()))
+    }
+
+    pub fn flush(&mut self) -> Result<(), FlushError> {
+        self.cache.flush(Duration::from_secs(30))
+    }
+
+    pub fn stats(&self) -> TierStats {
+        self.cache.tier_stats()[0]
+    }
+
+    pub fn describe(&self) -> String {
+        format!("{:?}", self.cache)
+    }
+
+    fn compute(&self, block: usize, prefix: &[u32], is_cached: bool) -> Result<()> {
+        let tensors = (0..NUM_LAYERS).flat_map(|layer| self.cache.tensors(0, layer));
+        for (index, tensor) in tensors.enumerate() {
+            let (stride, mut hasher) = (tensor.block_stride_bytes(), DefaultHasher::new());
+            (prefix, index).hash(&mut hasher);
+            let mut expected = hasher.finish().to_le_bytes()[..7].repeat(stride.div_ceil(7));
+            expected.truncate(stride);
+            let buffer = tensor.buffer().slice(block * stride..(block + 1) * stride)?;
+            if is_cached {
+                assert!(buffer.map(|bytes: &[u8]| bytes == expected)?, "a wrong byte was served");
+            } else {
+                buffer.map_mut(|bytes: &mut [u8]| bytes.copy_from_slice(&expected))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn until(&mut self, is_done: impl Fn(&mut KvCache) -> Result<bool>) -> Result<()> {
+        let start = Instant::now();
+        while !self.timed(&is_done)? {
+            assert!(start.elapsed() < Duration::from_secs(20), "a request is stuck");
+            self.cache.wait(Duration::from_millis(10));
+            self.advance();
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self) {
+        let now = self.epoch.elapsed();
+        self.timed(|cache| cache.advance(now));
+    }
+
+    fn timed<T>(&mut self, call: impl FnOnce(&mut KvCache) -> T) -> T {
+        let start = Instant::now();
+        let outcome = call(&mut self.cache);
+        self.slowest_call = self.slowest_call.max(start.elapsed());
+        outcome
+    }
+}
