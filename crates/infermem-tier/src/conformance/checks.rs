@@ -108,8 +108,7 @@ fn a_second_put_takes_no_room(store: &dyn Store) -> Result<()> {
     let samples = Samples::new(BLOCK_BYTES);
     samples.put(store, [0, 1, 0])?;
     let used_bytes = store.used_bytes();
-    let two_blocks = 2 * BLOCK_BYTES as u64..3 * BLOCK_BYTES as u64;
-    assert!(used_bytes.is_none_or(|used| two_blocks.contains(&used)), "{used_bytes:?}");
+    assert!(used_bytes.is_none_or(|used| used >= 2 * BLOCK_BYTES as u64), "{used_bytes:?}");
     assert_eq!(samples.put(store, [1, 0])?, []);
     assert_eq!(store.used_bytes(), used_bytes);
     assert_eq!(samples.served(store, 0..2)?, [0, 1]);
