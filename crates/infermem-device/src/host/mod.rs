@@ -7,6 +7,7 @@ mod memory;
 #[cfg(unix)]
 mod pages;
 mod queue;
+mod streaming;
 pub(crate) mod work;
 
 use std::ptr;

@@ -1,15 +1,20 @@
 //! What each operation does when its turn comes.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
 use std::sync::Arc;
+use std::{ptr, slice};
 
+use super::streaming;
 use crate::claim::{distinct, give_way, hold, is_inside_claim, with_claim};
 use crate::{Access, Buffer, CopyPiece, CopyRange, Error, HostTask, Result};
 
 /// How much a copy of pieces moves before it lets waiters in: about 0.1 ms of work, which is little
 /// to a step and yet more than waking a thread costs.
 const TURN_BYTES: usize = 1 << 20;
+/// A copy of pieces this large in all would only push other bytes out of the CPU's caches.
+const MIN_STREAMED_BYTES: usize = 4 << 20;
+/// Streaming a shorter piece would not earn back its fence.
+const MIN_STREAMED_PIECE_BYTES: usize = 4096;
 
 pub(super) fn upload(src: &[u8], dst: &Buffer) -> Result<()> {
     dst.map_mut(|dst: &mut [u8]| dst[..src.len()].copy_from_slice(src))
@@ -31,7 +36,7 @@ pub(super) fn copy(
     check_mappable([src, dst])?;
     with_claim(&[(src, Access::Read), (dst, Access::Write)], || {
         // SAFETY: both are host memory, and are claimed.
-        ranges.try_for_each(|range| unsafe { copy_claimed(CopyPiece::new(src, dst, range)) })
+        ranges.try_for_each(|range| unsafe { copy_claimed(CopyPiece::new(src, dst, range), false) })
     })?
 }
 
@@ -39,11 +44,13 @@ pub(super) fn copy_pieces<'a>(
     mut pieces: impl Iterator<Item = CopyPiece<'a>> + Clone,
 ) -> Result<()> {
     check_mappable(pieces.clone().flat_map(|piece| [piece.src, piece.dst]))?;
+    let lens = pieces.clone().map(|piece| piece.range.len_bytes);
+    let is_bulk = lens.fold(0, usize::saturating_add) >= MIN_STREAMED_BYTES;
     if is_inside_claim() {
         // A conflict is an error here, and must not come midway.
         let allocations = distinct(pieces.clone().flat_map(CopyPiece::touched));
         // SAFETY: all are host memory, and are claimed.
-        let work = || pieces.try_for_each(|piece| unsafe { copy_claimed(piece) });
+        let work = || pieces.try_for_each(|piece| unsafe { copy_claimed(piece, is_bulk) });
         return hold(allocations.iter().copied(), work)?;
     }
     let mut turn_bytes = 0;
@@ -54,7 +61,7 @@ pub(super) fn copy_pieces<'a>(
         }
         let buffers = [(piece.src, Access::Read), (piece.dst, Access::Write)];
         // SAFETY: both are host memory, and are claimed.
-        with_claim(&buffers, || unsafe { copy_claimed(piece) })??;
+        with_claim(&buffers, || unsafe { copy_claimed(piece, is_bulk) })??;
         turn_bytes += piece.range.len_bytes;
     }
     Ok(())
@@ -72,14 +79,21 @@ fn check_mappable<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> Result<(
 /// # Safety
 ///
 /// Both buffers are mappable, and this thread has claimed them to read and to write.
-unsafe fn copy_claimed(CopyPiece { src, dst, range }: CopyPiece<'_>) -> Result<()> {
+unsafe fn copy_claimed(CopyPiece { src, dst, range }: CopyPiece<'_>, is_bulk: bool) -> Result<()> {
     let CopyRange { src_offset_bytes, dst_offset_bytes, len_bytes } = range;
     src.check_span(src_offset_bytes, len_bytes)?;
     dst.check_span(dst_offset_bytes, len_bytes)?;
-    // SAFETY: both spans are inside live host memory, and the claim keeps other users out.
+    // SAFETY: both spans are inside live host memory, and the claim keeps other users out. The
+    // slices are made only if they are apart.
     unsafe {
-        let from = src.as_ptr().add(src_offset_bytes);
-        ptr::copy(from, dst.as_ptr().add(dst_offset_bytes), len_bytes);
+        let (from, to) = (src.as_ptr().add(src_offset_bytes), dst.as_ptr().add(dst_offset_bytes));
+        let are_apart = from.addr().abs_diff(to.addr()) >= len_bytes;
+        if is_bulk && len_bytes >= MIN_STREAMED_PIECE_BYTES && are_apart {
+            let from = slice::from_raw_parts(from, len_bytes);
+            streaming::copy(from, slice::from_raw_parts_mut(to, len_bytes));
+        } else {
+            ptr::copy(from, to, len_bytes);
+        }
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use infermem_device::StreamMode::{Inline, Queued};
-use infermem_device::{Device, Error, MemoryType};
+use infermem_device::{CopyPiece, CopyRange, Device, Error, MemoryType};
 
 use crate::Outcome;
 
@@ -58,5 +58,27 @@ fn a_large_allocation_is_aligned_for_huge_pages_and_untouched_until_used() -> Ou
     assert_eq!(num_resident_pages(), 0);
     buffer.map_mut(|bytes: &mut [u8]| bytes[0] = 1)?;
     assert!(num_resident_pages() > 0);
+    Ok(())
+}
+
+#[test]
+fn pieces_large_enough_to_go_past_the_caches_are_exact_at_every_alignment() -> Outcome {
+    const STRIDE: usize = 36 << 10;
+
+    let device = Device::host();
+    let stream = device.stream(Inline)?;
+    let bytes = Vec::from_iter(1..=251u8).repeat(STRIDE / 251);
+    let (src, dst) = (device.alloc(STRIDE, "src")?, device.alloc(128 * STRIDE, "dst")?);
+    stream.upload(&bytes, &src)?;
+    let range = |at: usize| CopyRange::new(at % 37, at * STRIDE + at, (32 << 10) + 3 * at);
+    stream
+        .copy_pieces(&Vec::from_iter((0..128).map(|at| CopyPiece::new(&src, &dst, range(at)))))?;
+
+    let mut wanted = vec![0; 128 * STRIDE];
+    for CopyRange { src_offset_bytes: from, dst_offset_bytes: to, len_bytes } in (0..128).map(range)
+    {
+        wanted[to..][..len_bytes].copy_from_slice(&bytes[from..][..len_bytes]);
+    }
+    assert!(dst.map(|bytes: &[u8]| bytes == wanted)?);
     Ok(())
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use infermem_device::{Buffer, CopyPiece, CopyRange, Device, Event, Stream, StreamMode};
+use infermem_device::{
+    Buffer, CopyPiece, CopyRange, Device, DeviceKind, Event, Stream, StreamMode,
+};
 
 use crate::{Block, Result};
 
@@ -67,7 +69,12 @@ pub(super) struct Mover(Vec<Stream>);
 
 impl Mover {
     pub(super) fn new(devices: &[Device]) -> Result<Self> {
-        let streams = devices.iter().map(|device| device.stream(StreamMode::Queued));
+        // On the host a queue is one more thread to wake, which pays only if shards then overlap.
+        let mode = match devices {
+            [only] if only.kind() == DeviceKind::Host => StreamMode::Inline,
+            _ => StreamMode::Queued,
+        };
+        let streams = devices.iter().map(|device| device.stream(mode));
         Ok(Self(streams.collect::<Result<_, _>>()?))
     }
 
