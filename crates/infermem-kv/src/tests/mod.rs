@@ -11,3 +11,4 @@ mod scenarios;
 mod sharing;
 mod simulation;
 mod statistics;
+mod transfers;
