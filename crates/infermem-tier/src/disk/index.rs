@@ -1,6 +1,7 @@
 //! Which slot holds which block, and which block goes next. Nothing here does I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZero;
 use std::sync::Arc;
 
 use lru::LruCache;
@@ -98,7 +99,10 @@ impl Index {
     /// Takes in what opening found, and the highest stamp that it saw.
     pub(super) fn restore(&mut self, mut records: Vec<Record>, clock: u64) {
         records.sort_by_key(|record| record.entry.stamp);
+        // A bound makes room for all at once, which spares rehashing them as the table grows.
+        self.records = LruCache::new(NonZero::<usize>::MIN.saturating_add(records.len()));
         records.into_iter().for_each(|record| self.insert(record));
+        self.records.resize(NonZero::<usize>::MAX);
         self.clock = clock;
     }
 

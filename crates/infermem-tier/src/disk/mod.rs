@@ -7,6 +7,8 @@ mod fs;
 mod index;
 mod open;
 mod room;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::fmt;
@@ -16,8 +18,8 @@ use std::sync::Mutex;
 pub use self::error::DiskError;
 use self::fs::{Folder, LockedFolder};
 use self::index::Index;
-use self::writer::Writer;
-use crate::{Block, BlockPool, Error, Key, Result, Store, StoreKind, lock};
+use self::writer::{Debts, Writer};
+use crate::{Block, BlockPool, Key, Result, Store, StoreKind, lock};
 
 /// Each size of block has one file, which stays open.
 const MAX_FILES: usize = 32;
@@ -49,8 +51,7 @@ type DiskResult<T> = Result<T, DiskError>;
 pub struct DiskStore {
     budget_bytes: u64,
     index: Mutex<Index>,
-    /// See [`Writer::sync_error`].
-    sync_error: Mutex<Option<Error>>,
+    debts: Mutex<Debts>,
     folder: Box<dyn Folder>,
 }
 
@@ -66,17 +67,12 @@ impl DiskStore {
 
     fn open_in(folder: Box<dyn Folder>, budget_bytes: u64) -> DiskResult<Self> {
         let index = Mutex::new(open::recover(&*folder, budget_bytes)?);
-        Ok(Self { budget_bytes, index, sync_error: Mutex::default(), folder })
+        Ok(Self { budget_bytes, index, debts: Mutex::default(), folder })
     }
 
     fn writer(&self) -> Writer<'_> {
-        let Self { budget_bytes, index, sync_error, folder } = self;
-        Writer {
-            folder: &**folder,
-            index,
-            budget_bytes: *budget_bytes,
-            sync_error: lock(sync_error),
-        }
+        let Self { budget_bytes, index, debts, folder } = self;
+        Writer { folder: &**folder, index, budget_bytes: *budget_bytes, debts: lock(debts) }
     }
 
     /// The writer may reuse a slot while this reads it. The checksum catches that too.

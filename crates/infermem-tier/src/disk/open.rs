@@ -24,10 +24,13 @@ pub(super) fn recover(folder: &dyn Folder, budget_bytes: u64) -> DiskResult<Inde
         }
     }
 
-    let total_bytes: u128 = files.iter().map(|&(len_bytes, _)| u128::from(len_bytes)).sum();
+    // Part of a slot, which a crash can leave, is cut off anyway and must cost no other.
+    let whole_bytes = |len_bytes, name: Name| u128::from(name.len_bytes(name.num_slots(len_bytes)));
+    let total_bytes: u128 = files.iter().map(|(len, file)| whole_bytes(*len, file.name)).sum();
     let (mut index, mut records, mut clock) = (Index::new(), Vec::new(), 0);
     for (len_bytes, file) in files {
-        let share = u128::from(len_bytes) * u128::from(budget_bytes) / total_bytes.max(1);
+        let share =
+            whole_bytes(len_bytes, file.name) * u128::from(budget_bytes) / total_bytes.max(1);
         let num_slots = file.name.num_slots(share.min(len_bytes.into()) as u64);
         if num_slots == 0 {
             file.remove()?;

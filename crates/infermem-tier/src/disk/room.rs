@@ -12,7 +12,7 @@ use super::index::{Index, Shelf};
 use super::writer::Writer;
 use crate::{Result, lock};
 
-/// Shrinking costs two syncs, so it waits until it gains this part of the budget.
+/// Shrinking costs three syncs, so it waits until it gains this part of the budget.
 const SHRINK_DIVISOR: u64 = 64;
 /// Or this much, which bounds what one `put` has to move.
 const MAX_SHRINK_BYTES: u64 = 256 << 20;
@@ -27,6 +27,7 @@ enum Step {
 impl Writer<'_> {
     /// A free slot for a block that fits the budget.
     pub(super) fn make_room(&mut self, block_bytes: u64) -> Result<(Arc<SlotFile>, usize)> {
+        self.sync_deletions()?;
         loop {
             let step = next_step(&mut lock(self.index), block_bytes, self.budget_bytes);
             match step {
@@ -75,6 +76,9 @@ impl Writer<'_> {
             moved.iter().for_each(|(record, slot, stamp)| index.relocate(record, *slot, *stamp));
         }
         file.truncate(num_blocks)?;
+        // Or a loss of power could bring the end back after another file has grown, and opening
+        // would have to cut both.
+        self.sync(&file)?;
         lock(self.index).shelf(name).resize(num_blocks);
         Ok(())
     }
@@ -90,7 +94,17 @@ impl Writer<'_> {
         file.remove()?;
         // `file` outlives the lock, since closing a deleted file frees its space, which is slow.
         lock(self.index).shelves.remove(&name);
-        Ok(sync_folder(self.folder)?)
+        self.debts.has_deleted = true;
+        self.sync_deletions()
+    }
+
+    /// A deleted file's room is free only once the file cannot come back.
+    pub(super) fn sync_deletions(&mut self) -> Result<()> {
+        if self.debts.has_deleted {
+            sync_folder(self.folder)?;
+            self.debts.has_deleted = false;
+        }
+        Ok(())
     }
 }
 

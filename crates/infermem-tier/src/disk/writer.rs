@@ -15,8 +15,17 @@ pub(super) struct Writer<'a> {
     pub(super) folder: &'a dyn Folder,
     pub(super) index: &'a Mutex<Index>,
     pub(super) budget_bytes: u64,
-    /// A failed sync that no flush has reported yet. Its lock is the right to write.
-    pub(super) sync_error: MutexGuard<'a, Option<Error>>,
+    /// Its lock is the right to write.
+    pub(super) debts: MutexGuard<'a, Debts>,
+}
+
+/// What a failed call leaves for a later one.
+#[derive(Default)]
+pub(super) struct Debts {
+    /// A failed sync that no flush has reported yet.
+    sync_error: Option<Error>,
+    /// Whether a file was deleted since the folder was last synced.
+    pub(super) has_deleted: bool,
 }
 
 impl Writer<'_> {
@@ -55,8 +64,8 @@ impl Writer<'_> {
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
-        let outcome = self.for_each_file(Self::flush_file);
-        self.sync_error.take().map_or(outcome, Err)
+        let outcome = self.for_each_file(Self::flush_file).and(self.sync_deletions());
+        self.debts.sync_error.take().map_or(outcome, Err)
     }
 
     pub(super) fn clear(&mut self) -> Result<()> {
@@ -106,7 +115,7 @@ impl Writer<'_> {
             drop(index);
             // Or the next process would find them in the page cache, and trust them.
             _ = doubtful.iter().try_for_each(|record| file.erase_entry(record.slot));
-            self.sync_error.get_or_insert_with(|| error.clone());
+            self.debts.sync_error.get_or_insert_with(|| error.clone());
         }
         outcome
     }

@@ -3,4 +3,6 @@
 #[cfg(unix)]
 mod disk;
 mod host;
+#[cfg(unix)]
+mod kills;
 mod suite;
