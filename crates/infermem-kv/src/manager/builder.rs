@@ -82,7 +82,7 @@ impl KvManagerBuilder {
     }
 
     /// How many lower tiers there are to [hand blocks to](KvManager::lease_unsaved), up to
-    /// [`MAX_TIERS`](crate::transfer::MAX_TIERS). Digests are computed only if there are any.
+    /// [`MAX_TIERS`]. Digests are computed only if there are any.
     pub fn num_tiers(self, num_tiers: usize) -> Self {
         Self { num_tiers, ..self }
     }
