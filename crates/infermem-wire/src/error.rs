@@ -72,6 +72,12 @@ pub enum ErrorKind {
         /// How many bytes are left over.
         len_bytes: usize,
     },
+    /// A message was decoded as a [`Value`](crate::Value), which would have lost one of its frames.
+    #[error("frame {index} belongs to no tensor: its dtype is unknown, or its length is wrong")]
+    UnusedFrame {
+        /// The frame.
+        index: usize,
+    },
     /// A value starts with `0xc1`, which msgpack never uses.
     #[error("0xc1 is not a msgpack value")]
     ReservedMarker,

@@ -19,7 +19,7 @@ use crate::value::ValueVisitor;
 use crate::{Ext, Tensor, Value};
 
 #[inline(always)]
-fn same<A: ?Sized, B: ?Sized>() -> bool {
+pub(crate) fn same<A: ?Sized, B: ?Sized>() -> bool {
     typeid::of::<A>() == typeid::of::<B>()
 }
 

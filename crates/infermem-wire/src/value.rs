@@ -13,9 +13,9 @@ use crate::{Ext, Map, Tensor, WireDType};
 ///
 /// What vLLM wrote re-encodes to the same bytes, given an encoder with its threshold. With no target
 /// type to say so, a triple counts as a [`Tensor`] when its dtype is known and its data has the right
-/// length and is inline, or in a frame that no earlier tensor has taken. A frame that no tensor takes,
-/// such as one of an unknown dtype, is left out and the others are numbered anew: to pass a message
-/// on, send its frames.
+/// length and is inline, or in a frame that no earlier tensor has taken. A whole message with a frame
+/// that no tensor takes, such as one of an unknown dtype, is refused, since that frame would be lost.
+/// Its first frame alone can still be read.
 ///
 /// ```
 /// use infermem_wire::{Decoder, Encoder, Tensor, Value};

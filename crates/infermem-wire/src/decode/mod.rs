@@ -12,8 +12,8 @@ use bytes::Bytes;
 use serde::Deserialize;
 
 use self::state::Deserializer;
-use crate::Limits;
 use crate::error::{Error, ErrorKind, Result};
+use crate::{Limits, Value, recognise};
 
 /// Turns frames into values. It reads every [`Dialect`](crate::Dialect), and trusts no input.
 ///
@@ -65,10 +65,14 @@ impl Decoder {
 
         let mut deserializer = Deserializer::new(header, rest, self.limits.max_depth);
         let value = deserializer.located(PhantomData)?;
-        match deserializer.reader.remaining() {
-            0 => Ok(value),
-            len_bytes => Err(Error::from(ErrorKind::TrailingBytes { len_bytes })
-                .at(deserializer.reader.position())),
-        }
+        let kind = match deserializer.reader.remaining() {
+            // A struct may skip a field that has a frame, but a `Value` is the whole message.
+            0 if recognise::same::<T, Value>() => {
+                deserializer.unused_frame().map(|index| ErrorKind::UnusedFrame { index })
+            }
+            0 => None,
+            len_bytes => Some(ErrorKind::TrailingBytes { len_bytes }),
+        };
+        kind.map_or(Ok(value), |kind| Err(Error::from(kind).at(deserializer.reader.position())))
     }
 }

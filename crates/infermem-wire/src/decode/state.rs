@@ -75,6 +75,12 @@ impl<'de> Deserializer<'de> {
         Ok(())
     }
 
+    /// The index in the message of the first frame that no tensor has taken.
+    pub(super) fn unused_frame(&self) -> Option<usize> {
+        let is_unused = |slot: &usize| self.taken[slot / 64] >> (slot % 64) & 1 == 0;
+        (0..self.tensor_frames.len()).find(is_unused).map(|slot| slot + 1)
+    }
+
     /// Marks one of `tensor_frames` as taken, and says whether it was free.
     #[inline]
     pub(super) fn take_frame(&mut self, slot: usize) -> bool {

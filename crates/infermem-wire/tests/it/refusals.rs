@@ -191,3 +191,13 @@ fn a_vast_broadcast_is_refused_and_not_gathered() {
     assert_eq!(limit_of(Encoder::new().with_threshold_bytes(usize::MAX)), Limit::Length);
     assert_eq!(*vast.to_bytes().unwrap_err().kind(), ErrorKind::OutOfMemory { len_bytes: 1 << 62 });
 }
+
+#[test]
+fn a_value_that_would_lose_a_frame_is_refused() {
+    let header = Bytes::from_static(b"\x92\x93\xa4int3\x91\x04\x01\x93\xa5uint8\x91\x04\x02");
+    let frames = [header, Bytes::from_static(b"abcd"), Bytes::from_static(b"efgh")];
+    let decoder = Decoder::new();
+    assert_error(decoder.decode::<Value>(&frames), 20, ErrorKind::UnusedFrame { index: 1 });
+    assert!(decoder.decode::<Value>(&frames[..1]).is_ok());
+    assert!(decoder.decode::<(IgnoredAny, Tensor)>(&frames).is_ok());
+}
