@@ -98,7 +98,7 @@ impl Index {
 
     /// Takes in what opening found, and the highest stamp that it saw.
     pub(super) fn restore(&mut self, mut records: Vec<Record>, clock: u64) {
-        records.sort_by_key(|record| record.entry.stamp);
+        records.sort_by_cached_key(|record| record.entry.stamp);
         // A bound makes room for all at once, which spares rehashing them as the table grows.
         self.records = LruCache::new(NonZero::<usize>::MIN.saturating_add(records.len()));
         records.into_iter().for_each(|record| self.insert(record));
