@@ -17,6 +17,7 @@ pub enum Area {
     Pool,
     Graph,
     Wire,
+    Tier,
     /// Downloads a model
     Engine,
 }
@@ -37,6 +38,8 @@ pub fn run(only: Option<Area>, data: Option<&Path>, json: bool) -> Result<()> {
             Area::Wire => {
                 criterion("infermem-wire").and_then(|()| peers("wire-peers", None, json))?
             }
+            // Not the system's temporary folder, which may be in memory.
+            Area::Tier => peers("tier-peers", Some(cargo::target()), json)?,
             Area::Engine => engine(json).and_then(|()| crate::first_token::run(json))?,
         }
     }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 const NAME: &str = "infermem-gpu-bundle";
-const BENCHMARKS: &str = "--example gpu-bench --example gpu-graph-bench";
+const BENCHMARKS: &str = "--example gpu-bench --example gpu-graph-bench --example gpu-tier-bench";
 const MAX_BYTES: u64 = 40 << 20;
 
 pub fn run() -> Result<()> {

@@ -48,7 +48,6 @@ mod simulated {
     fn a_save_or_a_load_is_one_batched_copy() {
         HARNESS.with_seed(0, |sim| {
             for [batched, single, all] in save_and_load(sim) {
-                eprintln!("CALLS {all}");
                 assert_eq!((batched, single), (1, 0));
                 assert!(all <= 40, "{all} calls");
             }
@@ -60,7 +59,6 @@ mod simulated {
         HARNESS.with_seed(0, |sim| {
             sim.set_driver_version(12_040);
             for [batched, single, all] in save_and_load(sim) {
-                eprintln!("CALLS {all}");
                 assert_eq!((batched, single), (0, 8 * 64));
                 assert!(all - single <= 40, "{all} calls");
             }
