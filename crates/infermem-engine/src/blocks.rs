@@ -1,9 +1,9 @@
-//! Buffers cut from private blocks of the pool.
+//! Buffers cut from private blocks of the pool, and their first use.
 
 use std::array;
 
 use anyhow::Result;
-use infermem::device::{ALIGNMENT_BYTES, Buffer};
+use infermem::device::{ALIGNMENT_BYTES, Buffer, Stream};
 use infermem::dtype::DType;
 use infermem::pool::{BlockSpec, MemoryPool};
 
@@ -25,4 +25,13 @@ pub fn allocate<const N: usize>(
         (*buffer, rest) = (rest.slice(..len_bytes)?, rest.slice(padded(&len_bytes)..)?);
     }
     Ok(buffers)
+}
+
+/// Zeroes the huge page that a new buffer starts with, which any first request would fault in.
+///
+/// Unlike a GPU's, the host's memory appears only as it is touched. For all the tensors of a cache,
+/// that takes longer than many steps, and belongs with loading the model.
+pub fn warm_up(buffer: &Buffer, stream: &Stream) -> Result<()> {
+    const HUGE_PAGE_BYTES: usize = 2 << 20;
+    Ok(stream.memset(&buffer.slice(..buffer.len_bytes().min(HUGE_PAGE_BYTES))?, 0)?)
 }

@@ -17,6 +17,7 @@ use infermem::{KvCache, KvLayout};
 
 use crate::args::{Args, Sampling};
 use crate::batch::{Batch, Sizes};
+use crate::blocks::warm_up;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::fingerprint::fingerprint;
@@ -77,6 +78,9 @@ impl Engine {
         let cache = tiers::attach(builder, &args.tiers)?
             .build()
             .context("cannot make the KV cache (see --kv-blocks and --host-tier-mib)")?;
+        for tensor in (0..num_layers).flat_map(|layer| cache.tensors(0, layer)) {
+            warm_up(tensor.buffer(), &stream)?;
+        }
 
         let capacity = Sizes {
             num_tokens: limits.max_step_tokens,
