@@ -14,7 +14,7 @@ use std::time::Duration;
 use std::{env, io};
 
 use infermem::device::Buffer;
-use infermem::wire::{Decoder, Encoder, FrameReader, FrameWriter, Value};
+use infermem::wire::{FrameReader, FrameWriter};
 use infermem::{DType, Device, KvCache, KvLayout, Metadata, Prompt, Sequence};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -58,8 +58,7 @@ fn decode(mut cache: KvCache) -> Result {
     let mut prefiller =
         Command::new(env::current_exe()?).arg("--prefill").stdout(Stdio::piped()).spawn()?;
     let pipe = prefiller.stdout.take().ok_or("no pipe")?;
-    let frames = FrameReader::new(pipe).read()?.ok_or("the prefiller sent nothing")?;
-    let message = Encoder::new().encode(&Decoder::new().decode::<Value>(&frames)?)?;
+    let message = FrameReader::new(pipe).read()?.ok_or("the prefiller sent nothing")?;
     assert!(prefiller.wait()?.success());
 
     let (sequence, tokens) = cache.import(&message)?;
@@ -73,7 +72,7 @@ fn decode(mut cache: KvCache) -> Result {
     for (row, values) in rows(&mut cache, &sequence, &tokens)? {
         row.map(|row: &[f32]| assert_eq!(row, values))?;
     }
-    println!("{} tokens arrived intact, in {} bytes", tokens.len(), message.len_bytes());
+    println!("The K and V of {} tokens arrived intact.", tokens.len());
     Ok(cache.release(sequence)?)
 }
 
