@@ -146,7 +146,7 @@ impl Stream {
     /// Copies pieces between any number of buffers as one operation, as if one after another.
     ///
     /// No piece may overlap its own source. If one is bad, none is copied. The host claims only
-    /// the buffers of the piece that it is copying, so other work on them can run in between.
+    /// the buffers of a few pieces at a time, so other work on them can run in between.
     ///
     /// ```
     /// use infermem_device::{CopyPiece, CopyRange, Device, StreamMode};

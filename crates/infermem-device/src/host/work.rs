@@ -4,6 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use smallvec::SmallVec;
+
 use super::streaming;
 use crate::claim::{distinct, give_way, hold, is_inside_claim, with_claim};
 use crate::{Access, Buffer, CopyPiece, CopyRange, Error, HostTask, Result};
@@ -15,6 +17,8 @@ const TURN_BYTES: usize = 1 << 20;
 const MIN_STREAMED_BYTES: usize = 4 << 20;
 /// Streaming a shorter piece would not earn back its fence.
 const MIN_STREAMED_PIECE_BYTES: usize = 4096;
+/// Leaving a claim stalls until streamed stores have reached memory, so a few pieces share one.
+const STREAMED_PIECES_A_CLAIM: usize = 8;
 
 pub(super) fn upload(src: &[u8], dst: &Buffer) -> Result<()> {
     dst.map_mut(|dst: &mut [u8]| dst[..src.len()].copy_from_slice(src))
@@ -53,18 +57,32 @@ pub(super) fn copy_pieces<'a>(
         let work = || pieces.try_for_each(|piece| unsafe { copy_claimed(piece, is_bulk) });
         return hold(allocations.iter().copied(), work)?;
     }
-    let mut turn_bytes = 0;
-    for piece in pieces {
-        if turn_bytes >= TURN_BYTES {
+    let (max_pieces, mut turn_bytes) = (if is_bulk { STREAMED_PIECES_A_CLAIM } else { 1 }, 0);
+    let mut run = SmallVec::<[_; STREAMED_PIECES_A_CLAIM]>::new();
+    let mut pieces = pieces.peekable();
+    while let Some(piece) = pieces.next() {
+        run.push(piece);
+        turn_bytes += piece.range.len_bytes;
+        let is_last = pieces.peek().is_none();
+        if is_last || run.len() == max_pieces || turn_bytes >= TURN_BYTES {
+            copy_under_one_claim(&run, is_bulk)?;
+            run.clear();
+        }
+        if turn_bytes >= TURN_BYTES && !is_last {
             give_way();
             turn_bytes = 0;
         }
-        let buffers = [(piece.src, Access::Read), (piece.dst, Access::Write)];
-        // SAFETY: both are host memory, and are claimed.
-        with_claim(&buffers, || unsafe { copy_claimed(piece, is_bulk) })??;
-        turn_bytes += piece.range.len_bytes;
     }
     Ok(())
+}
+
+fn copy_under_one_claim(pieces: &[CopyPiece<'_>], is_bulk: bool) -> Result<()> {
+    let buffers = pieces.iter().flat_map(|one| [(one.src, Access::Read), (one.dst, Access::Write)]);
+    let buffers = SmallVec::<[_; 2 * STREAMED_PIECES_A_CLAIM]>::from_iter(buffers);
+    check_mappable(buffers.iter().map(|&(buffer, _)| buffer))?;
+    // SAFETY: all are host memory, and are claimed.
+    let work = || pieces.iter().try_for_each(|&piece| unsafe { copy_claimed(piece, is_bulk) });
+    with_claim(&buffers, work)?
 }
 
 fn check_mappable<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> Result<()> {
