@@ -42,9 +42,15 @@ pub fn engine() -> Command {
 }
 
 fn cargo_on(folder: &Path, args: &str) -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    let mut command = bare();
     let mut args = args.split_whitespace();
     command.args(args.next()).arg("--manifest-path").arg(folder.join("Cargo.toml")).args(args);
+    command
+}
+
+/// Cargo, with no arguments yet.
+pub fn bare() -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     // `cargo run` sets these for xtask itself. Some build scripts watch them, and would rebuild
     // whenever xtask and a plain cargo command took turns.
     for (name, _) in env::vars_os() {

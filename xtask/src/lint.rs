@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::Result;
 
 use crate::{
+    candle,
     cargo::{Run, cargo, root, standalone},
     python,
 };
@@ -22,8 +23,12 @@ pub fn run() -> Result<()> {
     cargo("test --locked --package xtask layering").run()?;
     for entry in fs::read_dir(root().join("xtask/standalone"))? {
         let name = entry?.file_name();
-        for args in [FORMAT, CLIPPY] {
-            standalone(&name.to_string_lossy(), args).run()?;
+        let name = name.to_string_lossy();
+        standalone(&name, FORMAT).run()?;
+        if name == candle::NAME {
+            println!("skipped clippy on {name}: `cargo xtask candle` runs it");
+        } else {
+            standalone(&name, CLIPPY).run()?;
         }
     }
     Ok(())

@@ -5,15 +5,20 @@
 
 mod bench;
 mod bundle;
+mod candle;
 mod cargo;
 mod conformance;
+mod features;
 mod first_token;
 mod fuzz;
 mod install;
 #[cfg(test)]
 mod layering;
 mod lint;
+mod members;
+mod package;
 mod python;
+mod sanitize;
 mod test;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
@@ -41,6 +46,18 @@ enum Task {
     },
     /// Check formatting, clippy, rustdoc, the layering of the crates, ruff and mypy
     Lint,
+    /// Check that each published crate builds alone, with no features and with each, and documents them
+    Features,
+    /// Package the crates, then build a consumer and install the command, from the packages and from a git URL
+    Package,
+    /// Run infermem-kv alone under candle tensors, and check that paged attention equals unpaged
+    Candle,
+    /// Run the tests of the crates that have `unsafe` under AddressSanitizer
+    Sanitize {
+        /// [default: all that have `unsafe`]
+        #[arg(value_name = "CRATE")]
+        crates: Vec<String>,
+    },
     /// Check against outside data and models
     Conformance {
         /// The folder of traces and reference outputs; see docs/testing.md
@@ -95,6 +112,10 @@ fn run(task: Task) -> Result<()> {
         Task::Install { root } => install::run(root),
         Task::Fuzz { target, seconds } => fuzz::run(target, seconds),
         Task::Lint => lint::run(),
+        Task::Features => features::run(),
+        Task::Package => package::run(),
+        Task::Candle => candle::run(),
+        Task::Sanitize { crates } => sanitize::run(&crates),
         Task::Conformance { data, suite } => conformance::run(data.as_deref(), suite),
         Task::Bench { area, data, json } => bench::run(area, data.as_deref(), json),
         Task::BenchVllm => python::vllm("bench.py")?.run(),
