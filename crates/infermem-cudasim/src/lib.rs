@@ -30,6 +30,7 @@ mod harness;
 mod kernel;
 mod kernel_abi;
 mod resource;
+mod runners;
 mod sim;
 
 #[doc(hidden)]

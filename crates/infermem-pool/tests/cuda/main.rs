@@ -10,7 +10,7 @@ use infermem_cudasim::Harness;
 use infermem_device::Device;
 use infermem_device::cuda::{CudaBackend, wait_for_dropped_streams};
 
-const HARNESS: Harness = Harness::new(wait_for_dropped_streams);
+infermem_cudasim::runners!(Harness::new(wait_for_dropped_streams));
 
 fn backend() -> CudaBackend {
     CudaBackend::new(0).unwrap()
@@ -18,12 +18,4 @@ fn backend() -> CudaBackend {
 
 fn device() -> Device {
     Device::new(backend())
-}
-
-fn once(test: impl FnOnce()) {
-    HARNESS.once(test);
-}
-
-fn thoroughly(test: impl Fn()) {
-    HARNESS.thoroughly(test);
 }

@@ -18,7 +18,7 @@ use infermem::Device;
 use infermem::device::cuda::{CudaBackend, wait_for_dropped_streams};
 use infermem_cudasim::Harness;
 
-const HARNESS: Harness = Harness::new(wait_for_dropped_streams);
+infermem_cudasim::runners!(Harness::new(wait_for_dropped_streams));
 
 fn backend() -> CudaBackend {
     CudaBackend::new(0).unwrap()
@@ -28,18 +28,10 @@ fn device() -> Device {
     Device::new(backend())
 }
 
-fn once(test: impl FnOnce()) {
-    HARNESS.once(test);
-}
-
 fn seeded(test: impl Fn()) {
     HARNESS.with_seeds(3, test);
 }
 
 fn settle() {
     wait_for_dropped_streams();
-}
-
-fn thoroughly(test: impl Fn()) {
-    HARNESS.thoroughly(test);
 }

@@ -6,34 +6,33 @@ use infermem_device::cuda::wait_for_dropped_streams;
 use infermem_device::{CopyRange, Device, Error, conformance};
 
 use super::is_large;
-use crate::{bytes_of, on_sim};
+use crate::{bytes_of, failing_each_call};
 
 #[test]
 fn no_failed_call_makes_a_check_leak_break_a_rule_or_see_a_wrong_value() {
     conformance::for_each(|name, check| {
         // Fifty host functions in a row are the same calls fifty times.
-        let mut is_reached = !is_large(name) && !name.starts_with("host_functions_run_in_order");
-        let mut n = 0;
-        while is_reached {
-            n += 1;
-            on_sim(n, |sim| {
-                let device = Device::cuda(0)?;
-                sim.fail(Failure::nth(n));
-                let outcome = check(&device);
-                wait_for_dropped_streams();
-                is_reached = !sim.failed_calls().is_empty();
-                sim.stop_failing();
-                match outcome {
-                    Ok(()) => {}
-                    Err(Error::Backend { .. } | Error::OutOfMemory { .. }) if is_reached => {}
-                    // The check expected another error than the driver's.
-                    Err(Error::Panicked { message })
-                        if is_reached && !message.contains("left == right") => {}
-                    Err(error) => panic!("{name}, failing call {n}: {error}"),
-                }
-                Ok(())
-            });
+        if is_large(name) || name.starts_with("host_functions_run_in_order") {
+            return;
         }
+        failing_each_call(|sim, failure| {
+            let device = Device::cuda(0)?;
+            sim.fail(failure);
+            let outcome = check(&device);
+            wait_for_dropped_streams();
+            let failed_calls = sim.failed_calls();
+            let is_reached = !failed_calls.is_empty();
+            sim.stop_failing();
+            match outcome {
+                Ok(()) => {}
+                Err(Error::Backend { .. } | Error::OutOfMemory { .. }) if is_reached => {}
+                // The check expected another error than the driver's.
+                Err(Error::Panicked { message, .. })
+                    if is_reached && !message.contains("left == right") => {}
+                Err(error) => panic!("{name}, failing {failed_calls:?}: {error}"),
+            }
+            Ok(())
+        });
     });
 }
 
@@ -49,36 +48,28 @@ macro_rules! retry {
 
 #[test]
 fn whichever_call_fails_trying_again_gives_the_right_bytes() {
-    let (mut n, mut is_reached) = (0, true);
-    while is_reached {
-        n += 1;
-        on_sim(n, |sim| {
-            sim.fail(Failure::nth(n));
-            {
-                let device = retry!(Device::cuda(1));
-                let (side, main) = (retry!(device.stream(Queued)), retry!(device.stream(Queued)));
-                let mut pages = retry!(device.reserve(4 << 20, "pages"));
-                retry!(pages.map(..));
-                let across = pages.buffer((2 << 20) - 2..(2 << 20) + 2)?;
-                let (pinned, managed) =
-                    (retry!(device.alloc_pinned(4, "x")), retry!(device.alloc_managed(4, "x")));
-                let swap = [CopyRange::new(0, 2, 2), CopyRange::new(2, 0, 2)];
-                retry!(side.upload(&[1u8, 2, 3, 4], &across));
-                retry!(side.enqueue(|| Ok(())));
-                retry!(side.copy_ranges(&across, &managed, &swap));
-                let event = retry!(side.record());
-                drop((side, across, pages));
-                retry!(main.wait(&event));
-                retry!(main.copy(&managed, &pinned));
-                assert_eq!(retry!(pinned.map(<[u8]>::to_vec)), [3, 4, 1, 2]);
-                assert_eq!(retry!(bytes_of(&main, &managed)), [3, 4, 1, 2]);
-            }
-            wait_for_dropped_streams();
-            is_reached = !sim.failed_calls().is_empty();
-            Ok(())
-        });
-    }
-    assert!(n > 100, "only {n} calls were made");
+    let failed_calls = failing_each_call(|sim, failure| {
+        sim.fail(failure);
+        let device = retry!(Device::cuda(1));
+        let (side, main) = (retry!(device.stream(Queued)), retry!(device.stream(Queued)));
+        let mut pages = retry!(device.reserve(4 << 20, "pages"));
+        retry!(pages.map(..));
+        let across = pages.buffer((2 << 20) - 2..(2 << 20) + 2)?;
+        let (pinned, managed) =
+            (retry!(device.alloc_pinned(4, "x")), retry!(device.alloc_managed(4, "x")));
+        let swap = [CopyRange::new(0, 2, 2), CopyRange::new(2, 0, 2)];
+        retry!(side.upload(&[1u8, 2, 3, 4], &across));
+        retry!(side.enqueue(|| Ok(())));
+        retry!(side.copy_ranges(&across, &managed, &swap));
+        let event = retry!(side.record());
+        drop((side, across, pages));
+        retry!(main.wait(&event));
+        retry!(main.copy(&managed, &pinned));
+        assert_eq!(retry!(pinned.map(<[u8]>::to_vec)), [3, 4, 1, 2]);
+        assert_eq!(retry!(bytes_of(&main, &managed)), [3, 4, 1, 2]);
+        Ok(())
+    });
+    assert!(failed_calls.len() >= 100, "only {failed_calls:?} were made");
 }
 
 #[test]
