@@ -10,6 +10,7 @@ use crate::{Allocation, MemoryType, lock};
 
 /// Whether memory came or went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum AllocEventKind {
     /// Memory has been allocated.
     Alloc,
@@ -19,6 +20,7 @@ pub enum AllocEventKind {
 
 /// Which events a handler wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum AllocEventFilter {
     /// Allocations only.
     Alloc,
@@ -86,6 +88,9 @@ pub struct AllocEvents {
 
 impl AllocEvents {
     /// An empty list, for a source of events other than a [`Device`](crate::Device).
+    ///
+    /// It is public for `infermem-hooks` alone, and may change in any release.
+    #[doc(hidden)]
     pub fn new() -> Self {
         Self::default()
     }
@@ -111,11 +116,17 @@ impl AllocEvents {
     }
 
     /// Tells the handlers that `allocation` has been made.
+    ///
+    /// It is public for `infermem-hooks` alone, and may change in any release.
+    #[doc(hidden)]
     pub fn emit_alloc(&self, allocation: &Allocation) {
         self.emit(AllocEventKind::Alloc, allocation.memory_type, allocation);
     }
 
     /// Tells the handlers that `allocation` is about to be freed.
+    ///
+    /// It is public for `infermem-hooks` alone, and may change in any release.
+    #[doc(hidden)]
     pub fn emit_free(&self, allocation: &Allocation) {
         let memory_type = match allocation.memory_type {
             MemoryType::HostManaged => MemoryType::Host,

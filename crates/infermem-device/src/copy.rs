@@ -22,6 +22,7 @@ impl CopyRange {
 
 /// One piece of a [copy between many buffers](crate::Stream::copy_pieces).
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct CopyPiece<'a> {
     /// The buffer that it reads.
     pub src: &'a Buffer,

@@ -11,6 +11,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a device operation failed.
+///
+/// A back end builds the variants that are not marked `non_exhaustive`, and reports anything else
+/// as [`Backend`](Self::Backend).
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -50,6 +53,7 @@ pub enum Error {
     },
     /// A buffer is misaligned for an element type, or does not hold a whole number of elements.
     #[error("{len_bytes} bytes at {address:#x} are not whole, aligned {dtype} elements")]
+    #[non_exhaustive]
     BadCast {
         /// The address of the buffer.
         address: usize,
@@ -60,6 +64,7 @@ pub enum Error {
     },
     /// The source and destination of a copy overlap.
     #[error("copy {index} of {len_bytes} bytes overlaps its own source")]
+    #[non_exhaustive]
     OverlappingCopy {
         /// The copy's place in its batch.
         index: usize,
@@ -68,6 +73,7 @@ pub enum Error {
     },
     /// Two buffers of one operation overlap, and one of them is written.
     #[error("buffers {first} and {second} overlap, and one of them is written")]
+    #[non_exhaustive]
     Aliased {
         /// The place of the earlier buffer.
         first: usize,
@@ -76,6 +82,7 @@ pub enum Error {
     },
     /// More buffers were given to [`with_views`](crate::with_views) than it takes.
     #[error("{count} buffers were given, and the most is {max}")]
+    #[non_exhaustive]
     TooManyViews {
         /// How many were given.
         count: usize,
@@ -84,6 +91,7 @@ pub enum Error {
     },
     /// A view does not exist, was declared with the other access, or is mutable and already taken.
     #[error("no {access} view of buffer {index} is available")]
+    #[non_exhaustive]
     NoSuchView {
         /// The place of the buffer.
         index: usize,
@@ -106,6 +114,7 @@ pub enum Error {
     },
     /// A range to map or unmap does not start and end between pages.
     #[error("range {start}..{end} is not whole pages of {page_bytes} bytes")]
+    #[non_exhaustive]
     NotWholePages {
         /// The start of the range, in bytes.
         start: usize,
@@ -116,18 +125,21 @@ pub enum Error {
     },
     /// A buffer was asked for over a page that is not mapped.
     #[error("the page at offset {offset_bytes} is not mapped")]
+    #[non_exhaustive]
     NotMapped {
         /// Where the first such page starts in its reservation.
         offset_bytes: usize,
     },
     /// A page cannot be unmapped while a buffer or queued work uses it.
     #[error("the page at offset {offset_bytes} is still in use")]
+    #[non_exhaustive]
     PageInUse {
         /// Where the first such page starts in its reservation.
         offset_bytes: usize,
     },
     /// The CUDA driver is not installed, or lacks a function that every version has.
     #[error("no usable CUDA driver: {cause}")]
+    #[non_exhaustive]
     NoDriver {
         /// What the system's loader said.
         cause: String,
@@ -137,6 +149,7 @@ pub enum Error {
         "the driver supports CUDA {}.{}, and {}.{} is needed",
         version / 1000, version % 1000 / 10, min_version / 1000, min_version % 1000 / 10
     )]
+    #[non_exhaustive]
     OldDriver {
         /// The version of CUDA that the driver supports.
         version: u32,
@@ -145,6 +158,7 @@ pub enum Error {
     },
     /// The driver has no device of this number.
     #[error("there is no CUDA device {ordinal}: the driver sees {num_devices}")]
+    #[non_exhaustive]
     NoDevice {
         /// The device asked for.
         ordinal: usize,
@@ -156,6 +170,7 @@ pub enum Error {
     ForeignContext,
     /// A buffer belongs to another device than the stream.
     #[error("buffer `{label}` belongs to another device")]
+    #[non_exhaustive]
     ForeignBuffer {
         /// The buffer's label.
         label: Arc<str>,
@@ -165,6 +180,7 @@ pub enum Error {
     ForeignEvent,
     /// A kernel belongs to another device than the stream or the graph.
     #[error("kernel `{kernel}` belongs to another device")]
+    #[non_exhaustive]
     ForeignKernel {
         /// The kernel's name.
         kernel: Arc<str>,
@@ -174,6 +190,7 @@ pub enum Error {
     ForeignGraph,
     /// A kernel was given too few or too many arguments.
     #[error("kernel `{kernel}` takes {num_params} arguments, and was given {num_args}")]
+    #[non_exhaustive]
     ArgCount {
         /// The kernel's name.
         kernel: Arc<str>,
@@ -184,6 +201,7 @@ pub enum Error {
     },
     /// An argument of a kernel is not the size of its parameter.
     #[error("argument {index} of kernel `{kernel}` has {arg_bytes} bytes, and needs {param_bytes}")]
+    #[non_exhaustive]
     ArgSize {
         /// The kernel's name.
         kernel: Arc<str>,
@@ -196,6 +214,7 @@ pub enum Error {
     },
     /// A dimension of a launch is zero, or is more than any GPU takes.
     #[error("kernel `{kernel}` cannot be launched as {grid:?} blocks of {block:?} threads")]
+    #[non_exhaustive]
     BadDims {
         /// The kernel's name.
         kernel: Arc<str>,
@@ -206,6 +225,7 @@ pub enum Error {
     },
     /// A graph has no node of this number. Those of a captured graph have none.
     #[error("there is no node {index} in a graph of {num_nodes}")]
+    #[non_exhaustive]
     NoSuchNode {
         /// The node asked for.
         index: usize,
@@ -214,6 +234,7 @@ pub enum Error {
     },
     /// This cannot be part of a graph, or would break a capture. The capture goes on.
     #[error("{operation} is not possible while a graph is being captured")]
+    #[non_exhaustive]
     Capturing {
         /// What was asked.
         operation: &'static str,
@@ -226,6 +247,7 @@ pub enum Error {
     HostFunction(Arc<dyn std::error::Error + Send + Sync>),
     /// A host function panicked.
     #[error("host function panicked: {message}")]
+    #[non_exhaustive]
     Panicked {
         /// The panic's message.
         message: String,
@@ -254,6 +276,9 @@ pub enum Error {
 
 impl Error {
     /// Describes a payload caught by [`std::panic::catch_unwind`].
+    ///
+    /// It is public for `infermem-tier` alone, and may change in any release.
+    #[doc(hidden)]
     pub fn from_panic(payload: &(dyn std::any::Any + Send)) -> Self {
         let text = payload.downcast_ref::<&str>().copied();
         let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));

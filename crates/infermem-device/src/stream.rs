@@ -1,4 +1,4 @@
-//! Ordered work, and events that order it across streams.
+//! Ordered work on a device.
 
 #![allow(unsafe_code)]
 
@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use infermem_dtype::Element;
 
-use crate::backend::{MergedRanges, Op, RawEvent, RawStream};
-use crate::{BoxError, Buffer, CopyPiece, CopyRange, Device, Error, Result, lock};
+use crate::backend::{MergedRanges, Op, RawStream};
+use crate::{BoxError, Buffer, CopyPiece, CopyRange, Device, Error, Event, Result, lock};
 
 /// When a stream's work runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -217,16 +217,17 @@ impl Stream {
         let device = self.device().clone();
         // SAFETY: the stream is live and is this back end's.
         let raw = unsafe { device.backend().record_event(self.0.raw) }?;
-        Ok(Event(Arc::new(OwnedEvent { device, raw })))
+        Ok(Event::owning(device, raw))
     }
 
     /// Holds up later work until `event` completes. A failure before the event becomes a failure
     /// of this stream too.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        if event.0.device != *self.device() {
+        let (device, raw) = event.parts();
+        if device != self.device() {
             return Err(Error::ForeignEvent);
         }
-        self.submit(Op::Wait(event.0.raw))
+        self.submit(Op::Wait(raw))
     }
 
     /// Waits for the work submitted so far, and returns its first failure not yet returned.
@@ -264,45 +265,4 @@ pub struct Hold {
     // After the sender, so that the stream is moving again when this is dropped.
     #[cfg(feature = "cuda")]
     _pause: crate::cuda::Pause,
-}
-
-#[derive(Debug)]
-struct OwnedEvent {
-    device: Device,
-    raw: RawEvent,
-}
-
-impl Drop for OwnedEvent {
-    fn drop(&mut self) {
-        // SAFETY: this back end created the event, and this is its only owner.
-        unsafe { self.device.backend().destroy_event(self.raw) };
-    }
-}
-
-/// A point in a stream's work, from [`Stream::record`].
-///
-/// If work before it failed, and the stream had not yet returned that failure, so does the event.
-#[derive(Clone, Debug)]
-pub struct Event(Arc<OwnedEvent>);
-
-impl Event {
-    /// Whether the work before it is done. This never waits for that work, but may free its buffers.
-    pub fn is_complete(&self) -> Result<bool> {
-        self.poll(false)
-    }
-
-    /// Waits until the work before it is done.
-    pub fn synchronize(&self) -> Result<()> {
-        self.poll(true).map(drop)
-    }
-
-    #[cfg(feature = "cuda")]
-    pub(crate) fn parts(&self) -> (&Device, RawEvent) {
-        (&self.0.device, self.0.raw)
-    }
-
-    fn poll(&self, block: bool) -> Result<bool> {
-        // SAFETY: the event is live and is this back end's.
-        unsafe { self.0.device.backend().poll_event(self.0.raw, block) }
-    }
 }

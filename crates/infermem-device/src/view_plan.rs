@@ -28,6 +28,9 @@ const WARM_LISTS: usize = 16;
 /// assert_eq!(x.map(|x: &[u32]| x[0])?, 3);
 /// # Ok::<_, infermem_device::Error>(())
 /// ```
+///
+/// It is public for `infermem-graph` alone, and may change in any release.
+#[doc(hidden)]
 #[derive(Clone, Debug, Default)]
 pub struct ViewPlan {
     spans: Vec<Span>,

@@ -103,8 +103,7 @@ enum Source<'a> {
     Spans(&'a [Span]),
 }
 
-/// The buffers that [`with_views`] or a [`ViewPlan`](crate::ViewPlan) has borrowed, by their place
-/// in its list.
+/// The buffers that [`with_views`] has borrowed, by their place in its list.
 #[derive(Debug)]
 pub struct Views<'a> {
     source: Source<'a>,

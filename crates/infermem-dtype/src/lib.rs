@@ -14,6 +14,8 @@
 
 use std::fmt;
 
+/// The version of bytemuck that an [`Element`] implements.
+pub use bytemuck;
 pub use half::{bf16, f16};
 
 macro_rules! dtypes {
@@ -138,6 +140,12 @@ mod tests {
         for &dtype in DType::ALL {
             assert_eq!(DType::from_name(&dtype.to_string()), Some(dtype));
         }
+    }
+
+    #[test]
+    fn public_types_are_send_sync_and_debug() {
+        fn is_shareable<T: Send + Sync + fmt::Debug>() {}
+        is_shareable::<(DType, bf16, f16)>();
     }
 
     #[test]

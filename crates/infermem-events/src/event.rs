@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// The events of one step of an engine.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Batch {
     /// When it was made, in seconds since 1970.
     pub timestamp_s: f64,
@@ -12,6 +13,13 @@ pub struct Batch {
     pub events: Vec<KvEvent>,
     /// Which replica of the engine they happened in.
     pub data_parallel_rank: Option<u32>,
+}
+
+impl Batch {
+    /// These events, with a timestamp of 0 and no rank.
+    pub fn new(events: Vec<KvEvent>) -> Self {
+        Self { events, ..Self::default() }
+    }
 }
 
 /// A change to what an engine has cached.
@@ -31,6 +39,7 @@ pub enum KvEvent {
 /// A block's name in events.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(untagged)]
+#[non_exhaustive]
 pub enum BlockHash {
     /// [The end of its digest](crate::Digest::to_u64).
     Int(u64),

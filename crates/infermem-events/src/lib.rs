@@ -17,7 +17,7 @@
 //! kv.commit(&seq, &tokens)?;
 //!
 //! let events = translator.translate(kv.drain_events());
-//! let payload = Batch { events, ..Batch::default() }.encode(Form::Maps)?;
+//! let payload = Batch::new(events).encode(Form::Maps)?;
 //!
 //! let [KvEvent::BlockStored(stored)] = &Batch::decode(payload)?.events[..] else { panic!() };
 //! assert_eq!(stored.token_ids, [1, 2, 3, 4]);
@@ -32,6 +32,8 @@ mod hash;
 #[cfg(feature = "zmq")]
 mod publisher;
 mod translate;
+
+pub use infermem_wire::{Bytes, Value};
 
 #[cfg(feature = "zmq")]
 pub use crate::publisher::{PublishError, Publisher, PublisherBuilder};

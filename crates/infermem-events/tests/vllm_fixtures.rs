@@ -81,7 +81,7 @@ impl Vector {
     fn published(&self, step_tokens: usize, whole_digests: bool) -> Vec<String> {
         let mut kv = KvManager::builder(64, self.block_size).events(true).build().unwrap();
         let mut translator =
-            Translator::new(&kv).hasher(self.hasher()).whole_digests(whole_digests);
+            Translator::new(&kv).with_hasher(self.hasher()).with_whole_digests(whole_digests);
         let span =
             |it: &Span| Media::new(it.offset..it.offset + it.length, it.identifier.as_bytes());
         let media: Vec<_> = self.mm.iter().map(span).collect();
@@ -89,7 +89,8 @@ impl Vector {
         let adapter;
         if let Some(Lora { name, path }) = &self.lora {
             adapter = Adapter::new(name, b"weights");
-            (prompt, translator) = (prompt.adapter(&adapter), translator.adapter_path(name, path));
+            (prompt, translator) =
+                (prompt.adapter(&adapter), translator.with_adapter_path(name, path));
         }
         if let Some(salt) = &self.cache_salt {
             prompt = prompt.salt(salt.as_bytes());
@@ -103,6 +104,7 @@ impl Vector {
                 hashes.extend(stored.block_hashes.into_iter().map(|hash| match hash {
                     BlockHash::Int(hash) => hash.to_string(),
                     BlockHash::Bytes(digest) => format!("{digest:x}"),
+                    other => panic!("{other:?}"),
                 }));
             }
         }

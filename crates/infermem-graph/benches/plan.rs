@@ -35,7 +35,7 @@ fn buffers(shape: Shape, count: u64) -> Vec<Lifetime> {
     let buffer = |index| {
         let (lower, upper) = shape(index, count, &mut rng);
         let max_bytes = 1 << rng.u32(10..24);
-        Lifetime::new(lower..upper, rng.u64(1..max_bytes)).aligned(16 << rng.u32(..5))
+        Lifetime::new(lower..upper, rng.u64(1..max_bytes)).with_align_bytes(16 << rng.u32(..5))
     };
     let mut buffers: Vec<_> = (0..count).map(buffer).collect();
     rng.shuffle(&mut buffers);

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use crate::plan::PlanError;
+use crate::plan;
 use crate::{ArgKind, KernelError};
 
 /// The result of recording or executing graphs.
@@ -12,6 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// An update names a launch that was not recorded.
     #[error("launch {launch} is out of range: {num_launches} were recorded")]
+    #[non_exhaustive]
     NoSuchLaunch {
         /// The index given.
         launch: usize,
@@ -20,6 +21,7 @@ pub enum Error {
     },
     /// An update names an argument that the launch does not have.
     #[error("launch {launch} has no argument {position}: it has {num_args}")]
+    #[non_exhaustive]
     NoSuchArg {
         /// The launch.
         launch: usize,
@@ -30,6 +32,7 @@ pub enum Error {
     },
     /// An update's value is of another kind than the recorded one.
     #[error("argument {position} of launch {launch} is {recorded}, but the update is {given}")]
+    #[non_exhaustive]
     WrongKind {
         /// The launch.
         launch: usize,
@@ -42,6 +45,7 @@ pub enum Error {
     },
     /// A buffer is shorter than the recorded one, or than its copy or memset.
     #[error("argument {position} of launch {launch} needs {min_bytes} bytes, but got {len_bytes}")]
+    #[non_exhaustive]
     BufferTooSmall {
         /// The launch.
         launch: usize,
@@ -54,6 +58,7 @@ pub enum Error {
     },
     /// Two buffers of one launch overlap, and one of them is written.
     #[error("arguments {first} and {second} of launch {launch} overlap, and one is written")]
+    #[non_exhaustive]
     Aliased {
         /// The launch.
         launch: usize,
@@ -68,6 +73,7 @@ pub enum Error {
          {other_launch}, and one is written, but no edge orders them: record them with \
          overlapping buffers, or in order"
     )]
+    #[non_exhaustive]
     Unordered {
         /// The updated launch.
         launch: usize,
@@ -80,6 +86,7 @@ pub enum Error {
     },
     /// A copy or a memset does not have its two arguments, or the back end cannot run a launch.
     #[error("launch {launch} cannot be recorded: {cause}")]
+    #[non_exhaustive]
     BadLaunch {
         /// The launch.
         launch: usize,
@@ -88,6 +95,7 @@ pub enum Error {
     },
     /// The back end cannot run a launch with its new values.
     #[error("launch {launch} cannot take its update: {cause}")]
+    #[non_exhaustive]
     BadUpdate {
         /// The launch.
         launch: usize,
@@ -101,6 +109,7 @@ pub enum Error {
     #[error(
         "argument {position} of launch {launch} reads an intermediate that nothing has written"
     )]
+    #[non_exhaustive]
     Unwritten {
         /// The launch.
         launch: usize,
@@ -109,6 +118,7 @@ pub enum Error {
     },
     /// A launch has an intermediate that the [`ArenaPlan`](crate::ArenaPlan) was not made for.
     #[error("argument {position} of launch {launch} is an intermediate that is not in the plan")]
+    #[non_exhaustive]
     Unplanned {
         /// The launch.
         launch: usize,
@@ -117,9 +127,10 @@ pub enum Error {
     },
     /// The intermediates could not be planned.
     #[error("cannot plan the intermediates: {0}")]
-    Plan(PlanError),
+    Plan(plan::Error),
     /// The intermediates' arena could not be allocated, or the one given is too small or misaligned.
     #[error("no arena of {arena_bytes} bytes for the intermediates: {cause}")]
+    #[non_exhaustive]
     Arena {
         /// The size that they need.
         arena_bytes: usize,
@@ -131,6 +142,7 @@ pub enum Error {
         "replay differs from eager execution at byte {offset_bytes} of argument {position} of \
          launch {launch}, its last writer"
     )]
+    #[non_exhaustive]
     Mismatch {
         /// The last launch that writes the byte.
         launch: usize,
@@ -144,6 +156,7 @@ pub enum Error {
     Check(infermem_device::Error),
     /// The back end cannot use a buffer, such as one of another device.
     #[error("argument {position} of launch {launch} cannot be used: {cause}")]
+    #[non_exhaustive]
     BadBuffer {
         /// The launch.
         launch: usize,
@@ -154,6 +167,7 @@ pub enum Error {
     },
     /// A launch has more than [`MAX_ARGS`](crate::MAX_ARGS) arguments.
     #[error("launch {launch} has {num_args} arguments, and the most is {}", crate::MAX_ARGS)]
+    #[non_exhaustive]
     TooManyArgs {
         /// The launch.
         launch: usize,
@@ -162,6 +176,7 @@ pub enum Error {
     },
     /// The back end could not create a graph.
     #[error("cannot create the graph of launches {launches:?}: {cause}")]
+    #[non_exhaustive]
     Create {
         /// The graph's launches.
         launches: Range<usize>,
@@ -170,6 +185,7 @@ pub enum Error {
     },
     /// The back end could not update a node.
     #[error("cannot update launch {launch}: {cause}")]
+    #[non_exhaustive]
     Update {
         /// The launch.
         launch: usize,
@@ -178,6 +194,7 @@ pub enum Error {
     },
     /// A graph or an eager launch could not be launched, or failed on an inline stream.
     #[error("launches {launches:?} failed: {cause}")]
+    #[non_exhaustive]
     Execute {
         /// The graph's launches, or the eager one.
         launches: Range<usize>,

@@ -108,7 +108,7 @@ impl ArenaPlan {
 
         let lifetimes = Vec::from_iter(lives.iter().map(|(intermediate, life)| {
             Lifetime::new(life.clone(), intermediate.whole_bytes as u64)
-                .aligned(ALIGNMENT_BYTES as u64)
+                .with_align_bytes(ALIGNMENT_BYTES as u64)
         }));
         let plan = Plan::new(&lifetimes, effort).map_err(Error::Plan)?;
         // What does not fit in the address space cannot be allocated either.

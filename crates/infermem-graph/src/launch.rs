@@ -6,6 +6,7 @@ use crate::{Arg, HostKernel, Intermediate, Scalar};
 
 /// What a launch does.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Work<K> {
     /// Runs a kernel.
     Kernel(K),

@@ -14,19 +14,19 @@ pub enum InstallError {
         os: &'static str,
     },
     /// There is no usable driver.
-    #[error("there is no CUDA driver to hook: {reason}")]
+    #[error("there is no CUDA driver to hook: {cause}")]
     #[non_exhaustive]
     NoDriver {
         /// What the dynamic loader said.
-        reason: String,
+        cause: String,
     },
     /// One of the driver's functions could not be redirected.
-    #[error("cannot hook {symbol} in the CUDA driver: {reason}")]
+    #[error("cannot hook {symbol} in the CUDA driver: {cause}")]
     #[non_exhaustive]
     Patch {
         /// The function's name.
         symbol: &'static str,
         /// What stood in the way.
-        reason: String,
+        cause: String,
     },
 }

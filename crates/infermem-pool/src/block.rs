@@ -9,6 +9,7 @@ use crate::{Error, Result};
 
 /// The size and element type of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct BlockSpec {
     /// The number of elements.
     pub num_elements: usize,

@@ -9,6 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// No public block is free now.
     #[error("no public block is free: {num_used} are used, and {num_pending} are still shared")]
+    #[non_exhaustive]
     NoFreeBlocks {
         /// The blocks that are out.
         num_used: usize,
@@ -17,18 +18,21 @@ pub enum Error {
     },
     /// The public blocks have been allocated before.
     #[error("the pool already has its {num_blocks} public blocks")]
+    #[non_exhaustive]
     AlreadyAllocated {
         /// How many it has.
         num_blocks: usize,
     },
     /// No private block of this spec was ever allocated.
     #[error("no private block of {spec} was allocated")]
+    #[non_exhaustive]
     UnknownSpec {
         /// The spec asked for.
         spec: BlockSpec,
     },
     /// Every private block of this spec has been given out.
     #[error("all {num_blocks} private blocks of {spec} have been given out")]
+    #[non_exhaustive]
     SpecExhausted {
         /// The spec asked for.
         spec: BlockSpec,
@@ -37,6 +41,7 @@ pub enum Error {
     },
     /// The device could not allocate the blocks.
     #[error("cannot allocate blocks of {spec}: {cause}")]
+    #[non_exhaustive]
     Device {
         /// The spec of the block that failed, or of the last if they can never fit together.
         spec: BlockSpec,

@@ -34,6 +34,7 @@ pub(crate) fn event(event: &AllocEvent) {
     let kind = match event.kind {
         AllocEventKind::Alloc => "alloc",
         AllocEventKind::Free => "free",
+        _ => return,
     };
     append(format_args!(
         "{kind} {address} {size_bytes} {reserved_bytes} {memory_type} {allocated_as} {label}"

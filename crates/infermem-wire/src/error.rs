@@ -5,9 +5,10 @@ use std::fmt::{self, Display};
 use infermem_dtype::DType;
 use serde::de::{Expected, Unexpected};
 
-use crate::WireDType;
+use crate::{Limit, WireDType};
 
-pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+/// The result of encoding, decoding or making a tensor.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a message or a tensor was refused, and where.
 ///
@@ -60,6 +61,7 @@ pub enum ErrorKind {
     NoFrames,
     /// Frame 0 ends inside a value, or is too short for the lengths that it declares.
     #[error("truncated: {needed_bytes} more bytes are needed and {available_bytes} are left")]
+    #[non_exhaustive]
     Truncated {
         /// The least that would complete the value.
         needed_bytes: usize,
@@ -68,12 +70,14 @@ pub enum ErrorKind {
     },
     /// Frame 0 goes on after its one value.
     #[error("{len_bytes} bytes follow the value")]
+    #[non_exhaustive]
     TrailingBytes {
         /// How many bytes are left over.
         len_bytes: usize,
     },
     /// A message was decoded as a [`Value`](crate::Value), which would have lost one of its frames.
     #[error("frame {index} belongs to no tensor: its dtype is unknown, or its length is wrong")]
+    #[non_exhaustive]
     UnusedFrame {
         /// The frame.
         index: usize,
@@ -83,12 +87,14 @@ pub enum ErrorKind {
     ReservedMarker,
     /// A string is not UTF-8.
     #[error("a string is not UTF-8 after its first {valid_bytes} bytes")]
+    #[non_exhaustive]
     InvalidUtf8 {
         /// The length of the valid prefix.
         valid_bytes: usize,
     },
     /// One of the [`Limits`](crate::Limits), or a limit of the format, was passed.
     #[error("{limit} is limited to {max}, and this needs {actual}")]
+    #[non_exhaustive]
     LimitExceeded {
         /// Which limit.
         limit: Limit,
@@ -99,6 +105,7 @@ pub enum ErrorKind {
     },
     /// The value is well formed, but not what the target type takes.
     #[error("expected {expected}, found {found}")]
+    #[non_exhaustive]
     Mismatch {
         /// What the target type takes.
         expected: String,
@@ -107,30 +114,35 @@ pub enum ErrorKind {
     },
     /// A struct lacks a field that is neither an `Option` nor `#[serde(default)]`.
     #[error("field `{name}` is missing and has no default")]
+    #[non_exhaustive]
     MissingField {
         /// The field's name.
         name: &'static str,
     },
     /// A struct written as an array skips a field, which would shift the ones after it.
     #[error("a struct written as an array can only skip its last fields, not `{name}`")]
+    #[non_exhaustive]
     SkippedField {
         /// The skipped field's name.
         name: &'static str,
     },
     /// A tensor's dtype is not one that this crate knows.
     #[error("unknown dtype {name:?}")]
+    #[non_exhaustive]
     UnknownDType {
         /// The dtype as spelled, cut to 64 characters.
         name: String,
     },
     /// NumPy, and so the 0.8.4 dialect, has no such element type.
     #[error("{dtype} has no NumPy spelling")]
+    #[non_exhaustive]
     NoNumpySpelling {
         /// The tensor's dtype.
         dtype: WireDType,
     },
     /// A tensor names a frame that does not exist, or frame 0.
     #[error("frame index {index} is not one of the message's {num_tensor_frames} tensor frames")]
+    #[non_exhaustive]
     BadFrameIndex {
         /// The index on the wire.
         index: i128,
@@ -142,12 +154,14 @@ pub enum ErrorKind {
     OutOfBandTensor,
     /// A tensor has a negative dimension.
     #[error("dimension {dimension} is negative")]
+    #[non_exhaustive]
     NegativeDimension {
         /// The dimension on the wire.
         dimension: i64,
     },
     /// A tensor's size in bytes does not fit in an `isize`.
     #[error("shape {shape:?} is too large to address")]
+    #[non_exhaustive]
     ShapeOverflow {
         /// The shape.
         shape: Vec<usize>,
@@ -162,6 +176,7 @@ pub enum ErrorKind {
     },
     /// A strided view reaches outside its storage.
     #[error("the view spans elements {first}..={last} of a storage that has {num_elements}")]
+    #[non_exhaustive]
     ViewOutOfBounds {
         /// The lowest element that the view touches.
         first: i128,
@@ -172,6 +187,7 @@ pub enum ErrorKind {
     },
     /// Strides, axes or a range do not fit a tensor's shape.
     #[error("{request} does not fit shape {shape:?}")]
+    #[non_exhaustive]
     InvalidView {
         /// What was asked for.
         request: String,
@@ -180,6 +196,7 @@ pub enum ErrorKind {
     },
     /// A typed view asks for another element type than the tensor has.
     #[error("a tensor of {actual} cannot be read as {requested}")]
+    #[non_exhaustive]
     DTypeMismatch {
         /// The type of the view.
         requested: DType,
@@ -188,6 +205,7 @@ pub enum ErrorKind {
     },
     /// An element of a bool tensor is neither 0 nor 1.
     #[error("element {index} of a bool tensor is {byte}")]
+    #[non_exhaustive]
     InvalidBool {
         /// The element's position in C order.
         index: usize,
@@ -204,49 +222,6 @@ pub enum ErrorKind {
     /// [`ExtCodec`](crate::ExtCodec).
     #[error("{0}")]
     Custom(String),
-}
-
-/// The limit named by [`ErrorKind::LimitExceeded`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Limit {
-    /// [`Limits::max_depth`](crate::Limits::max_depth).
-    Depth,
-    /// [`Limits::max_frames`](crate::Limits::max_frames).
-    Frames,
-    /// [`Limits::max_header_bytes`](crate::Limits::max_header_bytes).
-    HeaderBytes,
-    /// [`Limits::max_message_bytes`](crate::Limits::max_message_bytes).
-    MessageBytes,
-    /// [`Tensor::MAX_DIMENSIONS`](crate::Tensor::MAX_DIMENSIONS).
-    Dimensions,
-    /// msgpack's 32-bit length of a string, binary, ext value, array or map.
-    Length,
-}
-
-impl Limit {
-    #[inline]
-    pub(crate) fn check(self, actual: u64, max: u64) -> Result<()> {
-        if actual <= max { Ok(()) } else { Err(self.exceeded(actual, max)) }
-    }
-
-    #[cold]
-    pub(crate) fn exceeded(self, actual: u64, max: u64) -> Error {
-        ErrorKind::LimitExceeded { limit: self, max, actual }.into()
-    }
-}
-
-impl Display for Limit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Depth => "the depth of nesting",
-            Self::Frames => "the number of frames",
-            Self::HeaderBytes => "the size of frame 0 in bytes",
-            Self::MessageBytes => "the size of the message in bytes",
-            Self::Dimensions => "the number of dimensions",
-            Self::Length => "a msgpack length",
-        })
-    }
 }
 
 #[cold]

@@ -49,6 +49,8 @@
 #[cfg(target_endian = "big")]
 compile_error!("typed views of tensors assume a little-endian host");
 
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod decode;
 mod dtype;
 mod encode;
@@ -59,22 +61,23 @@ mod limits;
 mod map;
 mod marker;
 mod message;
-#[cfg(feature = "ndarray")]
-mod ndarray;
 mod recognise;
 mod tensor;
 mod value;
 
 pub use bytes::Bytes;
 pub use infermem_dtype::{DType, Element};
+/// The version of ndarray that [`Tensor`] converts to and from.
+#[cfg(feature = "ndarray")]
+pub use ndarray;
 
 pub use crate::decode::Decoder;
 pub use crate::dtype::WireDType;
 pub use crate::encode::{Dialect, Encoder};
-pub use crate::error::{Error, ErrorKind, Limit};
+pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::ext::{AsExt, Ext, ExtCodec};
 pub use crate::framing::{FrameReader, FrameWriter, FramingError, FramingErrorKind};
-pub use crate::limits::Limits;
+pub use crate::limits::{Limit, Limits};
 pub use crate::map::Map;
 pub use crate::message::Message;
 pub use crate::tensor::Tensor;

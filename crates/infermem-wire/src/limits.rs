@@ -1,6 +1,8 @@
 //! Bounds on a message.
 
-use crate::error::{Limit, Result};
+use std::fmt::{self, Display};
+
+use crate::error::{Error, ErrorKind, Result};
 
 /// The largest message that an encoder writes or a decoder reads.
 ///
@@ -49,6 +51,49 @@ impl Limits {
         Limit::Frames.check(num_frames as u64, self.max_frames as u64)?;
         Limit::HeaderBytes.check(header_bytes as u64, self.max_header_bytes as u64)?;
         Limit::MessageBytes.check(message_bytes, self.max_message_bytes)
+    }
+}
+
+/// The limit named by [`ErrorKind::LimitExceeded`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// [`Limits::max_depth`].
+    Depth,
+    /// [`Limits::max_frames`].
+    Frames,
+    /// [`Limits::max_header_bytes`].
+    HeaderBytes,
+    /// [`Limits::max_message_bytes`].
+    MessageBytes,
+    /// [`Tensor::MAX_DIMENSIONS`](crate::Tensor::MAX_DIMENSIONS).
+    Dimensions,
+    /// msgpack's 32-bit length of a string, binary, ext value, array or map.
+    Length,
+}
+
+impl Limit {
+    #[inline]
+    pub(crate) fn check(self, actual: u64, max: u64) -> Result<()> {
+        if actual <= max { Ok(()) } else { Err(self.exceeded(actual, max)) }
+    }
+
+    #[cold]
+    pub(crate) fn exceeded(self, actual: u64, max: u64) -> Error {
+        ErrorKind::LimitExceeded { limit: self, max, actual }.into()
+    }
+}
+
+impl Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Depth => "the depth of nesting",
+            Self::Frames => "the number of frames",
+            Self::HeaderBytes => "the size of frame 0 in bytes",
+            Self::MessageBytes => "the size of the message in bytes",
+            Self::Dimensions => "the number of dimensions",
+            Self::Length => "a msgpack length",
+        })
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Buffer<'a> {
 
 impl Buffer<'_> {
     pub fn lifetime(&self) -> Lifetime {
-        Lifetime::new(self.live.clone(), self.size_bytes).aligned(self.align_bytes)
+        Lifetime::new(self.live.clone(), self.size_bytes).with_align_bytes(self.align_bytes)
     }
 }
 

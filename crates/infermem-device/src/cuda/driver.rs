@@ -67,7 +67,8 @@ macro_rules! functions {
         required { $($name:ident($($arg:ty),*);)* }
         optional { $($optional:ident($($optional_arg:ty),*) since $version:literal;)* }
     ) => {
-        /// Every symbol of the driver that the back end calls.
+        /// Every symbol of the driver that the back end calls. It is public for tests alone, and may
+        /// change in any release.
         #[doc(hidden)]
         pub const SYMBOLS: &[&str] = &[$(stringify!($name),)* $(stringify!($optional),)*];
 

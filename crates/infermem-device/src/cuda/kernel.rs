@@ -20,6 +20,9 @@ const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 const MAX_THREADS: u32 = 1024;
 
 /// A kernel with no more arguments than this is launched and updated with no heap allocation.
+///
+/// It is public for `infermem-graph` alone, and may change in any release.
+#[doc(hidden)]
 pub const INLINE_ARGS: usize = 64;
 
 struct Function {
@@ -177,7 +180,7 @@ impl<'a> KernelCall<'a> {
 
     /// Gives each block dynamic shared memory.
     #[must_use]
-    pub fn shared_memory_bytes(self, shared_memory_bytes: u32) -> Self {
+    pub fn with_shared_memory_bytes(self, shared_memory_bytes: u32) -> Self {
         Self { shared_memory_bytes, ..self }
     }
 

@@ -50,6 +50,8 @@ use std::ffi::CStr;
 use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, ptr};
 
+/// The version of cudarc that this module takes. With any other, use the raw counterparts, such as
+/// [`CudaBackend::from_raw`].
 pub use cudarc;
 
 pub use self::capture::Capture;

@@ -13,11 +13,11 @@ pub struct Stats {
     /// Allocations not yet freed.
     pub num_live: usize,
     /// The bytes that they asked for.
-    pub used_bytes: usize,
+    pub live_bytes: usize,
     /// The bytes that they take, padding included.
     pub reserved_bytes: usize,
-    /// The highest that `used_bytes` has been.
-    pub peak_used_bytes: usize,
+    /// The highest that `live_bytes` has been.
+    pub peak_live_bytes: usize,
     /// The highest that `reserved_bytes` has been.
     pub peak_reserved_bytes: usize,
     /// Successful allocations so far.
@@ -69,7 +69,7 @@ struct Ledger {
 /// let tracked = Tracked::new(HostBackend::new());
 /// let device = Device::new(tracked.clone());
 /// let logits = device.alloc(100, "logits")?;
-/// assert_eq!((tracked.stats().used_bytes, tracked.stats().reserved_bytes), (100, 256));
+/// assert_eq!((tracked.stats().live_bytes, tracked.stats().reserved_bytes), (100, 256));
 /// assert!(tracked.leak_report().to_string().contains("logits"));
 /// drop(logits);
 /// assert!(tracked.leak_report().is_empty());
@@ -120,9 +120,9 @@ unsafe impl Backend for Tracked {
         let (live, stats) = &mut *lock(&self.ledger.live);
         live.insert(allocation.address, allocation.clone());
         stats.num_allocations += 1;
-        stats.used_bytes += allocation.size_bytes;
+        stats.live_bytes += allocation.size_bytes;
         stats.reserved_bytes += allocation.reserved_bytes;
-        stats.peak_used_bytes = stats.peak_used_bytes.max(stats.used_bytes);
+        stats.peak_live_bytes = stats.peak_live_bytes.max(stats.live_bytes);
         stats.peak_reserved_bytes = stats.peak_reserved_bytes.max(stats.reserved_bytes);
         Ok(allocation)
     }
@@ -132,7 +132,7 @@ unsafe impl Backend for Tracked {
         {
             let (live, stats) = &mut *lock(&self.ledger.live);
             live.remove(&allocation.address);
-            stats.used_bytes -= allocation.size_bytes;
+            stats.live_bytes -= allocation.size_bytes;
             stats.reserved_bytes -= allocation.reserved_bytes;
         }
         // SAFETY: the allocation is the inner back end's, and the caller is done with it.

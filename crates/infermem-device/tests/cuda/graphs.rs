@@ -39,7 +39,10 @@ fn bad_nodes_are_refused_and_change_nothing() {
         // SAFETY: there is no kernel.
         unsafe {
             let mut refusal = |node, before: Option<usize>| builder.add(node, before).unwrap_err();
-            assert!(matches!(refusal(fill, Some(0)), Error::NoSuchNode { index: 0, num_nodes: 0 }));
+            assert!(matches!(
+                refusal(fill, Some(0)),
+                Error::NoSuchNode { index: 0, num_nodes: 0, .. }
+            ));
             let copy = |src, dst| Node::Copy { src, dst };
             assert!(matches!(refusal(copy(&x, &head), None), Error::OutOfBounds { .. }));
             assert!(matches!(refusal(copy(&head, &x), None), Error::OverlappingCopy { .. }));

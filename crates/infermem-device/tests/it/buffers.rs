@@ -42,7 +42,7 @@ fn views_never_alias_a_mutable_slice() -> Outcome {
     let device = Device::host();
     let (x, y) = (device.alloc(8, "x")?, device.alloc(8, "y")?);
     let aliased = with_views(&[(&y, Read), (&x, Read), (&x.slice(7..)?, Write)], |_| ());
-    assert!(matches!(aliased, Err(Error::Aliased { first: 1, second: 2 })));
+    assert!(matches!(aliased, Err(Error::Aliased { first: 1, second: 2, .. })));
     with_views(&[(&x, Write), (&y, Read)], |views| {
         assert!(views.write::<u8>(0).is_ok());
         let refused = [
@@ -54,7 +54,7 @@ fn views_never_alias_a_mutable_slice() -> Outcome {
         assert!(refused.iter().all(|error| matches!(error, Some(Error::NoSuchView { .. }))));
     })?;
     let too_many = with_views(&[(&x, Read); 65], |_| ());
-    assert!(matches!(too_many, Err(Error::TooManyViews { count: 65, max: 64 })));
+    assert!(matches!(too_many, Err(Error::TooManyViews { count: 65, max: 64, .. })));
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Tests through the public API.
 
 mod alloc_events;
+mod auto_traits;
 mod buffers;
 mod host;
 mod races;

@@ -4,9 +4,9 @@ use infermem_device::{Access, Device, Error, ViewPlan};
 fn a_refused_list_leaves_the_plan_as_it_was() {
     let (x, mut plan) = (Device::host().alloc(8, "x").unwrap(), ViewPlan::new());
     let aliased = plan.push([(&x, Access::Read), (&x, Access::Write)]);
-    assert!(matches!(aliased, Err(Error::Aliased { first: 0, second: 1 })));
+    assert!(matches!(aliased, Err(Error::Aliased { first: 0, second: 1, .. })));
     let too_many = plan.push([(&x, Access::Read); 65]);
-    assert!(matches!(too_many, Err(Error::TooManyViews { count: 65, max: 64 })));
+    assert!(matches!(too_many, Err(Error::TooManyViews { count: 65, max: 64, .. })));
     assert!(plan.is_empty() && x.is_unique());
 }
 

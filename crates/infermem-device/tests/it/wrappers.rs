@@ -25,7 +25,7 @@ fn a_tracked_host_conforms_and_leaks_nothing() {
     let tracked = Tracked::new(HostBackend::new());
     conformance::run(|| Device::new(tracked.clone()));
     assert!(tracked.leak_report().is_empty(), "{}", tracked.leak_report());
-    assert_eq!(tracked.stats().peak_used_bytes, 256 << 20);
+    assert_eq!(tracked.stats().peak_live_bytes, 256 << 20);
 }
 
 #[test]
@@ -69,8 +69,8 @@ fn a_leak_report_lists_labels_with_used_and_reserved_bytes() -> Outcome {
     drop(device.alloc(1000, "gone")?);
     let stats = tracked.stats();
     assert_eq!((stats.num_live, stats.num_allocations), (2, 3));
-    assert_eq!((stats.used_bytes, stats.reserved_bytes), (132, 2304));
-    assert_eq!((stats.peak_used_bytes, stats.peak_reserved_bytes), (1132, 3328));
+    assert_eq!((stats.live_bytes, stats.reserved_bytes), (132, 2304));
+    assert_eq!((stats.peak_live_bytes, stats.peak_reserved_bytes), (1132, 3328));
     assert_eq!(
         tracked.leak_report().to_string(),
         "live allocations: 2\n  staging: 100 bytes (256 reserved), host_pinned\n  \

@@ -133,9 +133,9 @@ impl PublisherBuilder {
 
 /// Returns the endpoint with its port filled in.
 fn open(socket: &zmq::Socket, endpoint: &str, connects: bool) -> Result<String, PublishError> {
-    let refuse = |reason| PublishError::Endpoint { endpoint: endpoint.into(), reason };
-    if let Some(reason) = flaw(endpoint) {
-        return Err(refuse(reason.into()));
+    let refuse = |cause| PublishError::Endpoint { endpoint: endpoint.into(), cause };
+    if let Some(cause) = flaw(endpoint) {
+        return Err(refuse(cause.into()));
     }
     let attempt = || {
         socket.set_ipv6(endpoint.starts_with("tcp://["))?;

@@ -27,8 +27,8 @@ pub(super) struct Live {
     queue: Option<Sender<(u64, Bytes)>>,
     max_queued_bytes: usize,
     shared: Arc<Shared>,
-    /// Disconnects once the thread has closed the socket.
-    ended: Receiver<()>,
+    /// Disconnects once the thread has closed the socket. The mutex only makes it `Sync`.
+    ended: Mutex<Receiver<()>>,
     linger: Duration,
 }
 
@@ -82,6 +82,7 @@ impl Live {
             drop((server, running));
         };
         thread::Builder::new().name("kv-events".into()).spawn(run).map_err(PublishError::Thread)?;
+        let ended = Mutex::new(ended);
         Ok(Self { endpoint, queue: Some(queue), max_queued_bytes, shared, ended, linger })
     }
 
@@ -109,7 +110,8 @@ impl Live {
 impl Drop for Live {
     fn drop(&mut self) {
         self.queue = None;
-        let _ = self.ended.recv_timeout(self.linger.saturating_add(GRACE));
+        let ended = self.ended.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let _ = ended.recv_timeout(self.linger.saturating_add(GRACE));
     }
 }
 

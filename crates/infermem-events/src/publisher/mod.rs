@@ -25,12 +25,13 @@ pub enum PublishError {
     #[error("the cache records no events to publish: build it with `.events(true)`")]
     EventsOff,
     /// An endpoint is malformed, in use or not this machine's.
-    #[error("cannot open the endpoint {endpoint:?}: {reason}")]
+    #[error("cannot open the endpoint {endpoint:?}: {cause}")]
+    #[non_exhaustive]
     Endpoint {
         /// The endpoint, as given.
         endpoint: String,
         /// What is wrong with it.
-        reason: String,
+        cause: String,
     },
     /// ZeroMQ failed, as when the process is out of file descriptors.
     #[error("ZeroMQ failed: {0}")]

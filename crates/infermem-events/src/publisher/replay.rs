@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -22,7 +23,8 @@ const STOP_ENDPOINT: &str = "inproc://stop";
 pub(super) struct Replay {
     pub(super) endpoint: String,
     pub(super) log: Log,
-    stop: zmq::Socket,
+    /// The mutex only makes it `Sync`.
+    stop: Mutex<zmq::Socket>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -41,7 +43,7 @@ impl Replay {
             .name("kv-events-replay".into())
             .spawn(move || server.run(&stopped))
             .map_err(PublishError::Thread)?;
-        Ok(Self { endpoint, log, stop, thread: Some(thread) })
+        Ok(Self { endpoint, log, stop: Mutex::new(stop), thread: Some(thread) })
     }
 }
 
@@ -56,8 +58,9 @@ fn stop_pair(context: &zmq::Context) -> zmq::Result<(zmq::Socket, zmq::Socket)> 
 
 impl Drop for Replay {
     fn drop(&mut self) {
+        let stop = self.stop.get_mut().unwrap_or_else(PoisonError::into_inner);
         // This fails only if the thread has ended already.
-        let _ = super::uninterrupted(|| self.stop.send("", zmq::DONTWAIT));
+        let _ = super::uninterrupted(|| stop.send("", zmq::DONTWAIT));
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -51,26 +51,26 @@ impl Translator {
     }
 
     /// The algorithm and seed. By default, `sha256_cbor` with vLLM's own seed.
-    pub fn hasher(self, hasher: BlockHasher) -> Self {
+    pub fn with_hasher(self, hasher: BlockHasher) -> Self {
         Self { hasher, ..self }
     }
 
     /// Sends whole digests in place of integers, as `VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0` does.
-    pub fn whole_digests(mut self, whole_digests: bool) -> Self {
+    pub fn with_whole_digests(mut self, whole_digests: bool) -> Self {
         self.ledger.whole_digests = whole_digests;
         self
     }
 
     /// The path that is hashed with an adapter's name. By default it is the name again, which will
     /// do unless the hashes must equal those of a vLLM that serves the same adapter.
-    pub fn adapter_path(mut self, name: &str, path: &str) -> Self {
+    pub fn with_adapter_path(mut self, name: &str, path: &str) -> Self {
         self.adapter_paths.insert(name.into(), path.into());
         self
     }
 
     /// The most blocks to keep track of in each kind of lower tier, since a remote one never says
     /// what has expired. Past that, the oldest are reported as removed. By default 2²⁰.
-    pub fn max_offloaded_blocks(self, max_offloaded_blocks: usize) -> Self {
+    pub fn with_max_offloaded_blocks(self, max_offloaded_blocks: usize) -> Self {
         Self { max_offloaded_blocks, ..self }
     }
 

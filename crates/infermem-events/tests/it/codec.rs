@@ -43,7 +43,7 @@ fn a_key_that_is_a_tensor_stays_in_the_payload() {
     let mut stored = BlockStored::default();
     let tensor = Tensor::from_vec(vec![7u8; 256], &[256]).unwrap();
     stored.extra_keys = Some(vec![Some(vec![tensor.into()])]);
-    let batch = Batch { events: vec![KvEvent::BlockStored(stored)], ..Batch::default() };
+    let batch = Batch::new(vec![KvEvent::BlockStored(stored)]);
     for form in [Form::Maps, Form::Arrays] {
         assert_eq!(Batch::decode(batch.encode(form).unwrap()).unwrap(), batch);
     }

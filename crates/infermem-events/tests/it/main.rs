@@ -1,5 +1,6 @@
 //! Events from real managers, as a subscriber sees them.
 
+mod auto_traits;
 mod codec;
 #[cfg(feature = "zmq")]
 mod publisher;

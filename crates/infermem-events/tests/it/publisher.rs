@@ -171,7 +171,7 @@ fn an_endpoint_that_no_one_could_reach_as_written_is_refused() {
         ("tcp://localhost:0", "an IP address"),
     ] {
         let outcome = Publisher::bind(&manager(1), bad);
-        let is_refused = matches!(&outcome, Err(PublishError::Endpoint { reason, .. }) if reason.contains(cause));
+        let is_refused = matches!(&outcome, Err(PublishError::Endpoint { cause: given, .. }) if given.contains(cause));
         assert!(is_refused, "{bad}: {outcome:?}");
     }
 }

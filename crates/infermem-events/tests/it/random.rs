@@ -185,7 +185,7 @@ fn replaying_the_published_events_gives_the_caches_contents() {
         for step in 0..500 {
             (0..rng.u8(1..4)).for_each(|_| act(&mut kv, &mut running, &mut rng));
             let events: Vec<_> = kv.drain_events().collect();
-            let batch = Batch { events: translator.translate(events.clone()), ..Batch::default() };
+            let batch = Batch::new(translator.translate(events.clone()));
             let payload = batch.encode(rng.choice([Form::Maps, Form::Arrays]).unwrap()).unwrap();
             subscriber.apply(Batch::decode(payload).unwrap().events);
 

@@ -15,7 +15,7 @@ impl Engine {
     /// Its pool holds one prompt.
     fn new(max_offloaded_blocks: usize) -> Self {
         let kv = KvManager::builder(2, BLOCK_SIZE).events(true).num_tiers(1).build().unwrap();
-        let translator = Translator::new(&kv).max_offloaded_blocks(max_offloaded_blocks);
+        let translator = Translator::new(&kv).with_max_offloaded_blocks(max_offloaded_blocks);
         Self { kv, translator, subscriber: Subscriber::default() }
     }
 

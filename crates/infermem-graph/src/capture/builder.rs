@@ -16,7 +16,7 @@ const DEFAULT_MAX_GRAPHS: usize = 128;
 
 /// The settings of a [`GraphCache`].
 #[must_use]
-pub struct Builder<K, T> {
+pub struct GraphCacheBuilder<K, T> {
     stream: Stream,
     buckets: Vec<usize>,
     allocator: Option<CachingAllocator>,
@@ -28,7 +28,7 @@ pub struct Builder<K, T> {
     key: PhantomData<fn(K)>,
 }
 
-impl<K, T> Builder<K, T> {
+impl<K, T> GraphCacheBuilder<K, T> {
     pub(super) fn new(stream: &Stream, mut buckets: Vec<usize>) -> Self {
         buckets.sort_unstable();
         buckets.dedup();
@@ -84,7 +84,7 @@ impl<K, T> Builder<K, T> {
     /// the pass writes its output to an older buffer, make that state, or the replay finds it written.
     pub fn checking(
         self,
-        read: impl Fn(&T, usize) -> Result<Vec<u8>, BoxError> + Send + 'static,
+        read: impl Fn(&T, usize) -> Result<Vec<u8>, BoxError> + Send + Sync + 'static,
     ) -> Self {
         Self { reader: Some(Box::new(read)), ..self }
     }
@@ -121,8 +121,8 @@ impl<K, T> Builder<K, T> {
     }
 }
 
-impl<K, T> fmt::Debug for Builder<K, T> {
+impl<K, T> fmt::Debug for GraphCacheBuilder<K, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder").field("buckets", &self.buckets).finish_non_exhaustive()
+        f.debug_struct("GraphCacheBuilder").field("buckets", &self.buckets).finish_non_exhaustive()
     }
 }

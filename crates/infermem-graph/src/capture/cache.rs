@@ -14,7 +14,7 @@ use super::check::{Reader, Saved, replay_checked};
 use super::graph::{self, Graph};
 use super::input::Inputs;
 use super::pass::Origin;
-use super::{Builder, Error, Feed, Output, Pass, Result};
+use super::{Error, Feed, GraphCacheBuilder, Output, Pass, Result};
 
 /// The captured graphs of a forward pass that returns `T`, by a key `K` and a bucket of rows. The
 /// [module page](super) has an example.
@@ -59,20 +59,23 @@ impl GraphMemory {
 impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
     /// Starts to describe a cache for the work on `stream`. A step is padded to the smallest of
     /// `buckets` that holds its rows, and runs eagerly if there is none.
-    pub fn builder(stream: &Stream, buckets: impl IntoIterator<Item = usize>) -> Builder<K, T> {
-        Builder::new(stream, buckets.into_iter().collect())
+    pub fn builder(
+        stream: &Stream,
+        buckets: impl IntoIterator<Item = usize>,
+    ) -> GraphCacheBuilder<K, T> {
+        GraphCacheBuilder::new(stream, buckets.into_iter().collect())
     }
 
     /// Captures `forward` for each bucket that `key` lacks, the largest first, and waits for the
     /// stream. After an error or a panic, the graphs made so far stay and everything still works.
     ///
-    /// For each bucket, `forward` is [warmed up](Builder::num_warm_ups) and captured, and the graph is
+    /// For each bucket, `forward` is [warmed up](GraphCacheBuilder::num_warm_ups) and captured, and the graph is
     /// launched once so that it has all its memory. Every row is padding meanwhile. The inputs and the
-    /// [state](Builder::state) are then put back. Any other side effect stays.
+    /// [state](GraphCacheBuilder::state) are then put back. Any other side effect stays.
     ///
     /// A graph keeps alive the result of `forward`, what it [hands over](Pass::keep), the inputs and
     /// state, the arena, other buffers that it gives to the stream's own operations, and every buffer
-    /// that the [allocator](Builder::allocator) had out when the capture began.
+    /// that the [allocator](GraphCacheBuilder::allocator) had out when the capture began.
     ///
     /// # Safety
     ///

@@ -6,7 +6,7 @@ use super::graph::Graph;
 use super::{Error, Pass, Result};
 
 /// Gives the bytes of so many rows of an output.
-pub(super) type Reader<T> = Box<dyn Fn(&T, usize) -> Result<Vec<u8>, BoxError> + Send>;
+pub(super) type Reader<T> = Box<dyn Fn(&T, usize) -> Result<Vec<u8>, BoxError> + Send + Sync>;
 
 /// What some buffers held at one moment.
 pub(super) struct Saved<'a> {

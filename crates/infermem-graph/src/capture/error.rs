@@ -13,6 +13,7 @@ pub enum Error {
     EmptyBucket,
     /// The graphs of one key would evict each other.
     #[error("`max_graphs` is {max_graphs}, which is less than the {num_buckets} buckets")]
+    #[non_exhaustive]
     TooFewGraphs {
         /// The bound.
         max_graphs: usize,
@@ -21,6 +22,7 @@ pub enum Error {
     },
     /// An input's buffer is too small for a bucket or a step.
     #[error("input `{input}` has {len_bytes} bytes, and {num_rows} rows need {needed_bytes}")]
+    #[non_exhaustive]
     InputTooSmall {
         /// The label of its buffer.
         input: String,
@@ -33,6 +35,7 @@ pub enum Error {
     },
     /// Writing an input would change another, or the source of one.
     #[error("input `{input}` overlaps `{other}`")]
+    #[non_exhaustive]
     Aliased {
         /// The label of the input's buffer.
         input: String,
@@ -41,6 +44,7 @@ pub enum Error {
     },
     /// A step must give every input once, or the graph would read an earlier step's rows.
     #[error("input `{input}` was given {count} times, and each step must give it once")]
+    #[non_exhaustive]
     NotFedOnce {
         /// The label of its buffer.
         input: String,
@@ -49,6 +53,7 @@ pub enum Error {
     },
     /// A step gives an input that the cache was not built with.
     #[error("`{input}` is not an input of this cache")]
+    #[non_exhaustive]
     UnknownInput {
         /// The label of its buffer.
         input: String,
@@ -57,6 +62,7 @@ pub enum Error {
     #[error(
         "input `{input}` was given {given_bytes} bytes, and a step of {num_rows} has {needed_bytes}"
     )]
+    #[non_exhaustive]
     WrongLength {
         /// The label of its buffer.
         input: String,
@@ -69,6 +75,7 @@ pub enum Error {
     },
     /// Offsets are padded with their last value, which the host must know.
     #[error("input `{input}` holds offsets, which must be uploaded rather than copied")]
+    #[non_exhaustive]
     CopiedOffsets {
         /// The label of its buffer.
         input: String,
@@ -77,6 +84,7 @@ pub enum Error {
     #[error(
         "`{output}` is fed to `{input}`, but another graph has run since the one that wrote it"
     )]
+    #[non_exhaustive]
     StaleOutput {
         /// The label of the input's buffer.
         input: String,
@@ -86,6 +94,7 @@ pub enum Error {
     /// In checking mode, a replay gave other bytes than eager execution. The replay's are in place.
     #[error("the graph of {num_rows} rows and eager execution differ at byte {offset_bytes} of {}",
         state.as_ref().map_or("the output".into(), |label| format!("`{label}`")))]
+    #[non_exhaustive]
     Mismatch {
         /// The rows of the bucket.
         num_rows: usize,

@@ -40,7 +40,7 @@ mod graph;
 mod input;
 mod pass;
 
-pub use builder::Builder;
+pub use builder::GraphCacheBuilder;
 pub use cache::{GraphCache, GraphMemory};
 pub use error::{Error, Result};
 pub use input::{Feed, Input};

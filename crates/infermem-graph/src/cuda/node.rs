@@ -26,7 +26,7 @@ pub(super) fn with_node<R>(
             }
             let Dims { grid, block, shared_memory_bytes } = launch.dims();
             let call = KernelCall::new(kernel, grid, block, lent);
-            work(Node::Kernel(call.shared_memory_bytes(shared_memory_bytes)))
+            work(Node::Kernel(call.with_shared_memory_bytes(shared_memory_bytes)))
         }
         // An update may have given a longer buffer.
         (&Work::Copy { len_bytes }, [Arg::Buffer(src, _), Arg::Buffer(dst, _)]) => {

@@ -27,6 +27,7 @@ impl Slot {
 pub enum ArgError {
     /// The launch has another number of arguments.
     #[error("the kernel takes {wanted} arguments, but the launch has {num_args}")]
+    #[non_exhaustive]
     WrongCount {
         /// How many the kernel needs.
         wanted: usize,
@@ -35,6 +36,7 @@ pub enum ArgError {
     },
     /// The argument is of another kind.
     #[error("argument {position} is {recorded}, but the kernel takes {wanted}")]
+    #[non_exhaustive]
     WrongKind {
         /// The argument.
         position: usize,
@@ -45,6 +47,7 @@ pub enum ArgError {
     },
     /// The buffer has the other access, was taken already, or does not fit the element type.
     #[error("argument {position}: {cause}")]
+    #[non_exhaustive]
     View {
         /// The argument.
         position: usize,

@@ -3,15 +3,15 @@
 //! ```
 //! use infermem_graph::plan::{Effort, Lifetime, Plan};
 //!
-//! let hidden = Lifetime::new(0..2, 4096).aligned(256);
-//! let gate = Lifetime::new(1..3, 8192).aligned(256);
-//! let output = Lifetime::new(2..4, 4096).aligned(256);
+//! let hidden = Lifetime::new(0..2, 4096).with_align_bytes(256);
+//! let gate = Lifetime::new(1..3, 8192).with_align_bytes(256);
+//! let output = Lifetime::new(2..4, 4096).with_align_bytes(256);
 //!
 //! let plan = Plan::new(&[hidden, gate, output], Effort::Fast)?;
 //! assert_eq!(plan.offsets()[0], plan.offsets()[2]); // never live at once
 //! assert_eq!(plan.peak_bytes(), 12288);
 //! assert_eq!(plan.peak_bytes(), plan.lower_bound_bytes());
-//! # Ok::<_, infermem_graph::plan::PlanError>(())
+//! # Ok::<_, infermem_graph::plan::Error>(())
 //! ```
 
 #![forbid(unsafe_code)]
@@ -27,7 +27,7 @@ mod waiting;
 
 use std::ops::Range;
 
-pub use error::PlanError;
+pub use error::{Error, Result};
 use problem::Problem;
 
 /// The most buffers in one plan.
@@ -53,7 +53,7 @@ impl Lifetime {
 
     /// Makes its offset a multiple of `align_bytes`, a power of two.
     #[must_use]
-    pub const fn aligned(self, align_bytes: u64) -> Self {
+    pub const fn with_align_bytes(self, align_bytes: u64) -> Self {
         Self { align_bytes, ..self }
     }
 
@@ -112,7 +112,7 @@ impl Plan {
     ///
     /// A lifetime is reversed, an alignment is not a power of two, or the input passes
     /// [`MAX_BUFFERS`] or [`MAX_TOTAL_BYTES`].
-    pub fn new(lifetimes: &[Lifetime], effort: Effort) -> Result<Self, PlanError> {
+    pub fn new(lifetimes: &[Lifetime], effort: Effort) -> Result<Self> {
         let problem = Problem::new(lifetimes)?;
         let lower_bound_bytes = problem.max_load_bytes();
         let problem = problem.padded();

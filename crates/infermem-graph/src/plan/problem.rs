@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, ops::Range};
 
-use super::{Lifetime, MAX_BUFFERS, MAX_TOTAL_BYTES, PlanError};
+use super::{Error, Lifetime, MAX_BUFFERS, MAX_TOTAL_BYTES};
 
 /// A buffer that takes up room.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +55,7 @@ pub(super) struct Problem {
 }
 
 impl Problem {
-    pub fn new(lifetimes: &[Lifetime]) -> Result<Self, PlanError> {
+    pub fn new(lifetimes: &[Lifetime]) -> Result<Self, Error> {
         check(lifetimes)?;
         let roomy = (0u32..).zip(lifetimes).filter(|(_, l)| l.takes_room());
         let mut starts: Vec<_> = roomy.map(|(buffer, l)| (l.lower, l.upper, buffer)).collect();
@@ -167,22 +167,22 @@ fn gcd(a: u64, b: u64) -> u64 {
 }
 
 /// No offset passes the sum checked here, so the rest of the planner cannot overflow.
-fn check(lifetimes: &[Lifetime]) -> Result<(), PlanError> {
+fn check(lifetimes: &[Lifetime]) -> Result<(), Error> {
     if lifetimes.len() > MAX_BUFFERS {
-        return Err(PlanError::TooManyBuffers { num_buffers: lifetimes.len() });
+        return Err(Error::TooManyBuffers { num_buffers: lifetimes.len() });
     }
     let mut total_bytes = 0u64;
     for (buffer, lifetime) in lifetimes.iter().enumerate() {
         let &Lifetime { lower, upper, size_bytes, align_bytes } = lifetime;
         if upper < lower {
-            return Err(PlanError::Reversed { buffer, lower, upper });
+            return Err(Error::Reversed { buffer, lower, upper });
         }
         if !align_bytes.is_power_of_two() {
-            return Err(PlanError::BadAlignment { buffer, align_bytes });
+            return Err(Error::BadAlignment { buffer, align_bytes });
         }
         total_bytes = total_bytes.saturating_add(size_bytes).saturating_add(align_bytes - 1);
         if total_bytes > MAX_TOTAL_BYTES {
-            return Err(PlanError::Overflow { buffer });
+            return Err(Error::Overflow { buffer });
         }
     }
     Ok(())

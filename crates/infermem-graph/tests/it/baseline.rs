@@ -79,7 +79,7 @@ fn a_graph_that_cannot_be_created_is_an_error(
 fn an_update_out_of_range_is_an_error_and_nothing_is_launched() {
     let mut executor = record(4, None).unwrap();
     let outcome = executor.execute([Update::scalar(0, 0, 1), Update::scalar(4, 0, 1)]);
-    assert!(matches!(outcome, Err(Error::NoSuchLaunch { launch: 4, num_launches: 4 })));
+    assert!(matches!(outcome, Err(Error::NoSuchLaunch { launch: 4, num_launches: 4, .. })));
     executor.execute([]).unwrap();
     assert_eq!(executor.backend().calls[1..], [Call::Exec(0)]);
 }

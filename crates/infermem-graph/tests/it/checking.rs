@@ -41,7 +41,10 @@ fn a_difference_names_the_launch_that_wrote_it() -> Outcome {
     let launches = vec![Launch::memset(&x, 9), Launch::new(&stateful).write(&x.slice(8..)?)];
     let builder = GraphBatchExecutor::builder(HostGraphs::new(&stream)).checking(true);
     let outcome = builder.build(launches)?.execute([]);
-    assert!(matches!(outcome, Err(Error::Mismatch { launch: 1, position: 0, offset_bytes: 4 })));
+    assert!(matches!(
+        outcome,
+        Err(Error::Mismatch { launch: 1, position: 0, offset_bytes: 4, .. })
+    ));
     Ok(())
 }
 

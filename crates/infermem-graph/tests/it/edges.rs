@@ -36,7 +36,7 @@ fn a_rebinding_that_needs_a_missing_edge_is_refused() {
     let feed_forward = Update::buffer(2, 0, &y.slice(..4).unwrap());
     assert!(matches!(
         executor.execute([feed_forward.clone()]),
-        Err(Error::Unordered { launch: 2, position: 0, other_launch: 1, other_position: 1 })
+        Err(Error::Unordered { launch: 2, position: 0, other_launch: 1, other_position: 1, .. })
     ));
     assert_eq!(executor.backend().calls.len(), 1);
     // It is fine once the writer has moved away in the same call, as is any sharing of reads.

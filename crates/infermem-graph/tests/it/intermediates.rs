@@ -69,7 +69,7 @@ fn executors_pass_an_intermediate_through_a_shared_arena() -> Outcome {
     let error = plan.bind(&mut [clear(&passed)], &misaligned).unwrap_err();
     assert!(error.to_string().contains("not aligned"), "{error}");
     let outcome = plan.bind(&mut [clear(&passed), clear(&Intermediate::new(4))], &arena);
-    assert!(matches!(outcome, Err(Error::Unplanned { launch: 1, position: 0 })));
+    assert!(matches!(outcome, Err(Error::Unplanned { launch: 1, position: 0, .. })));
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Tests through the public API.
 
 mod allocations;
+mod auto_traits;
 mod baseline;
 mod capture;
 mod checking;

@@ -1,7 +1,7 @@
 //! The static memory planner, checked by code that shares nothing with it.
 
 use fastrand::Rng;
-use infermem_graph::plan::{Effort, Lifetime, MAX_BUFFERS, MAX_TOTAL_BYTES, Plan, PlanError};
+use infermem_graph::plan::{Effort, Error, Lifetime, MAX_BUFFERS, MAX_TOTAL_BYTES, Plan};
 use rstest::rstest;
 
 const SHORT: Effort = Effort::Search { work: 300_000 };
@@ -44,7 +44,7 @@ fn random_buffers(rng: &mut Rng, count: usize) -> Vec<Lifetime> {
     let buffer = |_| {
         let lower = rng.u64(..span);
         Lifetime::new(lower..lower + rng.u64(..=max_len), rng.u64(..=max_size))
-            .aligned(1 << rng.u32(min_shift..=max_shift))
+            .with_align_bytes(1 << rng.u32(min_shift..=max_shift))
     };
     (0..count).map(buffer).collect()
 }
@@ -107,7 +107,7 @@ fn search_finds_the_smallest_plan_and_knows_it() {
         for _ in 0..rng.usize(2..7) {
             let lower = rng.u64(..6);
             let buffer = Lifetime::new(lower..lower + rng.u64(1..4), rng.u64(1..5));
-            buffers.push(buffer.aligned(1 << rng.u32(..=max_shift)));
+            buffers.push(buffer.with_align_bytes(1 << rng.u32(..=max_shift)));
         }
         let plan = checked_plan(&buffers, ENDLESS);
         if plan.peak_bytes() > plan.lower_bound_bytes() {
@@ -176,7 +176,8 @@ fn a_buffer_takes_the_place_of_one_that_ends_as_it_starts() {
 
 #[test]
 fn padding_that_every_buffer_needs_does_not_prolong_the_search() {
-    let buffers: Vec<_> = (1..=100).map(|size| Lifetime::new(0..1, size).aligned(256)).collect();
+    let buffers: Vec<_> =
+        (1..=100).map(|size| Lifetime::new(0..1, size).with_align_bytes(256)).collect();
     assert_eq!(checked_plan(&buffers, ENDLESS).peak_bytes().div_ceil(256), 100);
 }
 
@@ -190,30 +191,30 @@ fn sizes_up_to_the_limit_do_not_overflow() {
         let buffers: Vec<_> = small.iter().map(scaled).collect();
         assert_eq!(checked_plan(&buffers, ENDLESS).peak_bytes(), 60 * scale);
     }
-    let halves = [Lifetime::new(0..1, 1).aligned(MAX_TOTAL_BYTES / 2); 2];
+    let halves = [Lifetime::new(0..1, 1).with_align_bytes(MAX_TOTAL_BYTES / 2); 2];
     assert_eq!(checked_plan(&halves, ENDLESS).peak_bytes(), MAX_TOTAL_BYTES / 2 + 1);
 }
 
 #[rstest]
 #[case::reversed(
     Lifetime::new(std::ops::Range { start: 5, end: 4 }, 1),
-    PlanError::Reversed { buffer: 1, lower: 5, upper: 4 },
+    |error: &Error| matches!(error, Error::Reversed { buffer: 1, lower: 5, upper: 4, .. }),
 )]
 #[case::zero_alignment(
-    Lifetime::new(0..1, 1).aligned(0),
-    PlanError::BadAlignment { buffer: 1, align_bytes: 0 },
+    Lifetime::new(0..1, 1).with_align_bytes(0),
+    |error: &Error| matches!(error, Error::BadAlignment { buffer: 1, align_bytes: 0, .. }),
 )]
 #[case::odd_alignment(
-    Lifetime::new(0..1, 1).aligned(24),
-    PlanError::BadAlignment { buffer: 1, align_bytes: 24 },
+    Lifetime::new(0..1, 1).with_align_bytes(24),
+    |error: &Error| matches!(error, Error::BadAlignment { buffer: 1, align_bytes: 24, .. }),
 )]
-#[case::sum_too_large(Lifetime::new(0..1, MAX_TOTAL_BYTES), PlanError::Overflow { buffer: 1 })]
-#[case::sum_wraps(Lifetime::new(0..1, u64::MAX), PlanError::Overflow { buffer: 1 })]
-#[case::padding_too_large(Lifetime::new(0..1, 1).aligned(1 << 63), PlanError::Overflow { buffer: 1 })]
-fn a_bad_buffer_is_named(#[case] bad: Lifetime, #[case] expected: PlanError) {
+#[case::sum_too_large(Lifetime::new(0..1, MAX_TOTAL_BYTES), |error: &Error| matches!(error, Error::Overflow { buffer: 1, .. }))]
+#[case::sum_wraps(Lifetime::new(0..1, u64::MAX), |error: &Error| matches!(error, Error::Overflow { buffer: 1, .. }))]
+#[case::padding_too_large(Lifetime::new(0..1, 1).with_align_bytes(1 << 63), |error: &Error| matches!(error, Error::Overflow { buffer: 1, .. }))]
+fn a_bad_buffer_is_named(#[case] bad: Lifetime, #[case] is_expected: fn(&Error) -> bool) {
     let good = Lifetime::new(0..1, 1);
     let error = Plan::new(&[good, bad, good], Effort::Fast).unwrap_err();
-    assert_eq!(error, expected);
+    assert!(is_expected(&error), "{error:?}");
     assert_eq!(error.buffer(), Some(1));
     assert!(error.to_string().starts_with("buffer 1 "), "{error}");
 }
@@ -221,6 +222,8 @@ fn a_bad_buffer_is_named(#[case] bad: Lifetime, #[case] expected: PlanError) {
 #[test]
 fn too_many_buffers_are_refused() {
     let buffers = vec![Lifetime::new(0..1, 1); MAX_BUFFERS + 1];
-    let expected = PlanError::TooManyBuffers { num_buffers: MAX_BUFFERS + 1 };
-    assert_eq!(Plan::new(&buffers, Effort::Fast), Err(expected));
+    let error = Plan::new(&buffers, Effort::Fast).unwrap_err();
+    assert!(
+        matches!(error, Error::TooManyBuffers { num_buffers, .. } if num_buffers == buffers.len())
+    );
 }

@@ -86,14 +86,14 @@ fn a_bad_launch_is_refused_when_it_is_recorded() -> Outcome {
     let fine = Launch::new(&mix()).read(&x).read(&x).write(&y);
     let record = |bad| GraphBatchExecutor::new(HostGraphs::new(&stream), vec![fine.clone(), bad]);
     let aliased = record(fine.clone().scalar(0).read(&*y.slice(1..)?));
-    assert!(matches!(aliased, Err(Error::Aliased { launch: 1, first: 2, second: 4 })));
+    assert!(matches!(aliased, Err(Error::Aliased { launch: 1, first: 2, second: 4, .. })));
     let foreign = record(fine.clone().read(&Device::host().alloc(8, "far")?));
     assert!(matches!(foreign, Err(Error::BadBuffer { launch: 1, position: 3, .. })));
     let longest = (3..MAX_ARGS).fold(fine.clone(), |launch, _| launch.scalar(0));
     record(longest.clone())?;
     assert!(matches!(
         record(longest.scalar(0)),
-        Err(Error::TooManyArgs { launch: 1, num_args: 65 })
+        Err(Error::TooManyArgs { launch: 1, num_args: 65, .. })
     ));
     Ok(())
 }

@@ -80,7 +80,7 @@ pub(crate) fn loaded_path() -> Option<CString> {
 }
 
 fn no_driver() -> InstallError {
-    InstallError::NoDriver { reason: loader_error().unwrap_or_else(|| "it did not load".into()) }
+    InstallError::NoDriver { cause: loader_error().unwrap_or_else(|| "it did not load".into()) }
 }
 
 fn loader_error() -> Option<String> {

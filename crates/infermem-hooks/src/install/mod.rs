@@ -50,7 +50,7 @@ pub(crate) fn install() -> Result<(), InstallError> {
 /// The functions to patch. An older driver lacks some, and two names may share one.
 fn targets(library: &Library) -> Result<Vec<Target>, InstallError> {
     if library.symbol("cuMemAlloc_v2").is_none() {
-        return Err(InstallError::NoDriver { reason: "libcuda has no cuMemAlloc_v2".into() });
+        return Err(InstallError::NoDriver { cause: "libcuda has no cuMemAlloc_v2".into() });
     }
     let mut targets: Vec<Target> = Vec::new();
     for detour in detours::all() {
@@ -68,7 +68,7 @@ fn targets(library: &Library) -> Result<Vec<Target>, InstallError> {
 fn redirect(targets: &[Target]) -> Result<(), InstallError> {
     let mut patches = Vec::new();
     for Target { detour, address, len_bytes } in targets {
-        let failed = |reason| InstallError::Patch { symbol: detour.symbol, reason };
+        let failed = |cause| InstallError::Patch { symbol: detour.symbol, cause };
         let len_bytes = len_bytes.ok_or_else(|| failed("its length is unknown".into()))?;
         // SAFETY: the loader gave this function's extent, and its library is never unloaded.
         let patch = unsafe { Patch::prepare(*address, len_bytes, detour.function as usize) };

@@ -6,6 +6,7 @@
 #[macro_use]
 mod rig;
 
+mod auto_traits;
 mod baseline;
 mod callers;
 mod contexts;

@@ -12,14 +12,14 @@ use super::{CachingAllocator, Result};
 /// The settings of a [`CachingAllocator`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Builder {
+pub struct CachingAllocatorBuilder {
     device: Device,
     limit_bytes: usize,
     segment_bytes: Option<usize>,
     is_checking: bool,
 }
 
-impl Builder {
+impl CachingAllocatorBuilder {
     pub(super) fn new(device: &Device) -> Self {
         let device = device.clone();
         Self { device, limit_bytes: usize::MAX, segment_bytes: None, is_checking: false }

@@ -12,6 +12,7 @@ pub enum Error {
         "out of memory for `{label}`: {requested_bytes} bytes requested, {live_bytes} live, \
          {cached_bytes} cached, and the largest free range is {largest_free_bytes}"
     )]
+    #[non_exhaustive]
     OutOfMemory {
         /// The label of the request.
         label: String,
@@ -26,6 +27,7 @@ pub enum Error {
     },
     /// The request can never fit.
     #[error("{requested_bytes} bytes can never fit in an allocator of {capacity_bytes} bytes")]
+    #[non_exhaustive]
     TooLarge {
         /// Its length, without padding or canaries.
         requested_bytes: usize,
@@ -37,12 +39,14 @@ pub enum Error {
     ForeignStream,
     /// The buffer came from somewhere else.
     #[error("buffer `{label}` did not come from this allocator")]
+    #[non_exhaustive]
     ForeignBuffer {
         /// Its label.
         label: String,
     },
     /// A graph would keep the buffer's address, and the allocator would not know.
     #[error("`{label}` is for a stream that is being captured with no arena of this allocator")]
+    #[non_exhaustive]
     NoArena {
         /// The label of the request.
         label: String,
@@ -55,6 +59,7 @@ pub enum Error {
     NotChecking,
     /// Something wrote where it should not have.
     #[error("{first} ({count} damaged in all)")]
+    #[non_exhaustive]
     Corrupted {
         /// The first damage that was found.
         first: Corruption,

@@ -37,7 +37,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use infermem_device::{Buffer, Device, Event, Stream, StreamMode};
 
 pub use self::arena::{Arena, Footprint, Routing};
-pub use self::builder::Builder;
+pub use self::builder::CachingAllocatorBuilder;
 pub use self::checker::{Corruption, CorruptionKind, POISON};
 pub use self::error::{Error, Result};
 pub use self::report::{LiveBuffer, Snapshot, Stats};
@@ -66,8 +66,8 @@ impl CachingAllocator {
     }
 
     /// Starts to describe an allocator.
-    pub fn builder(device: &Device) -> Builder {
-        Builder::new(device)
+    pub fn builder(device: &Device) -> CachingAllocatorBuilder {
+        CachingAllocatorBuilder::new(device)
     }
 
     /// The device whose memory it hands out.
@@ -152,7 +152,7 @@ impl CachingAllocator {
         self.state().snapshot()
     }
 
-    /// In [checking mode](Builder::checking), waits for the streams, looks at every canary and all
+    /// In [checking mode](CachingAllocatorBuilder::checking), waits for the streams, looks at every canary and all
     /// freed memory, and fails with the damage found since the last call.
     pub fn check(&self) -> Result<()> {
         self.wait_for_streams()?;

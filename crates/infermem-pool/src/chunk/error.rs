@@ -7,6 +7,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The tensor would not fit even if the chunk were empty.
     #[error("the tensor needs a chunk of {needed_bytes} bytes, and this one has {capacity_bytes}")]
+    #[non_exhaustive]
     TensorTooLarge {
         /// The smallest chunk that holds it.
         needed_bytes: usize,
@@ -15,6 +16,7 @@ pub enum Error {
     },
     /// The tensor does not fit behind the chunk's other tensors. It would fit in a new chunk.
     #[error("the tensor would fill the chunk to {needed_bytes} bytes, of {capacity_bytes}")]
+    #[non_exhaustive]
     ChunkFull {
         /// The smallest chunk that holds them all.
         needed_bytes: usize,
@@ -26,6 +28,7 @@ pub enum Error {
         "a budget of {budget_bytes} bytes is too small: the resident chunks and the largest step \
          need {needed_bytes}"
     )]
+    #[non_exhaustive]
     BudgetTooSmall {
         /// The smallest budget that will do.
         needed_bytes: usize,
@@ -34,6 +37,7 @@ pub enum Error {
     },
     /// The fetcher has no step of this number.
     #[error("there is no step {step}: the fetcher has {num_steps}")]
+    #[non_exhaustive]
     NoSuchStep {
         /// The step asked for.
         step: usize,
@@ -45,6 +49,7 @@ pub enum Error {
     UnknownTensor,
     /// The tensor's chunk is neither resident nor part of the step that was fetched last.
     #[error("the tensor is not pinned: fetch step {step}, or another that uses it")]
+    #[non_exhaustive]
     NotPinned {
         /// The first step that uses it.
         step: usize,

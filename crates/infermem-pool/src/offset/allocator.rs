@@ -7,7 +7,7 @@ use std::{fmt, iter};
 
 use super::classes::class_of;
 use super::nodes::{GapLists, MAX_NODES, NIL, Node, ORIGIN, insert_after, padding};
-use super::{ForeignSpan, OffsetError};
+use super::{Error, ForeignSpan, Result};
 
 /// How many gaps a request looks at before it is refused.
 const MAX_PROBES: usize = 64;
@@ -83,14 +83,14 @@ impl OffsetAllocator {
     ///
     /// It always succeeds if the free end of the arena holds the request, or if some free range
     /// is a sixteenth larger than `size + align - 1`. To keep to constant time, it looks at no more
-    /// than 64 of the ranges that are a closer call before it reports [`OffsetError::NoRoom`].
+    /// than 64 of the ranges that are a closer call before it reports [`Error::NoRoom`].
     #[inline]
-    pub fn allocate(&mut self, size: u64, align: u64) -> Result<Span, OffsetError> {
+    pub fn allocate(&mut self, size: u64, align: u64) -> Result<Span> {
         if size == 0 {
-            return Err(OffsetError::ZeroSize);
+            return Err(Error::ZeroSize);
         }
         if !align.is_power_of_two() {
-            return Err(OffsetError::BadAlignment { align });
+            return Err(Error::BadAlignment { align });
         }
         if self.spare == NIL {
             self.add_spare()?;
@@ -195,10 +195,10 @@ impl OffsetAllocator {
     }
 
     #[inline(never)]
-    fn place_anywhere(&mut self, size: u64, align: u64) -> Result<(u32, u64), OffsetError> {
+    fn place_anywhere(&mut self, size: u64, align: u64) -> Result<(u32, u64), Error> {
         let Some(host) = self.find(size, align) else {
             let Self { free_size, capacity, .. } = *self;
-            return Err(OffsetError::NoRoom { size, align, free_size, capacity });
+            return Err(Error::NoRoom { size, align, free_size, capacity });
         };
         let nodes = &mut self.nodes[..];
         let Node { end: start, gap, .. } = nodes[host as usize];
@@ -240,9 +240,9 @@ impl OffsetAllocator {
     }
 
     #[cold]
-    fn add_spare(&mut self) -> Result<(), OffsetError> {
+    fn add_spare(&mut self) -> Result<(), Error> {
         if self.nodes.len() == MAX_NODES as usize {
-            return Err(OffsetError::TooManySpans { max_spans: MAX_NODES - 1 });
+            return Err(Error::TooManySpans { max_spans: MAX_NODES - 1 });
         }
         self.spare = self.nodes.len() as u32;
         self.nodes.push(Node { after: NIL, ..Node::default() });

@@ -1,9 +1,12 @@
 use super::Span;
 
+/// The result of an allocation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Why [`allocate`](super::OffsetAllocator::allocate) failed. The allocator is as it was before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum OffsetError {
+pub enum Error {
     /// No free range was found that holds the request.
     #[error("no room for {size} aligned to {align}: {free_size} of {capacity} are free")]
     #[non_exhaustive]
@@ -22,12 +25,14 @@ pub enum OffsetError {
     ZeroSize,
     /// The alignment was not a power of two.
     #[error("the alignment {align} is not a power of two")]
+    #[non_exhaustive]
     BadAlignment {
         /// The alignment asked for.
         align: u64,
     },
     /// As many spans are live as the allocator can track.
     #[error("the allocator already has its limit of {max_spans} live spans")]
+    #[non_exhaustive]
     TooManySpans {
         /// The limit.
         max_spans: u32,

@@ -20,4 +20,4 @@ mod error;
 mod nodes;
 
 pub use allocator::{OffsetAllocator, Span};
-pub use error::{ForeignSpan, OffsetError};
+pub use error::{Error, ForeignSpan, Result};

@@ -80,7 +80,7 @@ fn popping_from_an_empty_pool_changes_nothing() -> Outcome {
     let only = pool.pop_public_block()?;
     assert!(matches!(
         pool.pop_public_block(),
-        Err(Error::NoFreeBlocks { num_used: 1, num_pending: 0 })
+        Err(Error::NoFreeBlocks { num_used: 1, num_pending: 0, .. })
     ));
     pool.free_public_block(only)?;
     assert_eq!(counts(&pool), (0, 1));
@@ -105,7 +105,7 @@ fn public_blocks_are_allocated_only_once() {
     let mut pool = pool_of(4);
     assert!(matches!(
         pool.allocate_public_blocks(2),
-        Err(Error::AlreadyAllocated { num_blocks: 4 })
+        Err(Error::AlreadyAllocated { num_blocks: 4, .. })
     ));
     assert_eq!(counts(&pool), (0, 4));
 }

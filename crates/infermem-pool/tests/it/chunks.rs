@@ -44,7 +44,7 @@ fn a_chunk_packs_aligned_tensors_and_says_what_it_would_need() {
         let bytes = chunk.push(&[1u8, 2, 3]).unwrap();
         assert!(matches!(
             chunk.push(&[0u8; 265]),
-            Err(Error::TensorTooLarge { needed_bytes: 265, capacity_bytes: 264 })
+            Err(Error::TensorTooLarge { needed_bytes: 265, capacity_bytes: 264, .. })
         ));
         assert!(matches!(chunk.push(&[0u8; 9]), Err(Error::ChunkFull { needed_bytes: 265, .. })));
         assert_eq!(chunk.len_bytes(), 3);
@@ -107,11 +107,11 @@ fn only_resident_and_pinned_tensors_are_given_out() {
         let builder = cycle(&stream, &chunks[..2], 4).resident([&chunks[2], &growing]);
         let mut fetcher = builder.build().unwrap();
         assert_eq!(read(&fetcher, ids[2], &stream).unwrap(), contents(2));
-        assert!(matches!(fetcher.tensor(ids[0]), Err(Error::NotPinned { step: 0 })));
+        assert!(matches!(fetcher.tensor(ids[0]), Err(Error::NotPinned { step: 0, .. })));
         fetcher.fetch(0).unwrap();
-        assert!(matches!(fetcher.fetch(2), Err(Error::NoSuchStep { step: 2, num_steps: 2 })));
+        assert!(matches!(fetcher.fetch(2), Err(Error::NoSuchStep { step: 2, num_steps: 2, .. })));
         assert_eq!(read(&fetcher, ids[0], &stream).unwrap(), contents(0));
-        assert!(matches!(fetcher.tensor(ids[1]), Err(Error::NotPinned { step: 1 })));
+        assert!(matches!(fetcher.tensor(ids[1]), Err(Error::NotPinned { step: 1, .. })));
         for unknown in [ids[3], growing.push(&[1u8]).unwrap()] {
             assert!(matches!(fetcher.tensor(unknown), Err(Error::UnknownTensor)));
             assert!(matches!(chunks[0].home(unknown), Err(Error::UnknownTensor)));

@@ -23,7 +23,7 @@ fn failing_any_public_allocation_loses_nothing(#[values(0, 1, 2, 3)] nth: u64) -
         (0, 0, 0)
     );
     pool.allocate_public_blocks(4)?;
-    assert_eq!((pool.public_free_count(), tracked.stats().used_bytes), (4, 4 * 4096));
+    assert_eq!((pool.public_free_count(), tracked.stats().live_bytes), (4, 4 * 4096));
     drop(pool);
     assert!(tracked.leak_report().is_empty());
     Ok(())

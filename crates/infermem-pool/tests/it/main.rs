@@ -1,5 +1,6 @@
 //! Tests through the public API.
 
+mod auto_traits;
 mod baseline;
 mod caching;
 mod chunk_loads;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use infermem_pool::offset::{ForeignSpan, OffsetAllocator, OffsetError, Span};
+use infermem_pool::offset::{Error, ForeignSpan, OffsetAllocator, Span};
 use rstest::rstest;
 
 use crate::Outcome;
@@ -79,7 +79,7 @@ fn random_spans_are_aligned_disjoint_and_fully_coalesced(
                     live.push(span);
                 }
                 Err(error) => {
-                    assert!(matches!(error, OffsetError::NoRoom { .. }), "{error}");
+                    assert!(matches!(error, Error::NoRoom { .. }), "{error}");
                     assert!(!free.iter().any(|range| holds(range, size, align)), "{error}");
                 }
             }
@@ -109,13 +109,14 @@ fn an_empty_arena_can_be_taken_whole(
 fn bad_requests_are_errors_that_change_nothing() -> Outcome {
     let mut arena = OffsetAllocator::new(u64::MAX);
     let _first = arena.allocate(1, 1)?;
-    assert_eq!(arena.allocate(0, 1).unwrap_err(), OffsetError::ZeroSize);
+    assert_eq!(arena.allocate(0, 1).unwrap_err(), Error::ZeroSize);
     for align in [0, 3, u64::MAX] {
-        assert_eq!(arena.allocate(1, align).unwrap_err(), OffsetError::BadAlignment { align });
+        let refusal = arena.allocate(1, align);
+        assert!(matches!(refusal, Err(Error::BadAlignment { align: given, .. }) if given == align));
     }
     for (size, align) in [(u64::MAX, 1), (u64::MAX - 1, 2), (u64::MAX, 1 << 63), (1 << 63, 1 << 63)]
     {
-        assert!(matches!(arena.allocate(size, align), Err(OffsetError::NoRoom { .. })));
+        assert!(matches!(arena.allocate(size, align), Err(Error::NoRoom { .. })));
     }
     assert_eq!(arena.allocate(u64::MAX - 1, 1)?.offset(), 1);
     Ok(())
@@ -151,7 +152,7 @@ fn a_span_that_outlives_its_allocator_is_foreign_to_the_next() -> Outcome {
 #[test]
 fn growing_extends_the_free_end_and_never_shrinks() -> Outcome {
     let mut arena = OffsetAllocator::new(0);
-    assert!(matches!(arena.allocate(1, 1), Err(OffsetError::NoRoom { capacity: 0, .. })));
+    assert!(matches!(arena.allocate(1, 1), Err(Error::NoRoom { capacity: 0, .. })));
     arena.grow(10);
     let _first = arena.allocate(6, 1)?;
     arena.grow(20);

@@ -21,7 +21,7 @@ fn a_block_is_not_reused_until_the_work_queued_on_it_is_done() -> Outcome {
     assert_ne!(other.id(), busy_id);
     assert!(matches!(
         pool.pop_public_block(),
-        Err(Error::NoFreeBlocks { num_used: 1, num_pending: 1 })
+        Err(Error::NoFreeBlocks { num_used: 1, num_pending: 1, .. })
     ));
     drop(hold);
     stream.synchronize()?;

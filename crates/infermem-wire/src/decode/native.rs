@@ -4,8 +4,9 @@ use bytes::Bytes;
 
 use super::read::{Reader, Token, utf8};
 use super::state::Deserializer;
-use crate::error::{Error, ErrorKind, Limit, Result, mismatch};
+use crate::error::{Error, ErrorKind, Result, mismatch};
 use crate::ext::TENSOR_CODE;
+use crate::limits::Limit;
 use crate::tensor::triple::EXPECTING;
 use crate::tensor::{Shape, checked_len_bytes, expect_len};
 use crate::{Ext, Map, Tensor, Value, WireDType};

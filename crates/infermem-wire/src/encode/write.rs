@@ -1,6 +1,7 @@
 //! Writes msgpack's primitives, in the forms that vLLM chooses.
 
-use crate::error::{Limit, Result};
+use crate::error::Result;
+use crate::limits::Limit;
 use crate::marker;
 
 /// How far ahead the buffer is filled. Longer data is appended instead.

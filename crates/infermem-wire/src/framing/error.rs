@@ -12,7 +12,7 @@ use crate::Error;
 ///
 /// let error = FrameReader::new(&b"IMW1\x01"[..]).read().unwrap_err();
 /// assert_eq!(error.offset(), 5);
-/// assert!(matches!(error.kind(), FramingErrorKind::Truncated { needed_bytes: 3 }));
+/// assert!(matches!(error.kind(), FramingErrorKind::Truncated { needed_bytes: 3, .. }));
 /// ```
 #[derive(Debug, thiserror::Error)]
 #[error("at byte {offset} of the stream: {kind}")]
@@ -49,12 +49,14 @@ pub enum FramingErrorKind {
     Io(io::Error),
     /// The stream ends inside a message.
     #[error("truncated: the message needs at least {needed_bytes} more bytes")]
+    #[non_exhaustive]
     Truncated {
         /// What is missing of the prefix, the table of lengths or the frame that was being read.
         needed_bytes: usize,
     },
     /// What follows is not a message, or is one of another version of the format.
     #[error("a message starts with \"IMW1\", not \"{}\"", found.escape_ascii())]
+    #[non_exhaustive]
     BadMagic {
         /// The first four bytes.
         found: [u8; 4],
@@ -66,6 +68,7 @@ pub enum FramingErrorKind {
     /// An earlier message is only partly written, and must be
     /// [flushed](crate::FrameWriter::flush) first.
     #[error("{pending_bytes} bytes of the last message are still to be flushed")]
+    #[non_exhaustive]
     Unfinished {
         /// How much of it is left.
         pending_bytes: u64,

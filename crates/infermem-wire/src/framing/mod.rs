@@ -11,7 +11,8 @@ pub use self::error::{FramingError, FramingErrorKind};
 pub use self::reader::FrameReader;
 pub use self::writer::FrameWriter;
 use crate::Limits;
-use crate::error::{Error, ErrorKind, Limit};
+use crate::error::{Error, ErrorKind};
+use crate::limits::Limit;
 
 /// The last byte is the version of the format.
 const MAGIC: [u8; 4] = *b"IMW1";

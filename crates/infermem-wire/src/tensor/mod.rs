@@ -16,7 +16,8 @@ use smallvec::SmallVec;
 
 use self::view::Strides;
 use crate::WireDType;
-use crate::error::{Error, ErrorKind, Limit, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::Limit;
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 

@@ -185,7 +185,7 @@ fn every_truncation_is_an_error_and_the_rest_can_follow() {
         } else {
             let error = reader.read().unwrap_err();
             assert_eq!(error.offset(), end as u64);
-            assert!(matches!(error.kind(), FramingErrorKind::Truncated { needed_bytes: 1.. }));
+            assert!(matches!(error.kind(), FramingErrorKind::Truncated { needed_bytes: 1.., .. }));
             assert_eq!(io::Error::from(error).kind(), io::ErrorKind::UnexpectedEof);
         }
         *reader.get_mut() = &stream[end..];
@@ -233,11 +233,11 @@ fn both_ends_refuse_a_message_past_a_limit_before_any_frame_moves() {
         writer.write(&frames).unwrap();
 
         let (mut reader, mut writer) = ends(actual - 1);
-        let kind = ErrorKind::LimitExceeded { limit, max: actual - 1, actual };
+        let passed = (limit, actual - 1, actual);
         let error = reader.read().unwrap_err();
-        assert_eq!((error.offset(), refusal(&error)), (offset, &kind));
+        assert_eq!((error.offset(), crate::exceeded(refusal(&error))), (offset, passed));
         assert!(reader.into_inner().ends_with(b"abcdefg"));
-        assert_eq!(*refusal(&writer.write(&frames).unwrap_err()), kind);
+        assert_eq!(crate::exceeded(refusal(&writer.write(&frames).unwrap_err())), passed);
         assert_eq!(*refusal(&writer.write(&[]).unwrap_err()), ErrorKind::NoFrames);
         assert!(writer.into_inner().is_empty());
     }
@@ -273,7 +273,10 @@ fn a_half_written_message_is_finished_before_the_next_starts() {
 
     *writer.get_mut() = &mut rest[..];
     let error = writer.write(&second).unwrap_err();
-    assert!(matches!(error.kind(), FramingErrorKind::Unfinished { pending_bytes: 262 }), "{error}");
+    assert!(
+        matches!(error.kind(), FramingErrorKind::Unfinished { pending_bytes: 262, .. }),
+        "{error}"
+    );
     writer.flush().unwrap();
     writer.write(&second).unwrap();
     let expected = [specified(&first), specified(&second)].concat();

@@ -1,8 +1,19 @@
 //! Tests through the public API.
 
+/// Asserts that an [`infermem_wire::ErrorKind`] matches a pattern, which may have a guard.
+macro_rules! assert_kind {
+    ($kind:expr, $($pattern:tt)+) => {
+        match $kind {
+            $($pattern)+ => {}
+            other => panic!("{other:?} is not {}", stringify!($($pattern)+)),
+        }
+    };
+}
+
 mod allocation;
 #[cfg(feature = "ndarray")]
 mod arrays;
+mod auto_traits;
 mod baseline;
 mod framing;
 mod random;
@@ -12,7 +23,7 @@ mod tensors;
 
 use std::fmt::Debug;
 
-use infermem_wire::{Bytes, Decoder, Encoder, Error, Message, Tensor};
+use infermem_wire::{Bytes, Decoder, Encoder, Error, ErrorKind, Limit, Message, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -34,6 +45,13 @@ fn round_trip<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: &T) ->
     let message = encode(value);
     assert_eq!(Decoder::new().decode::<T>(&message).unwrap(), *value);
     message
+}
+
+/// The limit that was passed, its value, and what was needed.
+#[track_caller]
+fn exceeded(kind: &ErrorKind) -> (Limit, u64, u64) {
+    let &ErrorKind::LimitExceeded { limit, max, actual, .. } = kind else { panic!("{kind}") };
+    (limit, max, actual)
 }
 
 /// An f32 tensor that holds 0, 1, 2 and so on.

@@ -5,7 +5,7 @@ use infermem_wire::{
 };
 use serde::de::IgnoredAny;
 
-use crate::{convert, counting, decode, encode};
+use crate::{convert, counting, decode, encode, exceeded};
 
 /// Decodes `["uint8", [4], data]`, whose data starts at byte 9, beside one frame of four bytes.
 fn with_data(data: &[u8]) -> Result<Tensor, Error> {
@@ -17,10 +17,12 @@ fn inline(len: usize) -> Ext {
     Ext { code: 3, data: vec![0; len].into() }
 }
 
+/// The cause of an error that is at `offset`.
 #[track_caller]
-fn assert_error<T: std::fmt::Debug>(result: Result<T, Error>, offset: usize, kind: ErrorKind) {
+fn kind_at<T: std::fmt::Debug>(result: Result<T, Error>, offset: usize) -> ErrorKind {
     let error = result.unwrap_err();
-    assert_eq!((error.offset(), error.kind()), (Some(offset), &kind));
+    assert_eq!(error.offset(), Some(offset), "{error}");
+    error.kind().clone()
 }
 
 fn limits(change: impl FnOnce(&mut Limits)) -> Limits {
@@ -33,10 +35,9 @@ fn limits(change: impl FnOnce(&mut Limits)) -> Limits {
 fn a_frame_index_must_name_a_tensor_frame() {
     assert_eq!(*with_data(&[1]).unwrap().values::<u8>().unwrap(), *b"abcd");
     for (byte, index) in [(0x00, 0), (0xff, -1), (0x02, 2)] {
-        assert_error(
-            with_data(&[byte]),
-            9,
-            ErrorKind::BadFrameIndex { index, num_tensor_frames: 1 },
+        assert_kind!(
+            kind_at(with_data(&[byte]), 9),
+            ErrorKind::BadFrameIndex { index: given, num_tensor_frames: 1, .. } if given == index
         );
     }
 }
@@ -52,7 +53,7 @@ fn data_of_any_other_kind_is_refused() {
 
 #[test]
 fn an_out_of_band_handle_is_named_and_survives_as_a_value() {
-    assert_error(with_data(b"\x81\xa2id\x07"), 9, ErrorKind::OutOfBandTensor);
+    assert_eq!(kind_at(with_data(b"\x81\xa2id\x07"), 9), ErrorKind::OutOfBandTensor);
     let header = b"\x93\xa5uint8\x91\x04\x81\xa2id\x07";
     assert_eq!(*encode(&decode::<Value>(header).unwrap())[0], *header);
 }
@@ -61,25 +62,30 @@ fn an_out_of_band_handle_is_named_and_survives_as_a_value() {
 fn data_must_have_the_length_of_the_shape() {
     let kind =
         |expected_bytes, actual_bytes| ErrorKind::DataLength { expected_bytes, actual_bytes };
-    assert_error(with_data(b"\xd5\x03ab"), 9, kind(4, 2));
+    assert_eq!(kind_at(with_data(b"\xd5\x03ab"), 9), kind(4, 2));
     let frames = [Bytes::from_static(b"\x93\xa5uint8\x91\x04\x01"), Bytes::from_static(b"abcde")];
-    assert_error(Decoder::new().decode::<Tensor>(&frames), 9, kind(4, 5));
+    assert_eq!(kind_at(Decoder::new().decode::<Tensor>(&frames), 9), kind(4, 5));
 }
 
 #[test]
 fn impossible_shapes_are_refused() {
     let negative = convert::<Tensor>(&("uint8", [2, -1], inline(2)));
-    assert_error(negative, 9, ErrorKind::NegativeDimension { dimension: -1 });
+    assert_kind!(kind_at(negative, 9), ErrorKind::NegativeDimension { dimension: -1, .. });
 
     // The first would wrap around to no bytes at all.
     for shape in [vec![1 << 32, 1 << 32], vec![0, usize::MAX]] {
         let result = convert::<Tensor>(&("uint8", &shape, inline(0)));
-        assert_error(result, 7, ErrorKind::ShapeOverflow { shape });
+        assert_kind!(
+            kind_at(result, 7),
+            ErrorKind::ShapeOverflow { shape: given, .. } if given == shape
+        );
     }
 
     assert!(convert::<Tensor>(&("uint8", vec![1; 64], inline(1))).is_ok());
-    let kind = ErrorKind::LimitExceeded { limit: Limit::Dimensions, max: 64, actual: 65 };
-    assert_error(convert::<Tensor>(&("uint8", vec![1; 65], inline(1))), 7, kind);
+    assert_kind!(
+        kind_at(convert::<Tensor>(&("uint8", vec![1; 65], inline(1))), 7),
+        ErrorKind::LimitExceeded { limit: Limit::Dimensions, max: 64, actual: 65, .. }
+    );
 }
 
 #[test]
@@ -91,7 +97,10 @@ fn a_dimension_may_come_in_a_signed_form() {
 fn unknown_dtypes_are_refused() {
     for name in ["float", "", "|O", "<i1", "|f4", "<U0", "<U03", "<U3x", "|S999999999"] {
         let result = convert::<Tensor>(&(name, [0], inline(0)));
-        assert_error(result, 1, ErrorKind::UnknownDType { name: name.into() });
+        assert_kind!(
+            kind_at(result, 1),
+            ErrorKind::UnknownDType { name: given, .. } if given == name
+        );
     }
 }
 
@@ -99,25 +108,33 @@ fn unknown_dtypes_are_refused() {
 fn a_bool_byte_above_one_is_refused_as_a_typed_view() {
     let sent = Tensor::from_bytes(DType::Bool, &[2, 2], vec![0, 1, 2, 1].into()).unwrap();
     let tensor: Tensor = convert(&sent).unwrap();
-    assert_eq!(*tensor.bools().unwrap_err().kind(), ErrorKind::InvalidBool { index: 2, byte: 2 });
+    assert_kind!(
+        tensor.bools().unwrap_err().kind(),
+        ErrorKind::InvalidBool { index: 2, byte: 2, .. }
+    );
     let transposed = tensor.permute(&[1, 0]).unwrap();
-    assert_eq!(
-        *transposed.bools().unwrap_err().kind(),
-        ErrorKind::InvalidBool { index: 1, byte: 2 }
+    assert_kind!(
+        transposed.bools().unwrap_err().kind(),
+        ErrorKind::InvalidBool { index: 1, byte: 2, .. }
     );
     assert_eq!(*tensor.narrow(1, 1..2).unwrap().bools().unwrap(), [true, true]);
 }
 
 #[test]
 fn malformed_msgpack_is_located() {
-    assert_error(decode::<Value>(b"\x92\x01\xc1"), 2, ErrorKind::ReservedMarker);
-    assert_error(decode::<IgnoredAny>(b"\x92\x01\xc1"), 2, ErrorKind::ReservedMarker);
-    assert_error(decode::<u8>(b"\x01\x02\x03"), 1, ErrorKind::TrailingBytes { len_bytes: 2 });
-    let not_utf8 = ErrorKind::InvalidUtf8 { valid_bytes: 1 };
-    assert_error(decode::<Vec<String>>(b"\x92\xa1a\xa2b\xff"), 3, not_utf8.clone());
-    assert_error(decode::<Value>(b"\x92\xa1a\xa2b\xff"), 3, not_utf8);
-    let truncated = ErrorKind::Truncated { needed_bytes: 5, available_bytes: 2 };
-    assert_error(decode::<Vec<String>>(b"\x91\xa5ab"), 1, truncated);
+    assert_eq!(kind_at(decode::<Value>(b"\x92\x01\xc1"), 2), ErrorKind::ReservedMarker);
+    assert_eq!(kind_at(decode::<IgnoredAny>(b"\x92\x01\xc1"), 2), ErrorKind::ReservedMarker);
+    assert_kind!(
+        kind_at(decode::<u8>(b"\x01\x02\x03"), 1),
+        ErrorKind::TrailingBytes { len_bytes: 2, .. }
+    );
+    let not_utf8 = kind_at(decode::<Vec<String>>(b"\x92\xa1a\xa2b\xff"), 3);
+    assert_kind!(&not_utf8, ErrorKind::InvalidUtf8 { valid_bytes: 1, .. });
+    assert_eq!(kind_at(decode::<Value>(b"\x92\xa1a\xa2b\xff"), 3), not_utf8);
+    assert_kind!(
+        kind_at(decode::<Vec<String>>(b"\x91\xa5ab"), 1),
+        ErrorKind::Truncated { needed_bytes: 5, available_bytes: 2, .. }
+    );
     assert_eq!(*Decoder::new().decode::<Value>(&[]).unwrap_err().kind(), ErrorKind::NoFrames);
 }
 
@@ -142,10 +159,13 @@ fn a_value_of_the_wrong_type_is_located() {
 #[test]
 fn nesting_is_limited_in_both_directions_and_while_skipping() {
     let nested = |depth| [vec![0x91; depth], vec![0xc0]].concat();
-    let kind = ErrorKind::LimitExceeded { limit: Limit::Depth, max: 128, actual: 129 };
-    assert_error(decode::<Value>(&nested(100_000)), 128, kind.clone());
-    assert_error(decode::<IgnoredAny>(&nested(100_000)), 128, kind.clone());
-    assert_error(decode::<serde_json::Value>(&nested(100_000)), 128, kind.clone());
+    let kind = kind_at(decode::<Value>(&nested(100_000)), 128);
+    assert_kind!(
+        &kind,
+        ErrorKind::LimitExceeded { limit: Limit::Depth, max: 128, actual: 129, .. }
+    );
+    assert_eq!(kind_at(decode::<IgnoredAny>(&nested(100_000)), 128), kind);
+    assert_eq!(kind_at(decode::<serde_json::Value>(&nested(100_000)), 128), kind);
 
     let deepest: Value = decode(&nested(128)).unwrap();
     assert_eq!(encode(&deepest)[0], nested(128));
@@ -174,19 +194,16 @@ fn encoder_and_decoder_agree_on_each_limit() {
             ]
         };
         assert_eq!(both(needed), [None, None, None]);
-        let kind =
-            ErrorKind::LimitExceeded { limit, max: needed as u64 - 1, actual: needed as u64 };
-        both(needed - 1).into_iter().for_each(|error| assert_eq!(*error.unwrap().kind(), kind));
+        for error in both(needed - 1) {
+            assert_eq!(exceeded(error.unwrap().kind()), (limit, needed as u64 - 1, needed as u64));
+        }
     }
 }
 
 #[test]
 fn a_vast_broadcast_is_refused_and_not_gathered() {
     let vast = Tensor::from_strided_bytes(DType::U8, &[1 << 62], &[0], 0, vec![7].into()).unwrap();
-    let limit_of = |mut encoder: Encoder| match *encoder.encode(&vast).unwrap_err().kind() {
-        ErrorKind::LimitExceeded { limit, .. } => limit,
-        ref other => panic!("{other}"),
-    };
+    let limit_of = |mut encoder: Encoder| exceeded(encoder.encode(&vast).unwrap_err().kind()).0;
     assert_eq!(limit_of(Encoder::new()), Limit::MessageBytes);
     assert_eq!(limit_of(Encoder::new().with_threshold_bytes(usize::MAX)), Limit::Length);
     assert_eq!(*vast.to_bytes().unwrap_err().kind(), ErrorKind::OutOfMemory { len_bytes: 1 << 62 });
@@ -197,7 +214,10 @@ fn a_value_that_would_lose_a_frame_is_refused() {
     let header = Bytes::from_static(b"\x92\x93\xa4int3\x91\x04\x01\x93\xa5uint8\x91\x04\x02");
     let frames = [header, Bytes::from_static(b"abcd"), Bytes::from_static(b"efgh")];
     let decoder = Decoder::new();
-    assert_error(decoder.decode::<Value>(&frames), 20, ErrorKind::UnusedFrame { index: 1 });
+    assert_kind!(
+        kind_at(decoder.decode::<Value>(&frames), 20),
+        ErrorKind::UnusedFrame { index: 1, .. }
+    );
     assert!(decoder.decode::<Value>(&frames[..1]).is_ok());
     assert!(decoder.decode::<(IgnoredAny, Tensor)>(&frames).is_ok());
 }

@@ -109,7 +109,8 @@ fn fields_that_an_older_peer_lacks_get_their_defaults() {
     assert_eq!(convert::<Request>(&BTreeMap::from([("id", 7)])).unwrap(), expected);
 
     let error = convert::<Vec<Request>>(&[[0u8; 0]]).unwrap_err();
-    assert_eq!((error.offset(), error.kind()), (Some(1), &ErrorKind::MissingField { name: "id" }));
+    assert_eq!(error.offset(), Some(1));
+    assert_kind!(error.kind(), ErrorKind::MissingField { name: "id", .. });
 }
 
 #[test]
@@ -140,7 +141,7 @@ fn an_array_like_struct_may_skip_only_its_last_fields() {
 
     assert_eq!(*round_trip(&Sparse { a: Some(1), b: None })[0], *b"\x91\x01");
     let error = Encoder::new().encode(&Sparse { a: None, b: Some(2) }).unwrap_err();
-    assert_eq!(*error.kind(), ErrorKind::SkippedField { name: "a" });
+    assert_kind!(error.kind(), ErrorKind::SkippedField { name: "a", .. });
 }
 
 #[test]

@@ -33,7 +33,10 @@ fn the_old_dialect_keeps_scalars_inline_and_has_no_bfloat16() {
     let mut old = Encoder::new().with_threshold_bytes(0).with_dialect(Dialect::V0_8_4);
     assert_eq!(*old.encode(&Tensor::scalar(7u8)).unwrap(), [&b"\x93\xa3|u1\x90\xd4\x03\x07"[..]]);
     let error = old.encode(&Tensor::scalar(bf16::ONE)).unwrap_err();
-    assert_eq!(*error.kind(), ErrorKind::NoNumpySpelling { dtype: DType::BF16.into() });
+    assert_kind!(
+        error.kind(),
+        ErrorKind::NoNumpySpelling { dtype, .. } if *dtype == DType::BF16.into()
+    );
 }
 
 #[test]
@@ -68,9 +71,16 @@ fn a_typed_view_borrows_when_aligned_and_copies_when_not() {
 
 #[test]
 fn a_typed_view_checks_the_dtype() {
-    let kind = |requested| ErrorKind::DTypeMismatch { requested, actual: DType::F32.into() };
-    assert_eq!(*counting(&[2]).values::<u32>().unwrap_err().kind(), kind(DType::U32));
-    assert_eq!(*counting(&[2]).bools().unwrap_err().kind(), kind(DType::Bool));
+    let floats = counting(&[2]);
+    let refusals =
+        [(floats.values::<u32>().err(), DType::U32), (floats.bools().err(), DType::Bool)];
+    for (error, dtype) in refusals {
+        assert_kind!(
+            error.unwrap().kind(),
+            &ErrorKind::DTypeMismatch { requested, actual, .. }
+                if requested == dtype && actual == DType::F32.into()
+        );
+    }
 }
 
 #[test]
@@ -153,10 +163,15 @@ fn views_must_stay_inside_their_storage() {
     let view = |strides: &[isize], offset| {
         Tensor::from_strided_bytes(DType::U16, &[2, 3], strides, offset, vec![0; 13].into())
     };
-    let outside = |first, last| ErrorKind::ViewOutOfBounds { first, last, num_elements: 6 };
     assert!(view(&[3, 1], 0).is_ok() && view(&[-3, -1], 5).is_ok());
-    assert_eq!(*view(&[3, 1], 1).unwrap_err().kind(), outside(1, 6));
-    assert_eq!(*view(&[-3, 1], 2).unwrap_err().kind(), outside(-1, 4));
+    assert_kind!(
+        view(&[3, 1], 1).unwrap_err().kind(),
+        ErrorKind::ViewOutOfBounds { first: 1, last: 6, num_elements: 6, .. }
+    );
+    assert_kind!(
+        view(&[-3, 1], 2).unwrap_err().kind(),
+        ErrorKind::ViewOutOfBounds { first: -1, last: 4, num_elements: 6, .. }
+    );
     assert!(view(&[isize::MAX, isize::MIN], usize::MAX).is_err());
     assert!(matches!(view(&[1], 0).unwrap_err().kind(), ErrorKind::InvalidView { .. }));
 }

@@ -29,7 +29,7 @@ fn a_budget_is_filled_but_not_passed_on_each_device(
         assert_eq!(cache.num_blocks(), num_blocks);
         assert_eq!(layout().shard(num_shards).unwrap().num_blocks_in(budget_bytes), Ok(num_blocks));
         for tracker in &trackers {
-            assert_eq!(tracker.stats().used_bytes, (num_blocks + 1) * 4096 / num_shards.min(4));
+            assert_eq!(tracker.stats().live_bytes, (num_blocks + 1) * 4096 / num_shards.min(4));
         }
         drop(cache);
         assert!(trackers.iter().all(|tracker| tracker.leak_report().is_empty()));
@@ -114,7 +114,7 @@ fn the_engines_memory_is_used_as_it_is() {
         let mut buffers: Vec<_> =
             (0..4).map(|at| arena.slice(at * 7000..(at + 1) * 7000).unwrap()).collect();
         let cache = build(&buffers).unwrap();
-        assert_eq!((cache.num_blocks(), tracked.stats().used_bytes), (5, 0));
+        assert_eq!((cache.num_blocks(), tracked.stats().live_bytes), (5, 0));
         assert_eq!(cache.tensors(0, 1)[0].buffer().address(), address + 14_000);
 
         assert!(matches!(

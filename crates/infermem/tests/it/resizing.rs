@@ -73,7 +73,7 @@ fn shrinking_finishes_once_the_blocks_and_tensors_are_let_go() {
     once(|| {
         let tracked = Tracked::new(backend());
         let device = Device::new(tracked.clone());
-        let num_pages = || tracked.stats().used_bytes / device.page_bytes().unwrap();
+        let num_pages = || tracked.stats().live_bytes / device.page_bytes().unwrap();
         let mut cache = cache(&device, 8);
         let seq = prefill(&mut cache, &[1, 2, 3, 4]);
 
@@ -96,11 +96,11 @@ fn failing_each_page_of_a_growth_in_turn_changes_nothing() {
         let tracked = Tracked::new(backend());
         let faulty = Faulty::new(tracked.clone());
         let mut cache = cache(&Device::new(faulty.clone()), 2);
-        let (seq, used_bytes) = (prefill(&mut cache, &[1, 2]), tracked.stats().used_bytes);
+        let (seq, used_bytes) = (prefill(&mut cache, &[1, 2]), tracked.stats().live_bytes);
         for n in 0..4 {
             faulty.fail_nth(FaultSite::Allocate, n);
             assert!(matches!(cache.resize(4), Err(ResizeError::Device(_))));
-            assert_eq!((cache.num_blocks(), tracked.stats().used_bytes), (2, used_bytes));
+            assert_eq!((cache.num_blocks(), tracked.stats().live_bytes), (2, used_bytes));
         }
         assert!(cache.resize(4).unwrap());
         assert_eq!(read(&cache, &seq), [1, 2]);

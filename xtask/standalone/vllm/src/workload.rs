@@ -57,10 +57,10 @@ impl Workload {
         let algorithm = if options.xxhash { Algorithm::XxhashCbor } else { Algorithm::Sha256Cbor };
         let seed = options.hash_seed.as_deref().unwrap_or(BlockHasher::DEFAULT_SEED);
         let mut translator = Translator::new(&kv)
-            .hasher(BlockHasher::new(algorithm, seed))
-            .whole_digests(options.whole_digests);
+            .with_hasher(BlockHasher::new(algorithm, seed))
+            .with_whole_digests(options.whole_digests);
         for (name, path) in &options.adapters {
-            translator = translator.adapter_path(name, path);
+            translator = translator.with_adapter_path(name, path);
         }
         let publisher = Publisher::builder(translator)
             .bind(ANY_PORT)

@@ -19,8 +19,7 @@ fn no_driver_is_an_error() {
             .iter()
             .any(|name| unsafe { libloading::Library::new(*name) }.is_ok());
         for outcome in [Device::cuda(0).map(drop), device_count().map(drop)] {
-            let is_missing =
-                matches!(outcome, Err(Error::NoDriver { cause }) if cause.contains("libcuda.so.1"));
+            let is_missing = matches!(outcome, Err(Error::NoDriver { cause, .. }) if cause.contains("libcuda.so.1"));
             assert_eq!(is_missing, !is_installed);
         }
         return;
@@ -40,7 +39,7 @@ fn no_device_is_an_error() {
     on_sim(0, |sim| {
         sim.set_device_count(0);
         assert_eq!(device_count()?, 0);
-        assert!(matches!(Device::cuda(0), Err(Error::NoDevice { ordinal: 0, num_devices: 0 })));
+        assert!(matches!(Device::cuda(0), Err(Error::NoDevice { ordinal: 0, num_devices: 0, .. })));
         Ok(())
     });
 }
@@ -94,7 +93,7 @@ fn devices_are_separate_and_leave_the_threads_context_alone() {
             (device_count()?, CudaBackend::new(1)?.name()?.as_str()),
             (2, "Simulated GPU 1")
         );
-        assert!(matches!(Device::cuda(2), Err(Error::NoDevice { ordinal: 2, num_devices: 2 })));
+        assert!(matches!(Device::cuda(2), Err(Error::NoDevice { ordinal: 2, num_devices: 2, .. })));
         let context = CudaContext::new(1)?;
         for ordinal in 0..2 {
             let device = Device::cuda(ordinal)?;

@@ -10,7 +10,7 @@ use infermem_device::cuda::cudarc::driver::{
 };
 use infermem_device::cuda::{CudaBackend, Kernel, KernelArg};
 use infermem_device::{BoxError, Device, MemoryType, Stream};
-use infermem_graph::capture::{Builder, GraphCache, Input, Pass};
+use infermem_graph::capture::{GraphCache, GraphCacheBuilder, Input, Pass};
 use rstest::rstest;
 
 use super::{MIB, capture, launch, no_graph};
@@ -52,7 +52,7 @@ impl Engine {
     }
 }
 
-type Settings = Builder<u32, CudaSlice<u32>>;
+type Settings = GraphCacheBuilder<u32, CudaSlice<u32>>;
 
 fn with_engine(is_per_thread: bool, test: fn(&Engine, &Input<u32>, Settings) -> Outcome) {
     on_gpu(4, || run_engine(is_per_thread, test));

@@ -31,7 +31,9 @@ fn a_step_of_100_rows_in_a_graph_of_112_sees_nothing_of_the_step_before() {
         // Nor can a step leave an input out, or give it another number of rows.
         let (tokens, starts) = (rig.tokens.upload(&[1; 112]), offsets.upload(&[0; 113]));
         let missing = graphs.run(0, 112, &[tokens, starts], no_graph);
-        assert!(matches!(missing, Err(Error::NotFedOnce { input, count: 0 }) if input == "tables"));
+        assert!(
+            matches!(missing, Err(Error::NotFedOnce { input, count: 0, .. }) if input == "tables")
+        );
         let short = graphs.run(0, 112, &[tokens, starts, tables.upload(&[0; 300])], no_graph);
         assert!(matches!(short, Err(Error::WrongLength { given_bytes: 2400, .. })));
         Ok(())
@@ -85,7 +87,7 @@ fn a_buffer_replaced_after_the_capture_is_not_reused_and_checking_finds_it() {
         let stale = checked.run(0, 1, &feeds, |_| forward(&new));
         assert!(matches!(
             stale,
-            Err(Error::Mismatch { state: None, offset_bytes: 1, num_rows: 1 })
+            Err(Error::Mismatch { state: None, offset_bytes: 1, num_rows: 1, .. })
         ));
         checked.clear();
         capture(&mut checked, 0, |_| forward(&new))?;

@@ -10,7 +10,7 @@ mod programs;
 use infermem_device::StreamMode::Queued;
 use infermem_device::cuda::{Kernel, KernelArg, KernelCall};
 use infermem_device::{BoxError, Buffer, Device, Stream, TypedBuffer};
-use infermem_graph::capture::{Builder, GraphCache, Input, Pass};
+use infermem_graph::capture::{GraphCache, GraphCacheBuilder, Input, Pass};
 use infermem_pool::caching::CachingAllocator;
 
 use crate::Outcome;
@@ -43,13 +43,13 @@ impl Rig {
         })
     }
 
-    fn builder(&self, buckets: &[usize]) -> Builder<u32, Tensor> {
+    fn builder(&self, buckets: &[usize]) -> GraphCacheBuilder<u32, Tensor> {
         Cache::builder(&self.stream, buckets.to_vec())
             .allocator(&self.allocator)
             .input(&self.tokens)
     }
 
-    fn checking(&self, buckets: &[usize]) -> Builder<u32, Tensor> {
+    fn checking(&self, buckets: &[usize]) -> GraphCacheBuilder<u32, Tensor> {
         let stream = self.stream.clone();
         self.builder(buckets).checking(move |output, num_rows| {
             Ok(bytemuck::cast_slice(&output.slice(..num_rows)?.to_vec(&stream)?).to_vec())

@@ -20,7 +20,10 @@ fn dimensions_that_no_gpu_takes_are_refused_when_recorded() {
         ] {
             let bad = fill.clone().with_dims(Dims::new(grid, block));
             let error = rig.executor(vec![fill.clone(), bad]).unwrap_err();
-            assert!(matches!(error, Error::BadLaunch { launch: 1, cause: Cause::BadDims { .. } }));
+            assert!(matches!(
+                error,
+                Error::BadLaunch { launch: 1, cause: Cause::BadDims { .. }, .. }
+            ));
         }
         Ok(())
     });

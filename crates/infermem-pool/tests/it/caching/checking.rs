@@ -10,7 +10,9 @@ use super::{builder, bytes_of, raw};
 use crate::{device, once};
 
 fn damage(allocator: &CachingAllocator) -> (CorruptionKind, usize, Option<String>) {
-    let Err(Error::Corrupted { first, count: 1 }) = allocator.check() else { panic!("not one") };
+    let Err(Error::Corrupted { first, count: 1, .. }) = allocator.check() else {
+        panic!("not one")
+    };
     allocator.check().unwrap();
     (first.kind, first.address, first.label.as_deref().map(String::from))
 }

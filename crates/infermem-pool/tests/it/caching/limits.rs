@@ -129,7 +129,7 @@ fn failing_each_device_operation_in_turn_loses_nothing(
                 if index % 2 == 0 {
                     live.remove(0);
                 }
-                assert_eq!(allocator.stats().reserved_bytes, tracked.stats().used_bytes);
+                assert_eq!(allocator.stats().reserved_bytes, tracked.stats().live_bytes);
             }
             faulty.disarm();
 

@@ -11,7 +11,7 @@ use std::thread;
 
 use infermem_device::StreamMode::{Inline, Queued};
 use infermem_device::{Buffer, Device, Stream, Tracked};
-use infermem_pool::caching::{Builder, CachingAllocator, Error};
+use infermem_pool::caching::{CachingAllocator, CachingAllocatorBuilder, Error};
 use rstest::rstest;
 
 use crate::{backend, device, once};
@@ -26,7 +26,7 @@ pub enum Growth {
 
 use Growth::{Pages, Segments};
 
-pub fn builder(device: &Device, growth: Growth) -> Builder {
+pub fn builder(device: &Device, growth: Growth) -> CachingAllocatorBuilder {
     match growth {
         Pages => CachingAllocator::builder(device),
         Segments => CachingAllocator::builder(device).segment_bytes(2 * MIB),
@@ -118,7 +118,7 @@ fn random_buffers_never_overlap_and_all_memory_comes_back(
             let stats = snapshot.stats;
             assert_eq!(stats.live_bytes, live.iter().map(Buffer::len_bytes).sum());
             assert_eq!(stats.cached_bytes, snapshot.cached.iter().map(|range| range.len()).sum());
-            assert_eq!(stats.reserved_bytes, tracked.stats().used_bytes);
+            assert_eq!(stats.reserved_bytes, tracked.stats().live_bytes);
         }
         live.clear();
         let reserved_bytes = allocator.stats().reserved_bytes;
@@ -169,6 +169,6 @@ fn foreign_streams_and_buffers_are_refused() {
         assert!(matches!(ours.alloc(&foreign, 8, "x"), Err(Error::ForeignStream)));
         assert!(matches!(theirs.record_stream(&buffer, &foreign), Err(Error::ForeignStream)));
         let refusal = ours.record_stream(&buffer, &stream);
-        assert!(matches!(refusal, Err(Error::ForeignBuffer { label }) if label == "theirs"));
+        assert!(matches!(refusal, Err(Error::ForeignBuffer { label, .. }) if label == "theirs"));
     });
 }
