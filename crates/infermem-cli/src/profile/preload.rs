@@ -46,8 +46,12 @@ fn find(given: Option<&Path>) -> Result<PathBuf> {
     let mut magic = Vec::new();
     File::open(&path).and_then(|file| file.take(4).read_to_end(&mut magic)).with_context(|| {
         format!(
-            "the infermem-preload library is missing. `cargo xtask install` installs it beside \
-             this command, or name it with --preload PATH. Cannot read {}",
+            "the infermem-preload library is missing: `cargo install` installs no library. In a \
+             checkout, `cargo xtask install` puts it beside this command. Without one, make a crate \
+             that depends on infermem-preload, from the same source and version as this command, \
+             and run `cargo build --release --package infermem-preload` there. Copy \
+             target/release/{NAME} beside this command, or name it with --preload PATH. \
+             Cannot read {}",
             path.display()
         )
     })?;
