@@ -30,6 +30,19 @@ jobs:
       - run: rustup toolchain install
       - run: cargo xtask lint
 
+  # Each of these builds the workspace in a way of its own, so they share nothing.
+  heavy:
+    strategy:
+      fail-fast: false
+      matrix:
+        task: [features, package, candle, sanitize]
+    name: ${{ matrix.task }}
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install
+      - run: cargo xtask ${{ matrix.task }}
+
   conformance:
     runs-on: ubuntu-24.04
     steps:
