@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     BlockKeys,
-    index::{NodeId, Tree},
+    index::{ByCell, NodeId, Tree},
 };
 
 /// Names one block's worth of one prefix, from when it is stored until it is removed. No id is
@@ -67,7 +67,7 @@ pub enum Event {
         /// The [tags](OffloadedBlock::tag) of the blocks.
         tags: Vec<u64>,
     },
-    /// The index was emptied, and nothing in a lower tier can be hit any more.
+    /// The index was emptied, and what lower tiers were said to have no longer counts.
     Cleared,
 }
 
@@ -100,14 +100,13 @@ pub struct OffloadedBlock {
 pub(crate) struct EventLog {
     enabled: bool,
     pub(crate) pending: Vec<Event>,
-    /// By cell of the tree.
-    entries: Vec<EntryId>,
+    entries: ByCell<EntryId>,
     num_stored: u64,
 }
 
 impl EventLog {
     pub(crate) fn new(enabled: bool) -> Self {
-        Self { enabled, pending: Vec::new(), entries: Vec::new(), num_stored: 0 }
+        Self { enabled, pending: Vec::new(), entries: ByCell::new(EntryId(0)), num_stored: 0 }
     }
 
     pub(crate) fn is_on(&self) -> bool {
@@ -130,12 +129,9 @@ impl EventLog {
         let first = self.num_stored;
         self.num_stored += u64::from(tree[node].end - position);
         let entries: Vec<_> = (first..self.num_stored).map(EntryId).collect();
-        self.row_mut(tree, node)[(position - tree[node].start) as usize..]
-            .copy_from_slice(&entries);
-        let before = tree.ancestor_reaching(node, position);
-        let parent = position.checked_sub(1).map(|position| self.entry(tree, before, position));
+        self.entries.tail_mut(tree, node, position).copy_from_slice(&entries);
         self.pending.push(Event::Stored {
-            parent,
+            parent: self.entries.before(tree, node, position),
             entries,
             token_ids: tokens.to_vec(),
             keys: keys.cloned(),
@@ -146,8 +142,7 @@ impl EventLog {
     #[inline]
     pub(crate) fn split(&mut self, tree: &Tree, head: NodeId, tail: NodeId) {
         if self.enabled {
-            let (len, from_end) = (self.row_mut(tree, head).len(), tree.cells(tail).start);
-            self.entries.copy_within(from_end - len..from_end, tree.cells(head).start);
+            self.entries.split(tree, head, tail);
         }
     }
 
@@ -157,8 +152,7 @@ impl EventLog {
         if !self.enabled {
             return;
         }
-        let gone =
-            self.entries[tree.cells(node)][(new_end - tree[node].start) as usize..].iter().rev();
+        let gone = self.entries.tail_mut(tree, node, new_end).iter().rev();
         match self.pending.last_mut() {
             Some(Event::Removed { entries }) => entries.extend(gone),
             _ => self.pending.push(Event::Removed { entries: gone.copied().collect() }),
@@ -190,12 +184,6 @@ impl EventLog {
     }
 
     pub(crate) fn entry(&self, tree: &Tree, node: NodeId, position: u32) -> EntryId {
-        self.entries[tree.cells(node)][(position - tree[node].start) as usize]
-    }
-
-    fn row_mut(&mut self, tree: &Tree, node: NodeId) -> &mut [EntryId] {
-        let cells = tree.cells(node);
-        self.entries.resize(self.entries.len().max(cells.end), EntryId(0));
-        &mut self.entries[cells]
+        self.entries.get(tree, node, position)
     }
 }

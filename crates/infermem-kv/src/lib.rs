@@ -30,7 +30,6 @@
 #![forbid(unsafe_code)]
 
 mod blocks;
-
 mod error;
 mod events;
 mod eviction;

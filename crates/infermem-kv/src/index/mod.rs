@@ -2,6 +2,7 @@
 //!
 //! [`Tree`] is the data structure. [`Index`] adds the rules: holds, eviction, history and events.
 
+mod by_cell;
 mod evict;
 mod history;
 mod insert;
@@ -13,11 +14,12 @@ mod usage;
 
 use std::time::Duration;
 
-use self::{history::History, outbox::Outbox};
 pub(crate) use self::{
+    by_cell::ByCell,
     tree::{MAX_RUN_BLOCKS, NodeId, Tree},
     usage::{Standing, Visit},
 };
+use self::{history::History, outbox::Outbox};
 use crate::{EvictionPolicy, blocks::Blocks, events::EventLog, eviction::LeafQueue, shape::Shape};
 
 #[derive(Debug)]

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::{NodeId, Tree};
+use super::{ByCell, NodeId, Tree};
 use crate::{BlockId, BlockKeys, transfer::Digest};
 
 /// Where a block was last indexed. The masks have a bit a tier.
@@ -34,13 +34,17 @@ pub(crate) struct Outbox {
     queues: Vec<VecDeque<BlockId>>,
     /// By block id.
     notes: Vec<Note>,
-    /// By cell of the tree. Private blocks have none.
-    digests: Vec<Option<Digest>>,
+    /// Private blocks have none.
+    digests: ByCell<Option<Digest>>,
 }
 
 impl Outbox {
     pub(crate) fn new(num_tiers: usize) -> Self {
-        Self { queues: vec![VecDeque::new(); num_tiers], notes: Vec::new(), digests: Vec::new() }
+        Self {
+            queues: vec![VecDeque::new(); num_tiers],
+            notes: Vec::new(),
+            digests: ByCell::new(None),
+        }
     }
 
     #[inline]
@@ -61,12 +65,8 @@ impl Outbox {
         if !self.is_on() {
             return;
         }
-        let before = tree.ancestor_reaching(node, position);
-        let mut digest = match position {
-            0 => Some(Digest::ROOT),
-            _ => self.digest(tree, before, position - 1),
-        };
-        let row = &mut self.row_mut(tree, node)[(position - tree[node].start) as usize..];
+        let mut digest = self.digests.before(tree, node, position).unwrap_or(Some(Digest::ROOT));
+        let row = self.digests.tail_mut(tree, node, position);
         let blocks = tokens.chunks(tokens.len() / row.len());
         for (cell, tokens) in row.iter_mut().zip(blocks) {
             digest = digest.and_then(|digest| digest.extend(tokens, keys.take()));
@@ -99,8 +99,7 @@ impl Outbox {
         if !self.is_on() {
             return;
         }
-        let (len, from_end) = (self.row_mut(tree, head).len(), tree.cells(tail).start);
-        self.digests.copy_within(from_end - len..from_end, tree.cells(head).start);
+        self.digests.split(tree, head, tail);
         for block in (0..num_groups).flat_map(|group| tree.blocks(head, group)) {
             if let Some(note) = self.notes.get_mut(block.index()) {
                 note.node = head;
@@ -144,21 +143,10 @@ impl Outbox {
             if is_unsaved
                 && (tree[node].start..tree[node].end).contains(&position)
                 && tree.block_at(node, group, position) == block
-                && let Some(digest) = self.digest(tree, node, position)
+                && let Some(digest) = self.digests.get(tree, node, position)
             {
                 return Some(Unsaved { block, node, position, group, digest });
             }
         }
-    }
-
-    fn digest(&self, tree: &Tree, node: NodeId, position: u32) -> Option<Digest> {
-        // Not by its row, which may have just outgrown the arena.
-        self.digests[tree.cells(node).start + (position - tree[node].start) as usize]
-    }
-
-    fn row_mut(&mut self, tree: &Tree, node: NodeId) -> &mut [Option<Digest>] {
-        let cells = tree.cells(node);
-        self.digests.resize(self.digests.len().max(cells.end), None);
-        &mut self.digests[cells]
     }
 }

@@ -60,6 +60,7 @@ impl KvManager {
     }
 
     /// False if [`lease_unsaved`](Self::lease_unsaved) is sure to give nothing for `tier`.
+    #[doc(hidden)]
     #[inline]
     pub fn may_have_unsaved(&self, tier: usize) -> bool {
         self.index.outbox.is_pending(tier)
@@ -79,6 +80,7 @@ impl KvManager {
     }
 
     /// Records an [`Event::Offloaded`], with a tag for each block of `lease`, if events are on.
+    #[doc(hidden)]
     pub fn log_offloaded(
         &mut self,
         medium: Medium,
@@ -97,6 +99,7 @@ impl KvManager {
     }
 
     /// Records an [`Event::Dropped`], if events are on.
+    #[doc(hidden)]
     pub fn log_dropped(&mut self, medium: Medium, tags: impl Iterator<Item = u64>) {
         if self.index.events.is_on()
             && let tags = Vec::from_iter(tags)
