@@ -46,7 +46,7 @@ pub struct TierReport {
 impl From<TierStats> for TierReport {
     fn from(stats: TierStats) -> Self {
         Self {
-            kind: stats.kind.to_string(),
+            kind: stats.medium.to_string(),
             is_healthy: stats.is_healthy,
             used_bytes: stats.used_bytes,
             wanted_blocks: stats.wanted_blocks,

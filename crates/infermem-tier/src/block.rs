@@ -1,5 +1,6 @@
 //! Pinned memory for blocks that are off the device.
 
+use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use infermem_device::{Buffer, DType, Device};
@@ -60,10 +61,9 @@ impl BlockPool {
 /// The bytes of one block. Clones share them, and the last gives them back to their pool.
 ///
 /// Write a block only before sharing it: a store may keep the very block that it was given.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Block(Arc<Loan>);
 
-#[derive(Debug)]
 struct Loan {
     /// Present until it is dropped.
     block: Option<PublicBlock>,
@@ -80,7 +80,7 @@ impl Drop for Loan {
 }
 
 impl Block {
-    /// Its memory.
+    /// Its memory, for a store that copies from it by other means than [`read`](Self::read).
     pub fn buffer(&self) -> &Buffer {
         self.0.block.as_ref().expect("only dropping takes the block").payload()
     }
@@ -98,5 +98,11 @@ impl Block {
     /// Lends its bytes to `work`, to fill them.
     pub fn write<R>(&self, work: impl FnOnce(&mut [u8]) -> R) -> Result<R> {
         Ok(self.buffer().map_mut(work)?)
+    }
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Block").field("len_bytes", &self.len_bytes()).finish_non_exhaustive()
     }
 }

@@ -31,13 +31,6 @@ pub enum Error {
         /// How many the pool has. If they are too few, waiting cannot help.
         num_blocks: usize,
     },
-    /// A block that was handed over is cut short, or fails its checksum.
-    #[error("block {index} is damaged")]
-    #[non_exhaustive]
-    Damaged {
-        /// Its place among the blocks.
-        index: usize,
-    },
     /// A worker thread could not be started.
     #[error("cannot start a worker thread: {0}")]
     Thread(Arc<std::io::Error>),

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use lru::LruCache;
 
-use crate::{Block, BlockPool, Key, Result, Store, StoreKind, lock};
+use crate::{Block, BlockPool, Key, Medium, Result, Store, lock};
 
 /// A store in the host's pinned memory, which evicts the block used longest ago.
 ///
@@ -32,8 +32,8 @@ impl HostStore {
 }
 
 impl Store for HostStore {
-    fn kind(&self) -> StoreKind {
-        StoreKind::Host
+    fn medium(&self) -> Medium {
+        Medium::Host
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {

@@ -54,6 +54,7 @@ impl Key {
     }
 
     /// Its first 64 bits, for uses in which a collision does no harm.
+    #[doc(hidden)]
     pub fn tag(&self) -> u64 {
         u64::from_le_bytes(std::array::from_fn(|index| self.0[index]))
     }

@@ -15,9 +15,17 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! A [`Store`] keeps [`Block`]s by [`Key`], and its calls may block. [`Tiers`] moves blocks between
-//! devices and stores on threads of its own, so that no call of the engine's waits for I/O. Most
-//! engines just give their stores to `KvCache` in the `infermem` crate, which does the rest.
+//! A [`Store`] keeps [`Block`]s by [`Key`], and its calls may block. Most engines just give their
+//! stores to `KvCache` in the `infermem` crate, which calls them on threads of its own, so that no
+//! step waits for I/O.
+//!
+//! | Store | Keeps blocks in |
+//! |---|---|
+//! | [`HostStore`] | Pinned memory |
+//! | `DiskStore` (on Unix) | A folder, which outlives the process |
+//! | `RemoteStore` (feature `redis`) | Valkey or Redis, which a fleet can share |
+//!
+//! For another, implement [`Store`] and check it with `conformance::run` (feature `conformance`).
 
 #![forbid(unsafe_code)]
 
@@ -44,8 +52,14 @@ pub use host::HostStore;
 pub use key::{Checksum, Key, Namespace};
 #[cfg(feature = "redis")]
 pub use remote::{RemoteError, RemoteStore, RemoteStoreBuilder};
-pub use store::{Store, StoreKind};
-pub use tiers::{Download, Flush, Lookup, Settings, Site, Ticket, TierStats, Tiers};
+pub use store::{Medium, Store};
+pub use tiers::TierStats;
+
+/// What `KvCache` moves blocks with. It is no part of the API, and may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::tiers::{Download, Flush, Lookup, Settings, Site, Ticket, Tiers};
+}
 
 /// Ignores poisoning, so that a store that panics costs only its own call.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

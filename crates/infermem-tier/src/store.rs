@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use crate::{Block, BlockPool, Key, Result};
 
-/// Where a store keeps its blocks.
+/// What a store keeps its blocks in. KV events have the same names for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum StoreKind {
+pub enum Medium {
     /// In this process's memory. Its calls never wait for I/O, and are made on any thread.
     Host,
     /// On a disk of this machine.
@@ -17,7 +17,7 @@ pub enum StoreKind {
     Remote,
 }
 
-impl fmt::Display for StoreKind {
+impl fmt::Display for Medium {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Host => "host",
@@ -34,7 +34,7 @@ impl fmt::Display for StoreKind {
 /// once. A slow `put` should not hold up `contains` or `get`. After an error, later calls try again.
 pub trait Store: fmt::Debug + Send + Sync + 'static {
     /// Where it keeps its blocks.
-    fn kind(&self) -> StoreKind;
+    fn medium(&self) -> Medium;
 
     /// Whether it has each block, without reading any.
     ///
@@ -59,20 +59,21 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
     /// Forgets every block. A store that other processes share may leave them to expire instead.
     fn clear(&self) -> Result<()>;
 
-    /// The most bytes that it keeps by holding on to the very blocks that it was given.
+    /// The most bytes that it keeps by holding on to the very blocks that it was given. A cache pins
+    /// that much for it, so a store that clones blocks in `put` must count them all here.
     fn resident_bytes(&self) -> usize {
         0
     }
 
-    /// The bytes that it takes now, if it knows that without waiting.
+    /// The bytes that it takes now, if it knows that without waiting. The engine's thread asks.
     fn used_bytes(&self) -> Option<u64> {
         None
     }
 }
 
 impl<S: Store + ?Sized> Store for Arc<S> {
-    fn kind(&self) -> StoreKind {
-        (**self).kind()
+    fn medium(&self) -> Medium {
+        (**self).medium()
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {

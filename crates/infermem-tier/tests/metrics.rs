@@ -6,10 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use infermem_device::{Device, StreamMode};
-use infermem_tier::{
-    Block, BlockPool, Error, HostStore, Key, Result, Settings, Site, Store, StoreKind, Ticket,
-    Tiers,
-};
+use infermem_tier::internal::{Settings, Site, Ticket, Tiers};
+use infermem_tier::{Block, BlockPool, Error, HostStore, Key, Medium, Result, Store};
 use metrics::{Counter, Gauge, Histogram, KeyName, Metadata, Recorder, SharedString, Unit};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -58,8 +56,8 @@ impl Recorder for Board {
 struct Refusing;
 
 impl Store for Refusing {
-    fn kind(&self) -> StoreKind {
-        StoreKind::Remote
+    fn medium(&self) -> Medium {
+        Medium::Remote
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {
@@ -101,7 +99,7 @@ fn workers_report_each_tier_to_the_recorder_that_it_was_built_under() -> Result<
     let lookup = tiers.find(keys[1..].to_vec(), 0);
     finish(&tiers, tiers.load(&site, &lookup, [(1, 6), (2, 7)].into_iter()));
     finish(&tiers, tiers.save(&site, 1, vec![0, 1], keys[..2].to_vec()));
-    assert!(matches!(tiers.flush(PATIENCE), Err((1, _))));
+    assert!(matches!(tiers.flush(1).wait(PATIENCE), Some(Err(_))));
     tiers.advance(Duration::ZERO);
 
     let (host, remote) = ("tier=host index=0", "tier=remote index=1");

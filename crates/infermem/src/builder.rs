@@ -94,10 +94,17 @@ impl KvCacheBuilder {
         self
     }
 
-    /// How long one call on a tier may take, by the engine's clock, before requests go on without
-    /// that tier. The default is two seconds.
+    /// How long one call on a tier, or one request's lookup, may take by the engine's clock before
+    /// requests go on without that tier. The default is two seconds.
     pub fn tier_timeout(mut self, timeout: Duration) -> Self {
         self.tiered.settings.timeout = timeout;
+        self
+    }
+
+    /// How long loading one prefix from the tiers may take in all, by the engine's clock. Its requests
+    /// then go on with what has arrived. The default is ten seconds.
+    pub fn load_timeout(mut self, timeout: Duration) -> Self {
+        self.tiered.load_timeout = Some(timeout);
         self
     }
 

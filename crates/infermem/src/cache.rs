@@ -75,7 +75,8 @@ impl KvCache {
     }
 
     /// Writes the metadata for one step, as [`KvManager::prepare`] does, and queues the step's
-    /// block copies on every shard. ///
+    /// block copies on every shard.
+    ///
     /// Queue the step's kernels before calling the cache again: the next step's copies, and any
     /// transfer that a later call starts, are ordered after what is on the stream by then.
     pub fn prepare<'a, 'm>(
@@ -113,6 +114,8 @@ impl KvCache {
     }
 
     /// Repeats the lookup of a sequence that has not started. See [`KvManager::refresh`].
+    ///
+    /// It looks only on the device, and with tiers only once [`poll_load`](Self::poll_load) is ready.
     pub fn refresh(&mut self, sequence: &Sequence, prompt: Prompt<'_>) -> Result<usize, KvError> {
         self.manager.refresh(sequence, prompt)
     }

@@ -205,13 +205,13 @@ impl TransferError {
 
 /// A tier may lack some of what the device has cached.
 #[derive(Debug, Error)]
-#[error("cannot flush the {kind} tier: {cause}")]
+#[error("cannot flush the {medium} tier: {cause}")]
 #[non_exhaustive]
 pub struct FlushError {
     /// The tier's place among those given.
     pub tier: usize,
     /// Where it keeps its blocks.
-    pub kind: tier::StoreKind,
+    pub medium: tier::Medium,
     /// What went wrong first.
     pub cause: tier::Error,
 }

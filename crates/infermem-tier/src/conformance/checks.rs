@@ -3,7 +3,7 @@
 use std::thread;
 
 use super::Samples;
-use crate::{Key, Result, Store, StoreKind};
+use crate::{Key, Medium, Result, Store};
 
 const BLOCK_BYTES: usize = 1000;
 const ROOMY_BYTES: usize = 16 << 20;
@@ -159,7 +159,7 @@ fn clearing_forgets_and_leaves_it_usable(store: &dyn Store) -> Result<()> {
     samples.put(store, 0..3)?;
     store.clear()?;
     let served = samples.served(store, 0..3)?;
-    if store.kind() != StoreKind::Remote {
+    if store.medium() != Medium::Remote {
         assert_eq!(served, []);
         assert_eq!(store.contains(&samples.keys(0..3))?, [false; 3]);
         assert!(store.used_bytes().is_none_or(|used| used < BLOCK_BYTES as u64));
@@ -183,7 +183,7 @@ fn a_full_store_keeps_the_newest_and_names_what_it_evicts(store: &dyn Store) -> 
     assert!(!store.contains(&gone)?.contains(&true), "it claims blocks that it does not serve");
     assert!(evicted.iter().all(|key| gone.contains(key)), "it named a block that it still has");
     // A server evicts without a word.
-    if store.kind() != StoreKind::Remote {
+    if store.medium() != Medium::Remote {
         gone.sort();
         evicted.sort();
         assert_eq!(evicted, gone);

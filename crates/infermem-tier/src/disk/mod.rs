@@ -19,7 +19,7 @@ pub use self::error::DiskError;
 use self::fs::{Folder, LockedFolder};
 use self::index::Index;
 use self::writer::{Debts, Writer};
-use crate::{Block, BlockPool, Key, Result, Store, StoreKind, lock};
+use crate::{Block, BlockPool, Key, Medium, Result, Store, lock};
 
 /// Each size of block has one file, which stays open.
 const MAX_FILES: usize = 32;
@@ -96,8 +96,8 @@ impl DiskStore {
 }
 
 impl Store for DiskStore {
-    fn kind(&self) -> StoreKind {
-        StoreKind::Disk
+    fn medium(&self) -> Medium {
+        Medium::Disk
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {

@@ -17,7 +17,7 @@ use self::format::{HEADER_BYTES, LABEL_BYTES};
 use self::pipeline::Pipeline;
 use self::servers::Servers;
 pub use self::{builder::RemoteStoreBuilder, error::RemoteError};
-use crate::{Block, BlockPool, Key, Result, Store, StoreKind, lock};
+use crate::{Block, BlockPool, Key, Medium, Result, Store, lock};
 
 /// A store in Valkey or Redis, on one server or a cluster, which many processes can share.
 ///
@@ -97,8 +97,8 @@ impl RemoteStore {
 }
 
 impl Store for RemoteStore {
-    fn kind(&self) -> StoreKind {
-        StoreKind::Remote
+    fn medium(&self) -> Medium {
+        Medium::Remote
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {

@@ -40,6 +40,11 @@ impl Lookup {
         self.answers.iter().flatten().any(|answer| answer.get().is_none())
     }
 
+    /// Forgets every answer, so that nothing is loaded.
+    pub fn abandon(&mut self) {
+        self.answers.clear();
+    }
+
     /// Whether no tier has said that it has any block from this index on.
     pub fn is_miss_from(&self, block: usize) -> bool {
         (block..self.keys.len() / self.num_shards).all(|block| self.tier_of(block).is_none())

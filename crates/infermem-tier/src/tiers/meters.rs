@@ -20,7 +20,7 @@ pub(super) struct Meters {
 impl Meters {
     /// `index` is the tier's place among all, which tells two of a kind apart.
     pub(super) fn new(index: usize, store: &dyn Store) -> Self {
-        let labels = [("tier", store.kind().to_string()), ("index", index.to_string())];
+        let labels = [("tier", store.medium().to_string()), ("index", index.to_string())];
         let counter = |&(field, description): &(&str, &'static str)| {
             let name = format!("infermem_tier_{field}_total");
             describe_counter!(name.clone(), description.trim());

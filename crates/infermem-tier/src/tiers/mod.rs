@@ -31,7 +31,7 @@ use self::worker::{Crew, Signal, Worker};
 pub use self::{
     lookup::Lookup, mover::Site, save::Flush, stats::TierStats, ticket::Ticket, whole::Download,
 };
-use crate::{BlockPool, Key, Result, Store, StoreKind, lock};
+use crate::{BlockPool, Key, Medium, Result, Store, lock};
 
 /// Blocks move in batches of about this size: large enough for a bus or a disk, and small enough
 /// that reading one overlaps with copying the last.
@@ -132,7 +132,7 @@ impl Tiers {
         let mut crew = Crew::new(&signal);
         let mut lanes = Vec::new();
         for tier in &tiers {
-            let mut hire = |role| crew.hire(&format!("{} {role}", tier.store.kind()), ());
+            let mut hire = |role| crew.hire(&format!("{} {role}", tier.store.medium()), ());
             let workers = [hire("find")?, hire("read")?, hire("write")?];
             lanes.push(Lane { workers, health: Default::default() });
         }
@@ -162,8 +162,8 @@ impl Tiers {
     /// # Panics
     ///
     /// If there is no such tier.
-    pub fn kind(&self, tier: usize) -> StoreKind {
-        self.shared.tiers[tier].store.kind()
+    pub fn medium(&self, tier: usize) -> Medium {
+        self.shared.tiers[tier].store.medium()
     }
 
     /// Sets the clock, which timeouts and retries go by.

@@ -2,12 +2,12 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::mover::{Direction, Move, Mover};
 use super::ticket::{Job, batches};
 use super::{Purpose, Shared, Site, Ticket, Tiers, Worker};
-use crate::{Block, Error, Key, Result, lock};
+use crate::{Block, Key, Result, lock};
 
 /// A store in memory needs no staging, so it may be this many times further behind.
 const IN_MEMORY_BACKLOG: usize = 16;
@@ -35,13 +35,18 @@ impl Drop for Unwritten {
 /// One tier's flush, under way.
 #[derive(Debug)]
 #[must_use = "only waiting tells whether it worked"]
-pub struct Flush(mpsc::Receiver<Result<()>>);
+pub struct Flush {
+    shared: Arc<Shared>,
+    tier: usize,
+    ended: mpsc::Receiver<()>,
+}
 
 impl Flush {
-    /// Waits for it until `timeout` after `start`.
-    pub fn wait(self, start: Instant, timeout: Duration) -> Result<()> {
-        let outcome = self.0.recv_timeout(timeout.saturating_sub(start.elapsed()));
-        outcome.unwrap_or(Err(Error::TimedOut(timeout)))
+    /// Waits for it, and gives the tier's first failure since a flush was last waited for. If it
+    /// does not end in time, that is `None`, and any failure stays for the next.
+    pub fn wait(self, timeout: Duration) -> Option<Result<()>> {
+        self.ended.recv_timeout(timeout).ok()?;
+        Some(lock(&self.shared.tiers[self.tier].write_error).take().map_or(Ok(()), Err))
     }
 }
 
@@ -93,43 +98,25 @@ impl Tiers {
         ticket
     }
 
-    /// Waits until every tier has written what it was given, and has made that durable. Gives the
-    /// first tier that has lost a block since the last flush, or that did not finish, with the cause.
-    ///
-    /// Saves whose tickets are not done are left out.
-    pub fn flush(&self, timeout: Duration) -> Result<(), (usize, Error)> {
-        let start = Instant::now();
-        let flushes = Vec::from_iter((0..self.lanes.len()).map(|tier| self.begin_flush(tier)));
-        let wait = |(tier, flush): (usize, Flush)| {
-            flush.wait(start, timeout).map_err(|cause| (tier, cause))
-        };
-        flushes.into_iter().enumerate().map(wait).fold(Ok(()), Result::and)
-    }
-
-    /// Starts one tier's part of a [`flush`](Self::flush).
+    /// Has a tier make durable what it was given. Saves whose tickets are not done are left out.
     ///
     /// # Panics
     ///
     /// If there is no such tier.
-    pub fn begin_flush(&self, tier: usize) -> Flush {
-        let (shared, (sender, outcome)) = (Arc::clone(&self.shared), mpsc::channel());
+    pub fn flush(&self, tier: usize) -> Flush {
+        let (shared, (end, ended)) = (Arc::clone(&self.shared), mpsc::channel());
         self.worker(tier, Purpose::Write).run(move |()| {
-            let tier = &shared.tiers[tier];
-            let flushed = tier.call(Purpose::Write, |store| store.flush());
-            // With nobody left to hear of a loss, it stays for the next flush.
-            let mut lost = lock(&tier.write_error);
-            if sender.send(lost.clone().map_or(flushed, Err)).is_ok() {
-                *lost = None;
-            }
+            _ = shared.tiers[tier].call(Purpose::Write, |store| store.flush());
+            _ = end.send(());
         });
-        Flush(outcome)
+        Flush { shared: Arc::clone(&self.shared), tier, ended }
     }
 
     /// Has every tier forget its blocks, once it has written those that it was given.
     pub fn clear(&self) {
         for (index, tier) in self.shared.tiers.iter().enumerate() {
             let shared = Arc::clone(&self.shared);
-            // A failure is logged and counted.
+            // The next flush reports a failure.
             let clear = move || _ = shared.tiers[index].call(Purpose::Write, |store| store.clear());
             if tier.is_in_memory() {
                 clear()

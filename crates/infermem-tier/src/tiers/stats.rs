@@ -1,6 +1,6 @@
 //! What each tier has done.
 
-use crate::StoreKind;
+use crate::Medium;
 
 macro_rules! counts {
     ($(#[doc = $doc:literal] $field:ident: $variant:ident,)*) => {
@@ -8,12 +8,12 @@ macro_rules! counts {
         ///
         /// With the feature `metrics`, the recorder that is current when the tiers are built gets
         /// each count as `infermem_tier_<field>_total`, and the gauges `infermem_tier_healthy` and
-        /// `infermem_tier_used_bytes`. Their labels are `tier`, its kind, and `index`, its place.
+        /// `infermem_tier_used_bytes`. Their labels are `tier`, its medium, and `index`, its place.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct TierStats {
             /// Where it keeps its blocks.
-            pub kind: StoreKind,
+            pub medium: Medium,
             /// False while it is left alone for reading or writing, having failed or got stuck.
             pub is_healthy: bool,
             /// The bytes that it takes, if it knows.
@@ -33,8 +33,8 @@ macro_rules! counts {
         }
 
         impl TierStats {
-            pub(super) fn new(kind: StoreKind) -> Self {
-                Self { kind, is_healthy: true, used_bytes: None, $($field: 0,)* }
+            pub(super) fn new(medium: Medium) -> Self {
+                Self { medium, is_healthy: true, used_bytes: None, $($field: 0,)* }
             }
 
             pub(super) fn add(&mut self, what: Count, amount: u64) {

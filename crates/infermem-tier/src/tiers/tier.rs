@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 
 use super::health::Calls;
 use super::stats::{Count, TierStats};
-use crate::{Block, BlockPool, Error, Key, Result, Store, StoreKind, lock};
+use crate::{Block, BlockPool, Error, Key, Medium, Result, Store, lock};
 
 /// What a call on a store is for. Each has a thread of its own, so none waits behind another.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +29,7 @@ pub(super) struct Tier {
     pub(super) meters: super::meters::Meters,
     /// Keys that it has lost since the engine last asked.
     pub(super) dropped: Mutex<Vec<Key>>,
-    /// The first reason for which a block was not stored, since the last flush.
+    /// The first failure to save, flush or clear that no flush has reported.
     pub(super) write_error: Mutex<Option<Error>>,
 }
 
@@ -39,7 +39,7 @@ impl Tier {
             calls: Default::default(),
             num_lookups: AtomicUsize::new(0),
             num_unwritten: AtomicUsize::new(0),
-            stats: Mutex::new(TierStats::new(store.kind())),
+            stats: Mutex::new(TierStats::new(store.medium())),
             #[cfg(feature = "metrics")]
             meters: super::meters::Meters::new(_index, &*store),
             dropped: Mutex::default(),
@@ -49,7 +49,7 @@ impl Tier {
     }
 
     pub(super) fn is_in_memory(&self) -> bool {
-        self.store.kind() == StoreKind::Host
+        self.store.medium() == Medium::Host
     }
 
     pub(super) fn count(&self, what: Count, amount: usize) {
@@ -68,8 +68,11 @@ impl Tier {
         let outcome = catch_unwind(AssertUnwindSafe(|| call(&*self.store)))
             .unwrap_or_else(|payload| Err(infermem_device::Error::from_panic(&*payload).into()));
         if let Err(error) = &outcome {
-            tracing::warn!(tier = %self.store.kind(), ?purpose, %error, "a tier failed");
+            tracing::warn!(tier = %self.store.medium(), ?purpose, %error, "a tier failed");
             self.count(Count::Errors, 1);
+            if let Purpose::Write = purpose {
+                lock(&self.write_error).get_or_insert_with(|| error.clone());
+            }
         }
         #[cfg(feature = "metrics")]
         self.meters.measure(&*self.store);

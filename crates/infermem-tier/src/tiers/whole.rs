@@ -127,7 +127,7 @@ impl Tiers {
                         .saturating_mul(num_shards)
                         .saturating_add(at % num_shards);
                     if !block.write(|block| fill(index, block))? {
-                        return Err(Error::Damaged { index });
+                        return Err(Error::store(format!("block {index} is damaged")));
                     }
                 }
                 let moves = moves(&ids, &pinned, num_shards);

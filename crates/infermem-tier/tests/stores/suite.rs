@@ -2,7 +2,7 @@
 
 use std::panic::catch_unwind;
 
-use infermem_tier::{Block, BlockPool, HostStore, Key, Result, Store, StoreKind, conformance};
+use infermem_tier::{Block, BlockPool, HostStore, Key, Medium, Result, Store, conformance};
 use rstest::rstest;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,8 +17,8 @@ enum Mistake {
 struct Mistaken(HostStore, Mistake);
 
 impl Store for Mistaken {
-    fn kind(&self) -> StoreKind {
-        StoreKind::Host
+    fn medium(&self) -> Medium {
+        Medium::Host
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {

@@ -10,7 +10,7 @@ use super::message::{self, Header};
 use super::{Tiered, end, settled_site, site};
 use crate::kv::KvManager;
 use crate::kv::transfer::{Lease, Load, Transcript};
-use crate::tier::Download;
+use crate::tier::internal::Download;
 use crate::wire::Message;
 use crate::{KvCache, KvError, Sequence, TransferError};
 

@@ -83,3 +83,38 @@ fn describe(layout: &KvLayout, num_shards: usize) -> Vec<(&'static str, String)>
         ("byte_order", if cfg!(target_endian = "little") { "little" } else { "big" }.to_owned()),
     ]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+
+    fn spell(layout: &KvLayout) -> String {
+        let field = |(name, value)| format!("{name}={value}");
+        Vec::from_iter(describe(layout, 2).into_iter().map(field)).join(" ")
+    }
+
+    /// The committed store has one layout. Stored keys depend on how every other is spelt too.
+    #[test]
+    fn layouts_are_spelt_as_specified() {
+        let (window, state) =
+            (Layer::Window { window_tokens: 6 }, Layer::Recurrent { state_bytes: 48 });
+        let hybrid = KvLayout::new(3, 4, 8, DType::BF16).with_layers([window, Layer::Full, state]);
+        assert_eq!(
+            spell(&hybrid),
+            "dtype=bfloat16 format=nhd block_size=16 num_kv_heads=4 head_dim=8 num_layers=3 \
+             layers=window:6,full,recurrent:48 grouping=0.0,1.0,2.0 num_shards=2 byte_order=little"
+        );
+        for (format, name) in [
+            (KvFormat::Hnd, "hnd"),
+            (KvFormat::FusedNhd, "fused-nhd"),
+            (KvFormat::FusedHnd, "fused-hnd"),
+            (KvFormat::Split, "split"),
+            (KvFormat::Mla, "mla"),
+        ] {
+            assert!(
+                spell(&hybrid.clone().with_format(format)).contains(&format!("format={name} "))
+            );
+        }
+    }
+}

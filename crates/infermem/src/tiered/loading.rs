@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::task::Poll;
+use std::time::Duration;
 
 use super::{Tiered, site};
 use crate::kv::transfer::{BlockName, Load, Wanted};
 use crate::kv::{KvManager, SequenceId};
 use crate::storage::Shard;
-use crate::tier::{Lookup, Ticket};
+use crate::tier::internal::{Lookup, Ticket};
 use crate::{KvCache, KvError, Prompt, Sequence};
 
 #[derive(Debug)]
@@ -27,9 +28,16 @@ pub(super) struct Loading {
     tiers: Vec<usize>,
     /// Its first block's index among the wanted names, and that name, while others may wait for it.
     first: Option<(usize, BlockName)>,
+    /// When `advance` first saw it. The clock at its start may have been set long before.
+    since: Option<Duration>,
 }
 
 impl Loading {
+    /// Whether what it loads will soon spare another request a load.
+    fn is_for(&self, wanted: &Wanted) -> bool {
+        self.first.is_some_and(|(index, name)| wanted.names().get(index) == Some(&name))
+    }
+
     pub(super) fn finish(self, manager: &mut KvManager, waiting: &mut HashMap<SequenceId, Stage>) {
         let copied = self.ticket.copied();
         let source =
@@ -70,7 +78,14 @@ impl Tiered {
     pub(super) fn await_restore(&mut self, sequence: &Sequence, load: Load, ticket: Ticket) {
         let sequence = sequence.id();
         self.waiting.insert(sequence, Stage::Copying);
-        self.loads.push(Loading { ticket, load, sequence, tiers: Vec::new(), first: None });
+        self.loads.push(Loading {
+            ticket,
+            load,
+            sequence,
+            tiers: Vec::new(),
+            first: None,
+            since: None,
+        });
     }
 
     /// Stops whatever is under way for a sequence. Blocks that are being written stay held.
@@ -84,6 +99,25 @@ impl Tiered {
         }
     }
 
+    /// Cancels the loads whose tier has failed, got stuck, or been too slow as a whole.
+    pub(super) fn cancel_late_loads(&mut self) {
+        for loading in self.loads.iter_mut().filter(|loading| !loading.tiers.is_empty()) {
+            let since = *loading.since.get_or_insert(self.now);
+            let is_late = self.now - since >= self.load_timeout && !loading.ticket.is_done();
+            if is_late || self.tiers.is_held_up(&loading.ticket) {
+                loading.ticket.cancel();
+            }
+            // Or each request that shares it would wait as long again, one after the other.
+            for stage in self.waiting.values_mut().take_while(|_| is_late) {
+                if let Stage::Asking(asking) = stage
+                    && loading.is_for(&asking.0)
+                {
+                    asking.1.abandon();
+                }
+            }
+        }
+    }
+
     /// Takes a sequence as far as it can go now, and tells whether it is ready.
     fn step(
         &mut self,
@@ -93,11 +127,8 @@ impl Tiered {
     ) -> Result<bool, KvError> {
         if let Some(Stage::Asking(asking)) = self.waiting.get_mut(&sequence) {
             let (wanted, lookup) = &mut **asking;
-            // What another request is loading will soon be on the device.
-            let is_shared =
-                |&(index, name): &(usize, BlockName)| wanted.names().get(index) == Some(&name);
             if !self.tiers.is_answered(lookup)
-                || self.loads.iter().filter_map(|other| other.first.as_ref()).any(is_shared)
+                || self.loads.iter().any(|other| other.is_for(wanted))
             {
                 return Ok(false);
             }
@@ -117,6 +148,7 @@ impl Tiered {
                     .filter_map(|&(index, _)| lookup.tier_of(index))
                     .collect(),
                 first: load.blocks().first().map(|&(index, _)| (index, wanted.names()[index])),
+                since: None,
                 load,
                 sequence,
             });

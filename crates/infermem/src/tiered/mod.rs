@@ -5,13 +5,17 @@ mod handoff;
 mod identity;
 mod loading;
 mod message;
+mod options;
+mod reset;
 mod saving;
 mod swap;
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::options::Options;
 pub use self::{handoff::Export, swap::Swapped};
 use self::{
     handoff::Exporting,
@@ -21,17 +25,9 @@ use self::{
 use crate::kv::transfer::Lease;
 use crate::kv::{KvManager, Medium, SequenceId};
 use crate::storage::Shard;
-use crate::tier::{self, BlockPool, Settings, Site, Store, StoreKind, Ticket, TierStats, Tiers};
-use crate::{BuildError, Device, KvCache, KvError, KvLayout, TransferError};
-
-/// What the builder was told of everything beyond the device.
-#[derive(Debug, Default)]
-pub(crate) struct Options {
-    pub(crate) fingerprint: Option<Vec<u8>>,
-    pub(crate) stores: Vec<Box<dyn Store>>,
-    pub(crate) swap_bytes: usize,
-    pub(crate) settings: Settings,
-}
+use crate::tier::internal::{Site, Ticket, Tiers};
+use crate::tier::{self, BlockPool, TierStats};
+use crate::{KvCache, KvError, TransferError};
 
 /// Blocks that are being copied to a tier, or else to the swap space.
 #[derive(Debug)]
@@ -41,11 +37,11 @@ struct Reading {
     tier: Option<usize>,
 }
 
-#[derive(Debug)]
 pub(crate) struct Tiered {
     identity: Identity,
     media: Vec<Medium>,
     now: Duration,
+    load_timeout: Duration,
     /// False if a device refused the last step's saves. Nothing will then wake an engine for them.
     can_save: bool,
     /// One for each shard.
@@ -60,57 +56,12 @@ pub(crate) struct Tiered {
     tiers: Tiers,
 }
 
-impl Options {
-    pub(crate) fn check(&self) -> Result<(), BuildError> {
-        match &self.fingerprint {
-            Some(fingerprint) if fingerprint.is_empty() => Err(BuildError::NoFingerprint),
-            None if !self.stores.is_empty() => Err(BuildError::NoFingerprint),
-            _ => Ok(()),
-        }
-    }
-
-    /// Starts the threads, unless nothing can ever leave the device.
-    pub(crate) fn build(
-        self,
-        devices: &[Device],
-        layout: &KvLayout,
-        block_bytes: usize,
-        max_blocks: usize,
-    ) -> tier::Result<Option<Box<Tiered>>> {
-        let Self { fingerprint, stores, swap_bytes, mut settings } = self;
-        if fingerprint.is_none() && swap_bytes == 0 {
-            return Ok(None);
-        }
-        let medium = |kind| match kind {
-            StoreKind::Host => Medium::Host,
-            StoreKind::Disk => Medium::Disk,
-            _ => Medium::Remote,
-        };
-        let swap_pool = |device| BlockPool::new(device, block_bytes, swap_bytes / block_bytes);
-        settings.max_device_blocks = max_blocks;
-        Ok(Some(Box::new(Tiered {
-            identity: Identity::new(fingerprint, layout, devices.len()),
-            media: stores.iter().map(|store| medium(store.kind())).collect(),
-            now: Duration::ZERO,
-            can_save: true,
-            swap_pools: devices.iter().map(swap_pool).collect::<Result<_, _>>()?,
-            leases: Vec::new(),
-            loads: Vec::new(),
-            waiting: HashMap::new(),
-            exports: BTreeMap::new(),
-            tiers: Tiers::new(devices, block_bytes, stores, settings)?,
-        })))
-    }
-}
-
 impl Tiered {
     /// Ends what is over, gives up on what is overdue, and starts the saves that there is room for.
     pub(crate) fn advance(&mut self, manager: &mut KvManager, shards: &[Shard], now: Duration) {
         self.now = self.now.max(now);
         self.tiers.advance(self.now);
-        for loading in self.loads.iter().filter(|loading| self.tiers.is_held_up(&loading.ticket)) {
-            loading.ticket.cancel();
-        }
+        self.cancel_late_loads();
         self.expire_exports();
         self.reap(manager);
         // If a device fails, the blocks wait for the next step, and the engine's own calls hear of it.
@@ -133,6 +84,13 @@ impl Tiered {
             manager.log_dropped(medium, self.tiers.take_dropped(tier).iter().map(|key| key.tag()));
         }
         manager.num_transfers() < num_transfers
+    }
+}
+
+/// It leaves out the transfers, which hold prompts and salts.
+impl fmt::Debug for Tiered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tiered").field("tiers", &self.tiers).finish_non_exhaustive()
     }
 }
 
@@ -183,42 +141,6 @@ impl KvCache {
     /// What each tier has done, in the order in which they were given.
     pub fn tier_stats(&self) -> Vec<TierStats> {
         self.tiered.iter().flat_map(|tiered| tiered.tiers.stats()).collect()
-    }
-
-    /// Forgets everything cached, as is needed when the model's weights change. See
-    /// [`KvManager::reset`].
-    ///
-    /// Host and disk tiers are emptied. The old fingerprint no longer describes the weights, so from
-    /// now on blocks are stored under one that no other cache has, and hand-off is an error. To go on
-    /// sharing, use [`reset_to`](Self::reset_to).
-    pub fn reset(&mut self) -> Result<(), KvError> {
-        self.reset_manager()?;
-        if let Some(tiered) = &mut self.tiered {
-            tiered.identity.set_fingerprint(None);
-            tiered.tiers.clear();
-        }
-        Ok(())
-    }
-
-    /// Forgets what is on the device, and goes on with the weights of another
-    /// [fingerprint](crate::KvCacheBuilder::fingerprint). The tiers keep what they have under each.
-    pub fn reset_to(&mut self, fingerprint: &[u8]) -> Result<(), TransferError> {
-        if self.tiered.is_none() || fingerprint.is_empty() {
-            return Err(TransferError::NoFingerprint);
-        }
-        self.reset_manager()?;
-        self.tiered
-            .iter_mut()
-            .for_each(|tiered| tiered.identity.set_fingerprint(Some(fingerprint.to_vec())));
-        Ok(())
-    }
-
-    fn reset_manager(&mut self) -> Result<(), KvError> {
-        self.reap();
-        self.manager.reset()?;
-        // Those that were copied but not collected hold no block.
-        self.tiered.iter_mut().for_each(|tiered| tiered.exports.clear());
-        Ok(())
     }
 
     fn reap(&mut self) -> bool {

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::{Reading, Tiered, site};
 use crate::kv::KvManager;
 use crate::storage::Shard;
-use crate::tier::{self, Flush, Tiers};
-use crate::{FlushError, KvCache};
+use crate::tier::internal::{Flush, Tiers};
+use crate::{FlushError, KvCache, tier};
 
 impl Tiered {
     /// Starts saving as much as there is room for in the tiers that `is_open` allows.
@@ -48,7 +48,7 @@ impl KvCache {
     /// durably as it can. Call it before the process exits. A block that was loaded from one tier is
     /// not given again to those below it.
     ///
-    /// The error names the first tier that has failed to take a block since the last flush, or that
+    /// The error names the first tier that has failed to store or clear since the last flush, or that
     /// is not done within `timeout`. The other tiers are flushed all the same. A tier that has failed
     /// is given everything again, so a flush can be retried.
     pub fn flush(&mut self, timeout: Duration) -> Result<(), FlushError> {
@@ -68,7 +68,7 @@ impl KvCache {
             {
                 let is_behind = manager.may_have_unsaved(tier) && is_open(&tiered.tiers, tier)
                     || tiered.leases.iter().any(|reading| reading.tier == Some(tier));
-                *flush = (!is_behind).then(|| tiered.tiers.begin_flush(tier));
+                *flush = (!is_behind).then(|| tiered.tiers.flush(tier));
             }
             if let Err(cause) = saved {
                 break cause;
@@ -80,11 +80,13 @@ impl KvCache {
         };
 
         let finish = |(tier, flush): (usize, Option<Flush>)| {
-            let outcome = flush.ok_or_else(|| cause.clone()).and_then(|f| f.wait(start, timeout));
-            if !matches!(outcome, Ok(()) | Err(tier::Error::TimedOut(_))) {
-                manager.mark_unsaved(tier);
-            }
-            outcome.map_err(|cause| FlushError { tier, kind: tiered.tiers.kind(tier), cause })
+            let outcome =
+                match flush.map(|flush| flush.wait(timeout.saturating_sub(start.elapsed()))) {
+                    Some(Some(outcome)) => outcome.inspect_err(|_| manager.mark_unsaved(tier)),
+                    Some(None) => Err(tier::Error::TimedOut(timeout)),
+                    None => Err(cause.clone()),
+                };
+            outcome.map_err(|cause| FlushError { tier, medium: tiered.tiers.medium(tier), cause })
         };
         flushes.into_iter().enumerate().map(finish).fold(Ok(()), Result::and)
     }

@@ -1,15 +1,15 @@
 //! A preempted sequence, kept in pinned memory.
 
+use std::fmt;
 use std::sync::Arc;
 
 use super::{Reading, end, settled_site, site};
 use crate::kv::transfer::Transcript;
-use crate::tier::{self, Block, Ticket};
+use crate::tier::{self, Block, internal::Ticket};
 use crate::{KvCache, Sequence, TransferError};
 
 /// A copy of a sequence in the cache's [swap space](crate::KvCacheBuilder::swap_bytes). Dropping it
 /// gives the space back.
-#[derive(Debug)]
 #[must_use = "dropping it discards the sequence's K and V"]
 pub struct Swapped {
     transcript: Transcript,
@@ -22,6 +22,12 @@ impl Swapped {
     /// The sequence's committed tokens.
     pub fn tokens(&self) -> &[u32] {
         self.transcript.tokens()
+    }
+}
+
+impl fmt::Debug for Swapped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Swapped").field("num_tokens", &self.tokens().len()).finish_non_exhaustive()
     }
 }
 

@@ -9,6 +9,7 @@ mod ordering;
 mod resizing;
 mod tensors;
 mod tiers;
+mod traits;
 
 use infermem::{Device, device::HostBackend};
 

@@ -3,20 +3,14 @@
 use std::task::Poll;
 use std::time::Duration;
 
-use infermem::kv::{Event, Medium};
-use infermem::tier::{HostStore, StoreKind};
-use infermem::{KvCache, KvError, Layer, Metadata};
+use infermem::kv::{self, Event};
+use infermem::tier::{HostStore, Medium};
+use infermem::{KvError, Layer, Metadata};
 use rstest::rstest;
 
 use super::rig::*;
 use super::store::{Call, Fault, HANG, TestStore};
 use crate::{device, once, seeded};
-
-const _: () = {
-    const fn is_shareable<T: Send + Sync>() {}
-    is_shareable::<KvCache>();
-    is_shareable::<(infermem::Swapped, infermem::Export)>();
-};
 
 #[rstest]
 fn every_kind_of_model_goes_on_from_a_tier(
@@ -168,7 +162,7 @@ fn a_host_tier_that_keeps_evicting_never_runs_out_of_pinned_blocks(
 fn statistics_add_up_and_events_name_the_tier() {
     once(|| {
         let builder = builder(4).events(true).tier(HostStore::new(2 * BLOCK_BYTES));
-        let mut rig = Rig::new(builder.tier(TestStore::new(StoreKind::Remote)));
+        let mut rig = Rig::new(builder.tier(TestStore::new(Medium::Remote)));
         rig.persist(P);
         rig.persist(&tokens(50, 9));
         rig.settle();
@@ -184,7 +178,7 @@ fn statistics_add_up_and_events_name_the_tier() {
                 _ => {}
             }
         }
-        let [host, remote] = [Medium::Host, Medium::Remote].map(|medium| [medium; 2]);
+        let [host, remote] = [kv::Medium::Host, kv::Medium::Remote].map(|medium| [medium; 2]);
         let media = Vec::from_iter(offloaded.iter().map(|&(medium, _)| medium));
         assert_eq!(
             (&media[..], &dropped[..]),
@@ -211,8 +205,8 @@ fn statistics_add_up_and_events_name_the_tier() {
         });
         assert_eq!(Vec::from_iter(counts), [[8, 2, 2, 6, 4], [6, 2, 2, 4, 0]]);
         assert_eq!(
-            (stats[0].kind, stats[0].used_bytes),
-            (StoreKind::Host, Some(2 * BLOCK_BYTES as u64))
+            (stats[0].medium, stats[0].used_bytes),
+            (Medium::Host, Some(2 * BLOCK_BYTES as u64))
         );
     });
 }

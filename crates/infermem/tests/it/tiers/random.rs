@@ -5,7 +5,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use fastrand::Rng;
-use infermem::tier::{HostStore, StoreKind};
+use infermem::tier::{HostStore, Medium};
 use infermem::wire::Message;
 use infermem::{Export, Sequence, Swapped, TransferError};
 
@@ -57,7 +57,7 @@ impl Engine {
         let mut rng = Rng::with_seed(seed);
         let layout = layout().with_layers([FULL, WINDOW, RECURRENT][seed as usize % 3]);
         let devices = Vec::from_iter((0..rng.usize(1..3)).map(|_| device()));
-        let stores = [StoreKind::Disk, StoreKind::Remote].map(TestStore::new);
+        let stores = [Medium::Disk, Medium::Remote].map(TestStore::new);
         let builder = builder_on(&devices, layout, 24)
             .resizable(32)
             .events(true)

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
-use infermem::tier::{Block, BlockPool, Checksum, Error, Key, Result, Store, StoreKind};
+use infermem::tier::{Block, BlockPool, Checksum, Error, Key, Medium, Result, Store};
 
 use super::rig::PATIENCE;
 
@@ -13,6 +13,7 @@ pub enum Call {
     Get,
     Put,
     Flush,
+    Clear,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,8 @@ pub enum Fault {
     /// Lets this many calls through, and holds the next until the fault is changed.
     HangAfter(usize),
     Fail,
+    /// Fails with the error that a flush gives when it has waited too long.
+    TimeOut,
     Panic,
     /// Answers with the wrong number of things, claims blocks that it lacks, or discards them.
     Nonsense,
@@ -40,18 +43,18 @@ struct State {
 
 #[derive(Debug)]
 pub struct TestStore {
-    kind: StoreKind,
+    medium: Medium,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 impl TestStore {
-    pub fn new(kind: StoreKind) -> Arc<Self> {
-        Arc::new(Self { kind, state: Mutex::default(), changed: Condvar::new() })
+    pub fn new(medium: Medium) -> Arc<Self> {
+        Arc::new(Self { medium, state: Mutex::default(), changed: Condvar::new() })
     }
 
     pub fn disk() -> Arc<Self> {
-        Self::new(StoreKind::Disk)
+        Self::new(Medium::Disk)
     }
 
     pub fn set(&self, call: Call, fault: Fault) {
@@ -105,6 +108,7 @@ impl TestStore {
         match state.faults.get_mut(&call) {
             Some(Fault::HangAfter(left)) => *left -= 1,
             Some(Fault::Fail) => return Err(Error::store("no space left")),
+            Some(Fault::TimeOut) => return Err(Error::TimedOut(PATIENCE)),
             Some(Fault::Panic) => {
                 drop(state);
                 std::panic::resume_unwind(Box::new("a bug in the store"));
@@ -117,8 +121,8 @@ impl TestStore {
 }
 
 impl Store for TestStore {
-    fn kind(&self) -> StoreKind {
-        self.kind
+    fn medium(&self) -> Medium {
+        self.medium
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {
@@ -164,7 +168,7 @@ impl Store for TestStore {
     }
 
     fn clear(&self) -> Result<()> {
-        self.state().blocks.clear();
+        self.enter(Call::Clear, 1)?.into_iter().for_each(|mut state| state.blocks.clear());
         Ok(())
     }
 }

@@ -5,8 +5,8 @@ use std::thread;
 use std::time::Duration;
 
 use infermem::device::Tracked;
-use infermem::tier::{HostStore, StoreKind};
-use infermem::{Device, Prompt};
+use infermem::tier::{HostStore, Medium};
+use infermem::{Device, KvCacheBuilder, Prompt};
 use rstest::rstest;
 
 use super::rig::*;
@@ -111,6 +111,36 @@ fn a_request_does_not_wait_behind_a_queue_of_slow_answers() {
     });
 }
 
+#[rstest]
+#[case::of_ten_seconds(None, 6)]
+#[case::of_its_own(Some(2 * TIMEOUT), 2)]
+fn a_slow_load_ends_at_its_deadline_for_all_who_wait_for_it(
+    #[case] timeout: Option<Duration>,
+    #[case] num_in_time: usize,
+) {
+    once(|| {
+        let prompt = tokens(1, 49);
+        let store = store_with(&prompt);
+        let builder = builder(16).staging_bytes(1).tier(store.clone());
+        let mut rig = Rig::new(timeout.into_iter().fold(builder, KvCacheBuilder::load_timeout));
+        store.set(Call::Get, HANG);
+        let (first, second) = (rig.start_load(&prompt), rig.ask(&prompt));
+        rig.until(|cache| (cache.tier_stats()[0].found_blocks == 24).then_some(()));
+        // Each block takes a second and a half.
+        for num_loaded in 0..=num_in_time as u64 {
+            store.set(Call::Get, Fault::HangAfter(usize::from(num_loaded > 0)));
+            store.await_hang(Call::Get);
+            rig.until(|cache| (cache.tier_stats()[0].loaded_blocks == num_loaded).then_some(()));
+            assert!([&first, &second].iter().all(|seq| rig.poll_load(seq) == Ok(Poll::Pending)));
+            rig.pass(TIMEOUT * 3 / 4);
+        }
+        let polls = [&first, &second].map(|seq| rig.poll_load(seq));
+        store.recover();
+        assert_eq!(polls.map(Result::unwrap), [Poll::Ready(num_in_time * BLOCK_SIZE); 2]);
+        rig.check(&second, &prompt);
+    });
+}
+
 #[test]
 fn questions_do_not_pile_up_without_end() {
     once(|| {
@@ -135,7 +165,7 @@ fn a_tier_that_takes_nothing_holds_up_neither_blocks_nor_other_tiers(
     #[values(HANG, Fault::Fail, Fault::Panic)] fault: Fault,
 ) {
     once(|| {
-        let (bad, good) = (TestStore::disk(), TestStore::new(StoreKind::Remote));
+        let (bad, good) = (TestStore::disk(), TestStore::new(Medium::Remote));
         bad.set(Call::Put, fault);
         let builder = builder(4).staging_bytes(3 * BLOCK_BYTES);
         let mut rig = Rig::new(builder.tier(bad.clone()).tier(good.clone()));

@@ -78,3 +78,20 @@ fn a_refused_swap_says_why_and_changes_nothing() {
         assert_eq!(rig.swap_out(&seq).unwrap().tokens(), P);
     });
 }
+
+#[test]
+fn debug_output_has_no_tokens_and_no_salt() {
+    once(|| {
+        let mut rig = Rig::new(builder(4).swap_bytes(4 * BLOCK_BYTES));
+        rig.salt = b"a secret";
+        let seq = rig.prefill(&[987_654_321; 9]);
+        let (swapped, _export) = (rig.swap_out(&seq).unwrap(), rig.export(&seq, PATIENCE).unwrap());
+        for text in [format!("{:?}", rig.cache), format!("{swapped:?}")] {
+            assert!(
+                !text.contains("987654321") && !text.contains("secret"),
+                "{} bytes",
+                text.len()
+            );
+        }
+    });
+}
