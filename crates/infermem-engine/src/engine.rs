@@ -147,6 +147,8 @@ impl Engine {
         }
         self.scheduler.schedule(&mut self.cache)?;
         if self.scheduler.rows().next().is_none() {
+            // Transfers have events too, and no step may follow.
+            self.publish()?;
             if !self.is_idle() {
                 self.cache.wait(TICK);
             }
