@@ -73,6 +73,12 @@ pub fn name_of(path: &Path) -> String {
     if path == "-" { "standard input".to_owned() } else { path.display().to_string() }
 }
 
+/// What to call `path` in a page or a drawing, which may be passed on: its folder is left out.
+pub fn file_name_of(path: &Path) -> String {
+    let name = path.file_name().filter(|_| path != "-");
+    name.map_or_else(|| name_of(path), |name| name.to_string_lossy().into_owned())
+}
+
 fn open(path: &Path) -> io::Result<impl BufRead> {
     let mut raw: Box<dyn Read> =
         if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };

@@ -7,11 +7,14 @@
 
 pub mod input;
 pub mod inspect;
+mod markup;
+mod model;
 pub mod output;
 pub mod plan;
 #[cfg(target_os = "linux")]
 pub mod profile;
 pub mod replay;
+pub mod report;
 pub mod size;
 mod table;
 pub mod trace;

@@ -25,6 +25,11 @@ pub struct Request {
 }
 
 impl Request {
+    /// Its steps of decoding. The prefill yields the first token, and the last is never fed back.
+    pub fn num_steps(&self, prompts_only: bool) -> usize {
+        if prompts_only { 0 } else { self.output_tokens.saturating_sub(1) }
+    }
+
     /// Replaces `tokens` with a prompt that agrees with another exactly as far as their chunks do.
     pub fn write_prompt(&self, tokens: &mut Vec<u32>) {
         tokens.clear();

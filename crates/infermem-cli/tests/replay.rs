@@ -35,6 +35,7 @@ fn run(command: &mut Command, flags: &str) -> Result<Value, String> {
 #[test]
 fn hits_are_the_whole_blocks_of_shared_prefixes() {
     let expected = json!({
+        "policy": "adaptive", "capacity_tokens": 3_000_000,
         "requests": 3, "input_tokens": 3400, "hit_tokens": 1024 + 1088, "hit_rate": 2112.0 / 3400.0,
         "device_hit_tokens": 2112, "host_hit_tokens": 0,
         "miss_tokens": {"cold": 1100 + 176, "evicted": 0, "unaligned": 12},

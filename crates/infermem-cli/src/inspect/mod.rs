@@ -26,7 +26,7 @@ pub fn run(options: &Options) -> Result<()> {
     let message = Message::decode(frames)
         .with_context(|| format!("cannot decode frame 0 of {}", options.dir.display()))?;
     let write = if options.json { json::write } else { text::write };
-    output::Destination::open("-".as_ref())?.write(|out| write(&message, out))?;
+    output::Destination::open("-".as_ref())?.replace(|out| write(&message, out))?;
     for warning in message.warnings() {
         output::print(io::stderr(), format_args!("warning: {warning}"))?;
     }

@@ -5,17 +5,15 @@ mod buffers;
 mod shading;
 mod svg;
 
-use std::{
-    fmt, io,
-    path::{Path, PathBuf},
-};
+use std::{fmt, path::PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use infermem::graph::plan::{self, Plan};
 use serde::Serialize;
 
 use self::buffers::Buffer;
 use crate::{
+    input,
     output::{self, Destination},
     size::Bytes,
     table::Table,
@@ -40,7 +38,7 @@ pub struct Options {
     #[arg(long, value_enum, default_value_t = Effort::Fast)]
     effort: Effort,
     /// Write the rows with an offset column; - is standard output
-    #[arg(long, value_name = "PLAN.csv")]
+    #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     /// Draw the packing
     #[arg(long, value_name = "FILE")]
@@ -55,7 +53,10 @@ pub fn run(options: &Options) -> Result<()> {
     let buffers = buffers::read(&table)?;
     // Refused now, these do not waste a search.
     table.column(OFFSET_COLUMN)?;
-    drop(options.destinations()?);
+    let mut csv = options.out.as_deref().map(Destination::open).transpose()?;
+    let mut svg = options.svg.as_deref().map(Destination::open).transpose()?;
+    svg.iter().try_for_each(|svg| svg.ensure_keeps("--svg", &options.file))?;
+    output::ensure_apart("--out and --svg", csv.as_ref(), svg.as_ref())?;
 
     let effort = match options.effort {
         Effort::Fast => plan::Effort::Fast,
@@ -67,45 +68,20 @@ pub fn run(options: &Options) -> Result<()> {
         anyhow!(error).context(row.map_or(table.name().to_owned(), |row| table.place_of(row)))
     })?;
 
-    // Opened afresh, so that an interrupted search leaves no temporary file.
-    let [csv, svg] = options.destinations()?;
-    if let Some(csv) = &csv {
+    if let Some(csv) = &mut csv {
         csv.write(|out| table.write_with(OFFSET_COLUMN, plan.offsets(), out))?;
     }
-    if let Some(svg) = &svg {
-        let title = Path::new(table.name()).file_name().unwrap_or_default().to_string_lossy();
+    if let Some(svg) = &mut svg {
+        let title = input::file_name_of(&options.file);
         svg.write(|out| svg::draw(&title, &buffers, &plan, out))?;
     }
-    let is_stdout_taken = csv.iter().chain(&svg).any(Destination::is_stdout);
-    csv.into_iter().chain(svg).try_for_each(Destination::commit)?;
-
     let report = Report {
         buffers: buffers.len(),
         peak_bytes: plan.peak_bytes(),
         lower_bound_bytes: plan.lower_bound_bytes(),
     };
     let text = if options.json { serde_json::to_string(&report)? } else { report.to_string() };
-    if is_stdout_taken {
-        output::print(io::stderr(), text)
-    } else {
-        output::print(io::stdout(), text)
-    }
-}
-
-impl Options {
-    /// Those of the rows and of the drawing.
-    fn destinations(&self) -> Result<[Option<Destination>; 2]> {
-        let csv = self.out.as_deref().map(Destination::open).transpose()?;
-        let svg = self.svg.as_deref().map(Destination::open).transpose()?;
-        if let Some(svg) = &svg {
-            let input = if self.file == *"-" { Path::new("/dev/stdin") } else { &self.file };
-            ensure!(!svg.replaces(input), "--svg would replace the input");
-            let is_shared = self.out.as_deref().is_some_and(|out| svg.replaces(out))
-                || (svg.is_stdout() && csv.as_ref().is_some_and(Destination::is_stdout));
-            ensure!(!is_shared, "--out and --svg name the same file");
-        }
-        Ok([csv, svg])
-    }
+    output::finish([csv, svg], text)
 }
 
 #[derive(Debug, Serialize)]

@@ -1,7 +1,6 @@
 //! A plan as a picture: the packing, and under it the bytes that are live at each time.
 
 use std::{
-    fmt::{self, Write as _},
     io::{self, Write},
     ops::Range,
 };
@@ -14,7 +13,7 @@ use super::{
     shading::{Shading, pixels},
     verdict,
 };
-use crate::{input::brief, size::Bytes};
+use crate::{input::brief, markup::Text, size::Bytes};
 
 // Lengths are in pixels. Both panels are `WIDTH` wide, and start at `LEFT`.
 const LEFT: f64 = 100.0;
@@ -250,21 +249,4 @@ fn fit(id: &str, room_px: f64) -> Option<String> {
         return Some(id.to_owned());
     }
     (num_fitting > MIN_CHARS).then(|| brief(id, num_fitting - 1))
-}
-
-/// A user's text, shown as the content of an element.
-struct Text<'a>(&'a str);
-
-impl fmt::Display for Text<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c {
-            '&' => f.write_str("&amp;"),
-            '<' => f.write_str("&lt;"),
-            '>' => f.write_str("&gt;"),
-            '\t' | '\n' | '\r' => f.write_char(' '),
-            // XML has no way to hold these.
-            ..' ' | '\u{fffe}' | '\u{ffff}' => f.write_char(char::REPLACEMENT_CHARACTER),
-            c => f.write_char(c),
-        })
-    }
 }

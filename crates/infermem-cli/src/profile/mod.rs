@@ -1,7 +1,6 @@
 //! `infermem trace`: runs a program with the hooks preloaded, and reports its CUDA allocations.
 
 mod launch;
-mod output;
 mod preload;
 mod report;
 mod summary;
@@ -15,10 +14,13 @@ use std::{
     process::{Command, ExitCode},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use self::{output::Output, report::Report};
-use crate::size::Bytes;
+use self::report::Report;
+use crate::{
+    output::{self, Destination},
+    size::Bytes,
+};
 
 /// What to run, and where its report goes.
 #[derive(Debug, clap::Args)]
@@ -50,11 +52,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let mut command = Command::new(program);
     command.args(arguments).env("INFERMEM_TRACE_FOLDER", &logs);
     command.env("LD_PRELOAD", preload::variable(options.preload.as_deref(), &logs)?);
-    let json = options.json.as_deref().map(Output::open).transpose()?;
-    let csv = options.csv.as_deref().map(Output::open).transpose()?;
-    if let (Some(json), Some(csv)) = (&json, &csv) {
-        ensure!(!json.is_same_file(csv), "--json and --csv name the same file");
-    }
+    // Opened before the program runs, so that a long run is never wasted.
+    let json = options.json.as_deref().map(Destination::open).transpose()?;
+    let csv = options.csv.as_deref().map(Destination::open).transpose()?;
+    output::ensure_apart("--json and --csv", json.as_ref(), csv.as_ref())?;
 
     let (pid, status) = match launch::run(command) {
         Ok(ended) => ended,
@@ -74,7 +75,12 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(launch::pass_on(status))
 }
 
-fn report(logs: &Path, pid: u32, json: Option<Output>, csv: Option<Output>) -> Result<()> {
+fn report(
+    logs: &Path,
+    pid: u32,
+    json: Option<Destination>,
+    csv: Option<Destination>,
+) -> Result<()> {
     let log = read_log(logs, pid)?;
     let mut report = Report::parse(&log)?;
     if !logs.join("complete").exists() {
@@ -82,8 +88,8 @@ fn report(logs: &Path, pid: u32, json: Option<Output>, csv: Option<Output>) -> R
     }
     report.warnings.extend(children(logs, pid));
     say(&report.to_string());
-    let json = json.map_or(Ok(()), |output| output.write(|out| report.write_json(out)));
-    let csv = csv.map_or(Ok(()), |output| output.write(|out| report.write_csv(out)));
+    let json = json.map_or(Ok(()), |output| output.replace(|out| report.write_json(out)));
+    let csv = csv.map_or(Ok(()), |output| output.replace(|out| report.write_csv(out)));
     json.and(csv)
 }
 

@@ -1,5 +1,6 @@
 //! Running a trace through the real manager, with no model behind it.
 
+mod command;
 mod host;
 mod report;
 
@@ -8,17 +9,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use infermem::kv::{self, KvError, KvManager, Prompt, Sequence};
 
 use self::host::HostTier;
-pub use self::report::{Misses, Report};
-use crate::{
-    size::parse_count,
-    trace::{self, Request},
+pub use self::{
+    command::{Command, Traffic, run},
+    report::{Misses, Report},
 };
+use crate::trace::{self, Request};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Policy {
     /// The least recently used blocks go first
     Lru,
@@ -26,32 +28,18 @@ pub enum Policy {
     Adaptive,
 }
 
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug)]
 pub struct Options {
-    /// Size of the KV pool, such as 3000000 or 3M
-    #[arg(long, default_value = "3M", value_parser = parse_count::<usize>, value_name = "TOKENS")]
     pub capacity_tokens: usize,
-    /// Tokens in a block
-    #[arg(long, default_value_t = 16, value_name = "TOKENS")]
     pub block_size: usize,
-    /// What to evict
-    #[arg(long, value_enum, default_value_t = Policy::Adaptive)]
     pub policy: Policy,
-    /// Requests in flight
-    #[arg(long, default_value_t = 1, value_name = "N")]
     pub concurrency: usize,
-    /// Run the prompts and skip decoding
-    #[arg(long)]
     pub prompts_only: bool,
 }
 
 impl Options {
-    pub fn manager(&self) -> Result<KvManager> {
-        Ok(self.caches(0)?.0)
-    }
-
-    /// A manager, and the tier below it unless `host_capacity_tokens` is 0.
-    pub fn caches(&self, host_capacity_tokens: usize) -> Result<(KvManager, Option<HostTier>)> {
+    /// Refuses what no manager could be built for, and allocates nothing.
+    pub fn check(&self) -> Result<()> {
         let Self { capacity_tokens, block_size, .. } = *self;
         ensure!(self.concurrency > 0, "--concurrency must be at least 1");
         ensure!(
@@ -59,6 +47,24 @@ impl Options {
             "--block-size must be from 1 to {}",
             kv::MAX_BLOCK_SIZE
         );
+        let num_blocks = capacity_tokens / block_size;
+        ensure!(
+            (1..=kv::MAX_BLOCKS).contains(&num_blocks),
+            "--capacity-tokens {capacity_tokens} in blocks of {block_size} is {num_blocks} blocks, \
+             and must be from 1 to {}",
+            kv::MAX_BLOCKS
+        );
+        Ok(())
+    }
+
+    pub fn manager(&self) -> Result<KvManager> {
+        Ok(self.caches(0)?.0)
+    }
+
+    /// A manager, and the tier below it unless `host_capacity_tokens` is 0.
+    pub fn caches(&self, host_capacity_tokens: usize) -> Result<(KvManager, Option<HostTier>)> {
+        self.check()?;
+        let Self { capacity_tokens, block_size, .. } = *self;
         let host = HostTier::new(host_capacity_tokens, block_size)?;
         let builder = KvManager::builder(capacity_tokens / block_size, block_size)
             .num_tiers(usize::from(host.is_some()));
@@ -66,10 +72,7 @@ impl Options {
             Policy::Lru => builder.policy(kv::Lru),
             Policy::Adaptive => builder.policy(kv::Adaptive::new()),
         };
-        let kv = builder.build().with_context(|| {
-            format!("--capacity-tokens {capacity_tokens} in blocks of {block_size}")
-        })?;
-        Ok((kv, host))
+        Ok((builder.build()?, host))
     }
 }
 
@@ -107,6 +110,8 @@ pub fn replay_above(
     }
     let stats = engine.kv.stats();
     Ok(Report {
+        policy: options.policy,
+        capacity_tokens: options.capacity_tokens,
         requests: requests.len(),
         input_tokens: stats.prompt_tokens,
         hit_tokens: stats.hit_tokens,
@@ -163,13 +168,8 @@ struct Engine<'a> {
 }
 
 impl Engine<'_> {
-    /// The prefill yields the first token, and the last is never fed back.
     fn num_steps(&self, index: usize) -> usize {
-        if self.options.prompts_only {
-            0
-        } else {
-            self.requests[index].output_tokens.saturating_sub(1)
-        }
+        self.requests[index].num_steps(self.options.prompts_only)
     }
 
     /// Prefills waiting requests until one does not fit.

@@ -4,9 +4,13 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::Policy;
+
 /// Tokens are counted once a request, at its first admission. Rejected requests add none.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
+    pub policy: Policy,
+    pub capacity_tokens: usize,
     pub requests: usize,
     pub input_tokens: u64,
     /// The sum of the next two.
@@ -29,8 +33,15 @@ pub struct Misses {
     pub unaligned: u64,
 }
 
+impl Report {
+    pub fn percent_of_input(&self, tokens: u64) -> f64 {
+        100.0 * tokens as f64 / self.input_tokens.max(1) as f64
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "capacity tokens {:>12}", self.capacity_tokens)?;
         writeln!(f, "requests        {:>12}", self.requests)?;
         writeln!(f, "  rejected      {:>12}  (larger than the pool)", self.rejected)?;
         writeln!(f, "preemptions     {:>12}", self.preemptions)?;
@@ -42,7 +53,7 @@ impl fmt::Display for Report {
         let Misses { cold, evicted, unaligned } = self.miss_tokens;
         rows.extend([("cold", cold), ("evicted", evicted), ("unaligned", unaligned)]);
         for (name, tokens) in rows {
-            let percent = 100.0 * tokens as f64 / self.input_tokens.max(1) as f64;
+            let percent = self.percent_of_input(tokens);
             writeln!(f, "  {name:<14}{tokens:>12}  {percent:6.2}%")?;
         }
         write!(f, "manager time    {:>12.1}  ns a prompt block", self.ns_per_block)

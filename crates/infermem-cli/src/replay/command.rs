@@ -1,0 +1,89 @@
+//! The flags of `infermem replay`, most of which `infermem report` shares.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, ensure};
+
+use super::{Options, Policy, replay_above};
+use crate::{
+    model::{Capacity, Model},
+    output,
+    size::parse_count,
+    trace::{self, Request},
+    workload,
+};
+
+/// The requests, and how they are served.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Traffic {
+    /// A trace in Mooncake's format, plain or gzip, or - for standard input
+    /// [default: a built-in multi-turn workload]
+    pub trace: Option<PathBuf>,
+    /// A Hugging Face config.json, to convert between tokens and bytes
+    #[arg(long, value_name = "FILE")]
+    model_config: Option<PathBuf>,
+    /// Tokens in a block
+    #[arg(long, default_value = "16", value_parser = parse_count::<usize>, value_name = "TOKENS")]
+    pub block_size: usize,
+    /// Requests in flight
+    #[arg(long, default_value = "1", value_parser = parse_count::<usize>, value_name = "N")]
+    pub concurrency: usize,
+    /// Run the prompts and skip decoding
+    #[arg(long)]
+    pub prompts_only: bool,
+}
+
+impl Traffic {
+    pub fn inputs(&self) -> impl Iterator<Item = &Path> {
+        self.trace.iter().chain(&self.model_config).map(PathBuf::as_path)
+    }
+
+    pub fn requests(&self) -> Result<Vec<Request>> {
+        self.trace.as_deref().map_or_else(|| Ok(workload::multi_turn()), trace::read)
+    }
+
+    pub fn model(&self) -> Result<Option<Model>> {
+        ensure!(
+            self.inputs().filter(|path| *path == "-").count() < 2,
+            "the trace and --model-config cannot both be standard input"
+        );
+        self.model_config.as_deref().map(Model::read).transpose()
+    }
+
+    pub fn options(&self, policy: Policy, capacity_tokens: usize) -> Options {
+        let Self { block_size, concurrency, prompts_only, .. } = *self;
+        Options { capacity_tokens, block_size, policy, concurrency, prompts_only }
+    }
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Command {
+    /// Size of the KV pool: tokens, such as 3M, or with --model-config bytes, such as 80GiB
+    #[arg(long, default_value = "3M", value_parser = Capacity::parse, value_name = "SIZE")]
+    capacity_tokens: Capacity,
+    /// Size of a tier in host memory below the pool, in the same way; 0 is none
+    #[arg(long, default_value = "0", value_parser = Capacity::parse, value_name = "SIZE")]
+    host_capacity_tokens: Capacity,
+    /// What to evict
+    #[arg(long, value_enum, default_value_t = Policy::Adaptive)]
+    policy: Policy,
+    #[command(flatten)]
+    traffic: Traffic,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(command: &Command) -> Result<()> {
+    let model = command.traffic.model()?;
+    let pool = command.capacity_tokens.tokens("--capacity-tokens", model.as_ref())?;
+    let host = command.host_capacity_tokens.tokens("--host-capacity-tokens", model.as_ref())?;
+    let options = command.traffic.options(command.policy, pool);
+    let (mut kv, host) = options.caches(host)?;
+    let report = replay_above(&mut kv, host, &command.traffic.requests()?, &options)?;
+    let text = if command.json { serde_json::to_string(&report)? } else { report.to_string() };
+    output::print(io::stdout(), text)
+}

@@ -1,0 +1,64 @@
+//! Figures as the report writes them.
+
+use std::fmt;
+
+use crate::{model::Model, replay::Policy};
+
+/// A count to three digits, as `1.5M`. A round one reads back exactly as a flag.
+pub struct Count(pub usize);
+
+impl fmt::Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = self.0.max(1).ilog(1000).min(4);
+        let unit = ["", "k", "M", "G", "T"][power as usize];
+        write!(f, "{}{unit}", three_digits(self.0 as f64 / 1000f64.powi(power as i32)))
+    }
+}
+
+/// A whole number with commas.
+pub fn grouped(number: u64) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
+    }
+}
+
+/// The memory that `tokens` take.
+pub fn gib(model: &Model, tokens: usize) -> String {
+    format!("{} GiB", three_digits(model.bytes_of(tokens) as f64 / f64::from(1 << 30)))
+}
+
+pub fn percent(fraction: f64) -> String {
+    format!("{:.1}%", 100.0 * fraction)
+}
+
+pub fn name(policy: Policy) -> &'static str {
+    match policy {
+        Policy::Adaptive => "Adaptive",
+        Policy::Lru => "LRU",
+    }
+}
+
+/// It rounds only what follows the point.
+fn three_digits(number: f64) -> String {
+    if number >= 100.0 || number == 0.0 {
+        return grouped(number.round() as u64);
+    }
+    let decimals = (2.0 - number.log10().floor()) as usize;
+    format!("{number:.decimals$}").trim_end_matches('0').trim_end_matches('.').to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_keep_three_digits() {
+        let counts = [0, 20, 1000, 1500, 200_000, 12_345_678].map(|n| Count(n).to_string());
+        assert_eq!(counts, ["0", "20", "1k", "1.5k", "200k", "12.3M"]);
+        assert_eq!(
+            [0.012_34, 99.99, 1_002_003.4].map(three_digits),
+            ["0.0123", "100", "1,002,003"]
+        );
+    }
+}

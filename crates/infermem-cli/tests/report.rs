@@ -1,0 +1,211 @@
+//! `infermem report`, run as a user would.
+
+use std::{
+    fs, io,
+    process::{Command, Output},
+};
+
+use roxmltree::{Document, ParsingOptions};
+use rstest::rstest;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// A token takes 128 KiB.
+const CONFIG: &str = r#"{"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32,
+"num_key_value_heads": 8, "torch_dtype": "bfloat16"}"#;
+
+/// Six conversations that take turns, each growing by a chunk a turn.
+fn trace() -> String {
+    let line = |index: usize| {
+        let ids = Vec::from_iter((0..=index / 6).map(|turn| 6 * turn + index % 6));
+        let line = json!({
+            "timestamp": 1000 * index, "input_length": 512 * ids.len(),
+            "output_length": 20, "hash_ids": ids,
+        });
+        format!("{line}\n")
+    };
+    (0..18).map(line).collect()
+}
+
+/// It starts with `t.jsonl` and `config.json`.
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap()).with("t.jsonl", trace()).with("config.json", CONFIG)
+    }
+
+    fn with(self, name: &str, content: impl AsRef<[u8]>) -> Self {
+        fs::write(self.0.path().join(name), content).unwrap();
+        self
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_infermem"));
+        command.current_dir(&self.0).args(arguments.split_whitespace());
+        command
+    }
+
+    fn json(&self, arguments: &str) -> Value {
+        let Output { stdout, stderr, .. } = self.command(arguments).arg("--json").output().unwrap();
+        // Nor is there a progress bar, since this is no terminal.
+        assert_eq!(String::from_utf8_lossy(&stderr), "");
+        serde_json::from_slice(&stdout).unwrap()
+    }
+}
+
+fn parse(page: &str) -> Document<'_> {
+    let options = ParsingOptions { allow_dtd: true, ..ParsingOptions::default() };
+    Document::parse_with_options(page, options).unwrap()
+}
+
+fn texts(page: &str, tag: &str) -> Vec<String> {
+    let page = parse(page);
+    let nodes = page.descendants().filter(|node| node.tag_name().name() == tag);
+    nodes.map(|node| node.text().unwrap_or_default().trim().to_owned()).collect()
+}
+
+#[rstest]
+fn every_figure_is_that_of_a_replay(
+    #[values("", "--block-size 100 --concurrency 3", "--prompts-only")] flags: &str,
+) {
+    let folder = Folder::new();
+    let report = folder.json(&format!("report t.jsonl --out r.html {flags}"));
+    let replay = |flags: String| {
+        let mut replay = folder.json(&format!("replay t.jsonl {flags}"));
+        replay.as_object_mut().unwrap().remove("ns_per_block");
+        replay["capacity_bytes"] = Value::Null;
+        replay
+    };
+    let runs = report["runs"].as_array().unwrap();
+    assert!(runs.len() >= 12 && runs[0]["miss_tokens"]["evicted"] != 0, "{report}");
+    for run in runs {
+        let (policy, tokens) = (run["policy"].as_str().unwrap(), &run["capacity_tokens"]);
+        assert_eq!(*run, replay(format!("{flags} --policy {policy} --capacity-tokens {tokens}")));
+        assert_eq!(run["rejected"], 0);
+    }
+    let vast = replay(format!("{flags} --capacity-tokens 10M"));
+    for field in ["hit_tokens", "miss_tokens"] {
+        assert_eq!(report["ceiling"][field], vast[field]);
+    }
+
+    let mut expected = Vec::new();
+    for policy in ["adaptive", "lru"] {
+        for run in runs.iter().filter(|run| run["policy"] == policy).chain([&vast]) {
+            let misses = ["evicted", "unaligned", "cold"].map(|cause| &run["miss_tokens"][cause]);
+            expected.extend([&run["hit_tokens"]].into_iter().chain(misses).map(|tokens| {
+                let input = run["input_tokens"].as_f64().unwrap();
+                format!("{:.2}%", 100.0 * tokens.as_f64().unwrap() / input)
+            }));
+        }
+    }
+    let mut cells = texts(&folder.read("r.html"), "td");
+    cells.retain(|cell| cell.ends_with('%'));
+    assert_eq!(cells, expected);
+}
+
+#[test]
+fn the_page_leads_with_the_least_that_gets_most_hits() {
+    let folder = Folder::new();
+    let sizes = "--capacity-tokens 20k --capacity-tokens 1k --capacity-tokens 1.25GiB";
+    let report = folder.json(&format!(
+        "report t.jsonl --out r.html --svg r.svg --model-config config.json {sizes}"
+    ));
+    assert_eq!(report["runs"][0]["rejected"], 12);
+    assert_eq!(report["enough"]["capacity_tokens"], 10_240);
+    assert_eq!(report["enough"]["capacity_bytes"], 5 << 28);
+    let headline = "About 10.2k tokens (1.25 GiB) of cache is enough";
+    assert_eq!(texts(&folder.read("r.html"), "h1"), [headline]);
+    let labels = texts(&folder.read("r.svg"), "text");
+    for label in ["Adaptive", "LRU", "Infinite cache: 50.0%", "Enough: 10.2k", "0.122 GiB"] {
+        assert!(labels.iter().any(|text| text == label), "no {label} in {labels:?}");
+    }
+}
+
+#[rstest]
+#[case("one.jsonl", "This traffic gains nothing from a cache")]
+#[case("t.jsonl --capacity-tokens 16", "None of the capacities tried is enough")]
+fn the_page_says_when_there_is_no_answer(#[case] arguments: &str, #[case] headline: &str) {
+    let folder = Folder::new().with("one.jsonl", trace().lines().next().unwrap());
+    folder.json(&format!("report --out r.html {arguments}"));
+    assert_eq!(texts(&folder.read("r.html"), "h1"), [headline]);
+}
+
+#[test]
+fn with_no_trace_it_uses_the_workload_of_replay() {
+    let (folder, flags) = (Folder::new(), "--prompts-only --block-size 512 --capacity-tokens 1M");
+    let report = folder.json(&format!("report --out r.html {flags}"));
+    let replay = folder.json(&format!("replay {flags}"));
+    assert_eq!(report["runs"][0]["hit_tokens"], replay["hit_tokens"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn file_names_stay_text_and_the_page_loads_nothing() {
+    let (trace_name, config_name) = ("<script>a&amp;'.jsonl", "\"><img>.json");
+    let folder = Folder::new().with(trace_name, trace()).with(config_name, CONFIG);
+    folder.json(&format!("report ./{trace_name} --model-config {config_name} --out r.html"));
+    let page = folder.read("r.html");
+    assert_eq!(texts(&page, "bdi"), [trace_name, config_name]);
+    for needle in ["<script", "<img", "<link", "href=", "src=", "url(", "@import"] {
+        assert!(!page.contains(needle), "{needle}");
+    }
+}
+
+#[rstest]
+#[case::windows(format!("\u{feff}{}\r\n\r\n", CONFIG.replace('\n', "\r\n")).into())]
+#[case::utf16(format!("\u{feff}{CONFIG}").encode_utf16().flat_map(u16::to_le_bytes).collect())]
+#[case::floats(CONFIG.replace(',', ".0,").into())]
+fn a_capacity_in_bytes_is_the_tokens_that_fit_however_the_config_was_saved(#[case] saved: Vec<u8>) {
+    let folder = Folder::new().with("config.json", saved);
+    let replay = folder.json("replay t.jsonl --capacity-tokens 8GiB --model-config config.json");
+    assert_eq!(replay["capacity_tokens"], 65_536);
+}
+
+#[test]
+fn a_trace_may_come_from_standard_input_and_the_page_go_to_standard_output() {
+    let folder = Folder::new();
+    let trace = fs::File::open(folder.0.path().join("t.jsonl")).unwrap();
+    let output = folder.command("report - --out - --json").stdin(trace).output().unwrap();
+    assert_eq!(texts(str::from_utf8(&output.stdout).unwrap(), "bdi"), ["standard input"]);
+    let report: Value = serde_json::from_slice(&output.stderr).unwrap();
+    assert_eq!(report, folder.json("report t.jsonl --out r.html"));
+}
+
+#[rstest]
+fn a_closed_pipe_is_no_error(
+    #[values("report t.jsonl --out -", "report t.jsonl --out r.html", "replay t.jsonl", "--help")]
+    arguments: &str,
+) {
+    let (reader, writer) = io::pipe().unwrap();
+    drop(reader);
+    let folder = Folder::new();
+    let mut command = folder.command(arguments);
+    assert!(command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().success());
+}
+
+#[rstest]
+#[case("config.json --out r.html", "config.json, line 1: ")]
+#[case("t.jsonl --out r.html --model-config bad.json", "bad.json: the config has no `num_hidden")]
+#[case("t.jsonl --out r.html --capacity-tokens 8GiB", "add --model-config")]
+#[case("t.jsonl --out r.html --capacity-tokens 9999G", "must be from 1 to 67108864")]
+#[case("t.jsonl --out r.html --block-size 0", "--block-size must be from 1")]
+#[case("long.jsonl --out r.html --block-size 1", "use a larger --block-size")]
+#[case("- --out r.html --model-config -", "cannot both be standard input")]
+#[case("t.jsonl --out t.jsonl", "--out would replace the input")]
+#[case("t.jsonl --out r.html --svg ./r.html", "--out and --svg name the same file")]
+#[case("t.jsonl --out r.html --svg missing/r.svg", "cannot write missing/r.svg")]
+fn a_refusal_names_its_cause_and_changes_no_file(#[case] arguments: &str, #[case] cause: &str) {
+    let long = trace().replace(r#""output_length":20"#, r#""output_length":16e6"#);
+    let folder =
+        Folder::new().with("r.html", "old").with("bad.json", "{}").with("long.jsonl", long);
+    let output = folder.command(&format!("report {arguments}")).output().unwrap();
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && error.contains(cause), "{error}");
+    assert_eq!((folder.read("r.html"), folder.read("t.jsonl")), ("old".to_owned(), trace()));
+    assert_eq!(fs::read_dir(&folder.0).unwrap().count(), 5);
+}
