@@ -4,7 +4,7 @@ use crate::{KvCache, KvError, TransferError};
 
 impl KvCache {
     /// Forgets everything cached, as is needed when the model's weights change. See
-    /// [`KvManager::reset`].
+    /// [`KvManager::reset`](crate::kv::KvManager::reset).
     ///
     /// Host and disk tiers are emptied, of other models' blocks too, and the next
     /// [`flush`](Self::flush) tells if one could not be. The old fingerprint no longer describes the
