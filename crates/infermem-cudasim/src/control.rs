@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
 use libloading::Library;
@@ -18,7 +19,7 @@ fn load(file: &str, symbol: &str) -> Control {
     // SAFETY: the simulator runs no code when loaded, and gives its control functions this type.
     let control = unsafe {
         Library::new(&path)
-            .and_then(|library| Box::leak(Box::new(library)).get(symbol).map(|found| *found))
+            .and_then(|library| ManuallyDrop::new(library).get(symbol).map(|found| *found))
     };
     control.unwrap_or_else(|error| panic!("cannot load {}: {error:?}", path.display()))
 }

@@ -167,10 +167,15 @@ fn live(state: &State) -> Vec<String> {
 /// The loader searches this library's own folder for them, sees a file that it has loaded, and from
 /// then on answers anyone who asks for those names with it.
 fn claim_names() -> bool {
+    type Open = unsafe extern "C" fn(*const c_char, libc::c_int) -> *mut c_void;
     [c"libcuda.so", c"libcuda.so.1"].iter().all(|name| {
-        // SAFETY: the names are C strings, and the symbol is only compared.
+        // SAFETY: the names are C strings, libc has a `dlopen` of this type, and the symbol is only
+        // compared.
         unsafe {
-            let library = libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+            // The folder searched is the caller's, so this must not go through a sanitizer's wrapper.
+            let open = libc::dlsym(libc::RTLD_NEXT, c"dlopen".as_ptr());
+            let open = std::mem::transmute::<*mut c_void, Open>(open);
+            let library = open(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
             !library.is_null()
                 && libc::dlsym(library, c"cudasim_control".as_ptr())
                     == cudasim_control as *mut c_void

@@ -183,7 +183,8 @@ mod tests {
     }
 
     fn load(code: &[u8]) -> usize {
-        let page = map_near(libc::getpid as *const () as usize).unwrap();
+        // Far from the heap, the libraries and a sanitizer's reservations.
+        let page = map_near(1 << 45).unwrap();
         // SAFETY: the page is ours.
         unsafe {
             ptr::copy_nonoverlapping(code.as_ptr(), page as *mut u8, code.len());
