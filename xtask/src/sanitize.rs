@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use crate::{
@@ -24,12 +24,20 @@ const FEATURES_LEFT_OFF: [&str; 2] = ["hub", "nvidia-headers"];
 /// Its tests load the driver and `infermem-preload` into programs that have no such runtime.
 const CLI: &str = "infermem-cli";
 
-/// A crate, a filter on its tests' names, and why those cannot run.
-const SKIPPED: [(&str, &str, &str); 1] = [(
-    "infermem-cudasim",
-    "clients::a_c_program_links",
-    "a C program has no sanitizer runtime for the driver to use",
-)];
+/// A crate, filters on its tests' names, and why those are left out.
+const SKIPPED: [(&str, &str, &str); 3] = [
+    (
+        "infermem-cudasim",
+        "a_c_program_links",
+        "a C program has no sanitizer runtime for the driver",
+    ),
+    (CLI, "an_outline_far_longer_than_the_message", "the sanitizer cannot start under `ulimit -d`"),
+    (
+        "infermem-engine",
+        "events:: handoff:: input:: sampling:: scheduling:: streaming:: tiers::",
+        "they take minutes, and models:: covers its one `unsafe`, which maps the weights",
+    ),
+];
 
 pub fn run(only: &[String]) -> Result<()> {
     let mut members = with_unsafe()?;
@@ -53,7 +61,7 @@ pub fn run(only: &[String]) -> Result<()> {
             }
         }
         summary.push(match tests.len() {
-            0 => format!("no test {name}: {}", why_untested(name)?),
+            0 => untested(name)?,
             _ if failed.len() > num_failed => format!("FAILED  {name}"),
             count => format!("ok      {name}: {count} test programs"),
         });
@@ -84,13 +92,15 @@ fn with_unsafe() -> Result<Vec<Member>> {
     Ok(found)
 }
 
-fn why_untested(name: &str) -> Result<&'static str> {
-    match name {
-        "infermem-cudasim-driver" => Ok("it is sanitized inside the CUDA tests that load it"),
-        "infermem-cudasim-runtime" => Ok("it is sanitized inside the tests of infermem-hooks"),
-        "infermem-preload" => Ok("skipped, as it runs only in programs with no sanitizer runtime"),
-        _ => anyhow::bail!("{name} has `unsafe` and no tests"),
-    }
+/// The summary's line for a shared library, which has no tests of its own.
+fn untested(name: &str) -> Result<String> {
+    Ok(match name {
+        "infermem-cudasim-driver" => format!("no test {name}: the CUDA tests load it, sanitized"),
+        "infermem-cudasim-runtime" | "infermem-preload" => {
+            format!("skipped {name}: only programs with no sanitizer runtime load it")
+        }
+        _ => bail!("{name} has `unsafe` and no tests"),
+    })
 }
 
 fn test_of<'a>(member: &Member, artifact: &'a Value) -> Option<&'a Path> {
@@ -113,8 +123,8 @@ fn cargo_test(members: &[Member]) -> Result<Command> {
 fn test_command(member: &Member, test: &Path) -> Result<Command> {
     let mut command = sanitized(Command::new(test))?;
     command.arg("--quiet").current_dir(&member.folder);
-    for (_, filter, _) in SKIPPED.iter().filter(|(package, ..)| *package == member.name) {
-        command.args(["--skip", filter]);
+    for (_, filters, _) in SKIPPED.iter().filter(|(package, ..)| *package == member.name) {
+        command.args(filters.split(' ').flat_map(|filter| ["--skip", filter]));
     }
     if member.name == CLI {
         command.env("INFERMEM_CUDASIM", infermem_cudasim::folder());
