@@ -50,13 +50,16 @@ fn only_blocking_streams_take_turns_with_the_legacy_stream() {
 #[test]
 fn each_thread_has_its_own_default_stream() {
     let _sim = start(0);
-    let (context, _hold) = (get!(cuCtxGetCurrent()), hold(2));
+    let (context, held) = (get!(cuCtxGetCurrent()), hold(2));
     assert_eq!(cu!(cuStreamQuery_ptsz(0)), NOT_READY);
     let other = thread::spawn(move || {
         ok!(cuCtxSetCurrent(context));
         cu!(cuStreamQuery_ptsz(0))
     });
     assert_eq!(other.join().unwrap(), 0);
+    // A host function that never ran would leak its closure.
+    drop(held);
+    ok!(cuCtxSynchronize());
 }
 
 #[test]
