@@ -25,7 +25,7 @@ pub fn for_each_line(path: &Path, mut each: impl FnMut(&str) -> Result<()>) -> R
     for number in 1u64.. {
         let mut read_one = || {
             line.clear();
-            let len = reader.by_ref().take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line)?;
+            let len = read_line(&mut reader, &mut line)?;
             ensure!(
                 len as u64 <= MAX_LINE_BYTES,
                 "the line is longer than {} MiB",
@@ -44,6 +44,24 @@ pub fn for_each_line(path: &Path, mut each: impl FnMut(&str) -> Result<()>) -> R
         }
     }
     Ok(())
+}
+
+/// Appends a line that ends in LF, CRLF or CR, and gives its length. It stops past the limit.
+fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
+    while line.len() as u64 <= MAX_LINE_BYTES {
+        let buffer = reader.fill_buf()?;
+        let end = buffer.iter().position(|byte| matches!(byte, b'\r' | b'\n'));
+        let len = end.map_or(buffer.len(), |end| end + 1);
+        line.extend_from_slice(&buffer[..len]);
+        reader.consume(len);
+        if end.is_some() || len == 0 {
+            break;
+        }
+    }
+    if line.ends_with(b"\r") && reader.fill_buf()?.starts_with(b"\n") {
+        reader.consume(1);
+    }
+    Ok(line.len())
 }
 
 /// The whole of a file that [`for_each_line`] could read. Only UTF-16 is converted.

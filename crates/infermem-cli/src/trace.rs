@@ -68,15 +68,22 @@ struct Line {
 }
 
 fn parse(line: &str, chunk_numbers: &mut HashMap<i128, u32>) -> Result<Request> {
-    ensure!(line.trim_start().starts_with('{'), "expected one JSON object a line");
+    ensure!(
+        !line.trim_start().starts_with('['),
+        "expected one JSON object a line, not a list; `jq -c '.[]'` converts one"
+    );
+    ensure!(
+        line.trim_start().starts_with('{'),
+        "expected one JSON object a line, not {:?}",
+        input::brief(line, 40)
+    );
     let line: Line = serde_json::from_str(line).map_err(|error| {
         // serde_json counts lines too, and would always say line 1.
         let message = error.to_string();
-        anyhow!(
-            "{} (column {})",
-            message.rsplit_once(" at line ").map_or(&*message, |m| m.0),
-            error.column()
-        )
+        let cause = message.rsplit_once(" at line ").map_or(&*message, |parts| parts.0);
+        let rest = line.get(error.column().saturating_sub(1)..).filter(|_| error.is_syntax());
+        let found = rest.map(|rest| format!(", at {:?}", input::brief(rest, 12)));
+        anyhow!("{cause} (column {}){}", error.column(), found.unwrap_or_default())
     })?;
 
     let seconds = line.timestamp.as_f64().map(|millis| millis / 1e3);

@@ -200,6 +200,7 @@ fn gzip(text: &str) -> Vec<u8> {
 #[case::gzip(gzip(TRACE))]
 #[case::windows(format!("\u{feff}{}", TRACE.replace('\n', "\r\n\r\n")).into())]
 #[case::utf16(format!("\u{feff}{TRACE}").encode_utf16().flat_map(u16::to_le_bytes).collect())]
+#[case::old_mac(TRACE.replace('\n', "\r").into())]
 #[case::no_final_newline(TRACE.trim_end().into())]
 #[case::floats(TRACE.replace(',', ".0,").into())]
 #[case::extra_field(TRACE.replace('{', r#"{"user": {"id": 1}, "#).into())]
@@ -217,6 +218,8 @@ fn a_trace_reads_the_same_however_it_was_saved(#[case] saved: Vec<u8>) {
     "\"1200\"",
     "`input_length` must be a whole number from 1 to 16777216, not \"1200\""
 )]
+#[case("1200", "NaN", "expected value (column 35), at \"NaN, ")]
+#[case("{\"timestamp\": 10", "[{\"timestamp\": 10", "expected one JSON object a line, not a list")]
 #[case("1200", "1e15", "`input_length` must be a whole number")]
 #[case("1200", "2000", "2000 tokens need 4 `hash_ids`, one for each 512, but there are 3")]
 #[case("10]", "10.5]", "`hash_ids` must be whole numbers, not 10.5")]
@@ -226,8 +229,10 @@ fn a_malformed_line_is_named_with_its_cause(
     #[case] to: &str,
     #[case] cause: &str,
 ) {
-    let error = replay(TRACE.replace(from, to), "").unwrap_err();
-    assert!(error.contains(&format!(", line 2: {cause}")), "{error}");
+    for line_end in ["\n", "\r\n", "\r"] {
+        let error = replay(TRACE.replace(from, to).replace('\n', line_end), "").unwrap_err();
+        assert!(error.contains(&format!(", line 2: {cause}")), "{error}");
+    }
 }
 
 #[test]

@@ -63,7 +63,7 @@ pub fn draw(
     let time = Axis::new(first..last, WIDTH);
     writeln!(
         out,
-        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{PAGE_WIDTH}" height="{PAGE_HEIGHT}" viewBox="0 0 {PAGE_WIDTH} {PAGE_HEIGHT}">
+        r#"<svg style="max-width:100%;height:auto" xmlns="http://www.w3.org/2000/svg" width="{PAGE_WIDTH}" height="{PAGE_HEIGHT}" viewBox="0 0 {PAGE_WIDTH} {PAGE_HEIGHT}">
 <style>{STYLE}</style>
 <rect width="100%" height="100%" fill="white"/>
 <text class="title" x="{LEFT}" y="34">{}</text>

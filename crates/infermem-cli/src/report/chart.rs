@@ -148,7 +148,7 @@ fn axes<'a, 'b>(
     let num_lines = 2 + i32::from(findings.model.is_some());
     let mut chart = ChartBuilder::on(area)
         .margin_top(32)
-        .margin_right(28)
+        .margin_right(if findings.model.is_some() { 40 } else { 28 })
         .y_label_area_size(44)
         .x_label_area_size(num_lines * LINE_PIXELS + 12)
         .build_cartesian_2d(across, 0.0..top)?;

@@ -95,7 +95,7 @@ fn targets(page: &mut String, findings: &Findings<'_>) -> fmt::Result {
                 Some(&Report { capacity_tokens: tokens, .. }) => match &findings.model {
                     None => write!(page, "<b>{}</b> tokens", Count(tokens))?,
                     Some(model) => {
-                        write!(page, "<b>{}</b> {}", gib(model, tokens), Count(tokens))?;
+                        write!(page, "<b>{}</b><br/>{} tokens", gib(model, tokens), Count(tokens))?;
                     }
                 },
             }
@@ -155,17 +155,17 @@ fn method(page: &mut String, findings: &Findings<'_>) -> fmt::Result {
         "<h2>What was measured</h2>\n<ul>
 <li>{} request{} over {span}, with {} prompt tokens, of which {} are new. The cache starts empty,
 so longer traffic may hit more often, and need more.</li>
-<li>Each row is what infermem {VERSION} gives for <code>infermem replay --block-size {}
---concurrency {}{}</code> with that capacity and policy. Percentages are of prompt tokens.</li>
+<li>Each row is what infermem {VERSION} gives for <code>infermem replay</code> <code>--block-size {}</code>
+<code>--concurrency {}</code>{} with that capacity and policy. Percentages are of prompt tokens.</li>
 <li>Capacity includes the requests in flight. What does not fit on the device can be a tier in host
-memory: try <code>--host-capacity-tokens</code>.</li>",
+memory: try <code>--host-capacity-tokens</code> in a replay.</li>",
         grouped(requests.len() as u64),
         if requests.len() == 1 { "" } else { "s" },
         grouped(sweep.ceiling.input_tokens),
         percent(sweep.ceiling.percent_of_input(sweep.ceiling.miss_tokens.cold) / 100.0),
         traffic.block_size,
         traffic.concurrency,
-        if traffic.prompts_only { " --prompts-only" } else { "" },
+        if traffic.prompts_only { " <code>--prompts-only</code>" } else { "" },
     )?;
     if sweep.runs.iter().any(|run| run.rejected > 0) {
         page.push_str(
@@ -177,7 +177,7 @@ memory: try <code>--host-capacity-tokens</code>.</li>",
         let (num_full, num_layers) = (model.num_full_layers(), model.layout.layers().len());
         write!(
             page,
-            "<li>By <bdi>{}</bdi>, a token takes {} in {}, summed over all devices.",
+            "<li>By <bdi>{}</bdi>, a token takes {} in {}, before any split across devices.",
             Text(&model.file_name),
             Bytes(model.bytes_per_token),
             model.layout.dtype(),

@@ -127,6 +127,7 @@ fn the_report_is_whole_whatever_the_program_did_to_its_file(
     #[values("rm r.json", "echo junk > r.json")] script: &str,
 ) {
     let folder = tempdir().unwrap();
+    fs::write(folder.path().join("r.json"), "old").unwrap();
     assert!(trace(folder.path()).args(["sh", "-c", script]).output().unwrap().status.success());
     assert_eq!(json(folder.path())["peak_bytes"], 0);
 }
