@@ -118,7 +118,7 @@ fn the_page_leads_with_the_least_that_gets_most_hits() {
     assert_eq!(report["runs"][0]["rejected"], 12);
     assert_eq!(report["enough"]["capacity_tokens"], 10_240);
     assert_eq!(report["enough"]["capacity_bytes"], 5 << 28);
-    let headline = "About 10.2k tokens (1.25 GiB) of cache is enough";
+    let headline = "About 10.2k tokens (1.25\u{a0}GiB) of cache is enough";
     assert_eq!(texts(&folder.read("r.html"), "h1"), [headline]);
     let labels = texts(&folder.read("r.svg"), "text");
     for label in ["Adaptive", "LRU", "Infinite cache: 50.0%", "Enough: 10.2k", "0.122 GiB"] {

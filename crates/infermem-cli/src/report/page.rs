@@ -39,7 +39,7 @@ pub fn render(findings: &Findings<'_>) -> Result<String> {
 <h1>{}</h1>
 <p class="lead">{}</p>
 "#,
-        summary.headline(),
+        summary.headline().replace(" GiB", "\u{a0}GiB"),
         summary.reason(),
     );
     if findings.sweep.ceiling.hit_tokens > 0 {
