@@ -2,7 +2,7 @@
 
 mod building;
 mod damaged_handoff;
-mod disk_fixture;
+mod formats;
 mod hf_config;
 mod layouts;
 mod ordering;
