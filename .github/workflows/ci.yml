@@ -29,13 +29,14 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install
       - run: cargo xtask lint
+      - run: cargo xtask features
 
   # Each of these builds the workspace in a way of its own, so they share nothing.
   heavy:
     strategy:
       fail-fast: false
       matrix:
-        task: [features, package, candle, sanitize]
+        task: [package, candle, sanitize]
     name: ${{ matrix.task }}
     runs-on: ubuntu-24.04
     steps:
