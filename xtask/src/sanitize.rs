@@ -81,7 +81,9 @@ pub fn run(only: &[String]) -> Result<()> {
 fn with_unsafe() -> Result<Vec<Member>> {
     let mut found = Vec::new();
     for member in members::all()?.into_iter().filter(|member| member.name != "xtask") {
-        for file in members::files(&member.folder.join("src"))? {
+        let source = member.folder.join("src");
+        // A crate may be nothing but tests.
+        for file in if source.exists() { members::files(&source)? } else { Vec::new() } {
             let text = String::from_utf8_lossy(&fs::read(file)?).into_owned();
             if text.contains("allow(unsafe_code") || text.contains("expect(unsafe_code") {
                 found.push(member);
