@@ -25,7 +25,12 @@ const FEATURES_LEFT_OFF: [&str; 2] = ["hub", "nvidia-headers"];
 const CLI: &str = "infermem-cli";
 
 /// A crate, filters on its tests' names, and why those are left out.
-const SKIPPED: [(&str, &str, &str); 3] = [
+const SKIPPED: [(&str, &str, &str); 4] = [
+    (
+        "infermem-device",
+        "a_host_function_that_a_lost_context_never_runs",
+        "it leaks 104 bytes: the count on an `Arc` that the lost driver never gives back",
+    ),
     (
         "infermem-cudasim",
         "a_c_program_links",
