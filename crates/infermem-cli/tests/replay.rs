@@ -244,6 +244,7 @@ fn an_empty_or_cut_off_file_is_an_error() {
 #[rstest]
 #[case("--block-size 0", "--block-size must be from 1")]
 #[case("--host-capacity-tokens 15", "--host-capacity-tokens 15 is less than one block of 16")]
+#[case("--host-capacity-tokens 9T", "is more than 1073741824 blocks")]
 #[case("--host-capacity-tokens 3,000", "--host-capacity-tokens")]
 #[case("--concurrency 0", "--concurrency must be at least 1")]
 #[case("--capacity-tokens 15", "--capacity-tokens 15 in blocks of 16")]
@@ -251,4 +252,13 @@ fn an_empty_or_cut_off_file_is_an_error() {
 fn a_bad_flag_is_named(#[case] flags: &str, #[case] cause: &str) {
     let error = replay(TRACE, flags).unwrap_err();
     assert!(error.contains(cause), "{error}");
+}
+
+#[test]
+fn the_built_in_workload_is_never_taken_for_the_users() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_infermem"));
+    let output =
+        command.args(["replay", "--prompts-only", "--block-size", "512"]).output().unwrap();
+    assert!(output.status.success());
+    assert!(String::from_utf8(output.stderr).unwrap().starts_with("No trace given"));
 }

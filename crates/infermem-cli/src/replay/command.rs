@@ -41,7 +41,13 @@ impl Traffic {
         self.trace.iter().chain(&self.model_config).map(PathBuf::as_path)
     }
 
-    pub fn requests(&self) -> Result<Vec<Request>> {
+    /// Says so if they are not the user's, unless `is_json`, when standard error may carry the JSON.
+    pub fn requests(&self, is_json: bool) -> Result<Vec<Request>> {
+        if self.trace.is_none() && !is_json {
+            let notice =
+                "No trace given, so this is a built-in workload (`-` reads standard input).";
+            output::print(io::stderr(), notice)?;
+        }
         self.trace.as_deref().map_or_else(|| Ok(workload::multi_turn()), trace::read)
     }
 
@@ -83,7 +89,7 @@ pub fn run(command: &Command) -> Result<()> {
     let host = command.host_capacity_tokens.tokens("--host-capacity-tokens", model.as_ref())?;
     let options = command.traffic.options(command.policy, pool);
     let (mut kv, host) = options.caches(host)?;
-    let report = replay_above(&mut kv, host, &command.traffic.requests()?, &options)?;
+    let report = replay_above(&mut kv, host, &command.traffic.requests(command.json)?, &options)?;
     let text = if command.json { serde_json::to_string(&report)? } else { report.to_string() };
     output::print(io::stdout(), text)
 }

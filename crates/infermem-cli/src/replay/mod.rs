@@ -37,6 +37,8 @@ pub struct Options {
     pub prompts_only: bool,
 }
 
+const MAX_HOST_BLOCKS: usize = 1 << 30;
+
 impl Options {
     /// Refuses what no manager could be built for, and allocates nothing.
     pub fn check(&self) -> Result<()> {
@@ -51,7 +53,7 @@ impl Options {
         ensure!(
             (1..=kv::MAX_BLOCKS).contains(&num_blocks),
             "--capacity-tokens {capacity_tokens} in blocks of {block_size} is {num_blocks} blocks, \
-             and must be from 1 to {}",
+             and must be from 1 to {}; a size in bytes ends in B, as in 8GiB",
             kv::MAX_BLOCKS
         );
         Ok(())
@@ -65,6 +67,10 @@ impl Options {
     pub fn caches(&self, host_capacity_tokens: usize) -> Result<(KvManager, Option<HostTier>)> {
         self.check()?;
         let Self { capacity_tokens, block_size, .. } = *self;
+        ensure!(
+            host_capacity_tokens / block_size <= MAX_HOST_BLOCKS,
+            "--host-capacity-tokens {host_capacity_tokens} is more than {MAX_HOST_BLOCKS} blocks"
+        );
         let host = HostTier::new(host_capacity_tokens, block_size)?;
         let builder = KvManager::builder(capacity_tokens / block_size, block_size)
             .num_tiers(usize::from(host.is_some()));

@@ -26,7 +26,7 @@ pub(crate) use self::queue::LeafQueue;
 ///
 /// impl EvictionPolicy for PromptsFirst {
 ///     fn mark(&mut self, blocks: &Released) -> Mark {
-///         Mark { class: u8::from(!blocks.is_output), memo: 0 }
+///         Mark::new(u8::from(!blocks.is_output), 0)
 ///     }
 ///
 ///     fn value(&self, class: u8, _age: Duration) -> f32 {
@@ -72,11 +72,19 @@ impl<P: EvictionPolicy + ?Sized> EvictionPolicy for Box<P> {
 
 /// What a policy writes on released blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Mark {
     /// Blocks of one class and age are worth the same.
     pub class: u8,
     /// Anything that the policy wants back later.
     pub memo: u32,
+}
+
+impl Mark {
+    /// A mark of this class, with this memo.
+    pub const fn new(class: u8, memo: u32) -> Self {
+        Self { class, memo }
+    }
 }
 
 /// Consecutive blocks of a released sequence that have been used alike.
