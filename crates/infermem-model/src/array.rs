@@ -74,6 +74,10 @@ pub(crate) struct Piece<'a> {
     pub(crate) name: &'a str,
     pub(crate) dtype: DType,
     pub(crate) shape: Vec<usize>,
+    /// The dimension that counts entries, unless there is one entry a block.
+    pub(crate) token_axis: Option<usize>,
+    /// Where the array's first dimension stands, which counts as heads.
+    pub(crate) head_axis: usize,
 }
 
 impl Piece<'_> {
@@ -190,32 +194,51 @@ impl Array {
         Ok(())
     }
 
+    pub(crate) fn is_replicated(&self) -> bool {
+        self.is_replicated
+    }
+
+    /// The dimension that shards divide or repeat, if the array has any.
+    pub(crate) fn first_dim(&self) -> Option<usize> {
+        self.shape.first().copied()
+    }
+
+    pub(crate) fn is_kv(&self) -> bool {
+        self.kind == Kind::Kv
+    }
+
     pub(crate) fn pieces(&self, format: KvFormat, block_size: usize) -> Vec<Piece<'_>> {
-        let piece =
-            |name, shape: &[usize]| Piece { name, dtype: self.dtype, shape: shape.to_vec() };
+        let piece = |name, shape: &[usize], token_axis, head_axis| Piece {
+            name,
+            dtype: self.dtype,
+            shape: shape.to_vec(),
+            token_axis,
+            head_axis,
+        };
         let (name, tokens) = (self.name.as_str(), block_size / self.tokens_per_entry);
         match self.kind {
-            Kind::PerBlock => return vec![piece(name, &self.shape)],
+            Kind::PerBlock => return vec![piece(name, &self.shape, None, 0)],
             Kind::Latent | Kind::PerToken => {
-                return vec![piece(name, &[&[tokens], &self.shape[..]].concat())];
+                return vec![piece(name, &[&[tokens], &self.shape[..]].concat(), Some(0), 1)];
             }
             Kind::Kv => {}
         }
         let (heads, k, v) = (self.shape[0], self.shape[1], self.value_dim());
         let x = VECTOR_BYTES / self.dtype.size_in_bytes();
+        let nhd = |name, dim| piece(name, &[tokens, heads, dim], Some(0), 1);
+        let hnd = |name, dim| piece(name, &[heads, tokens, dim], Some(1), 0);
         match format {
             // `Mla` is the format of latents, and leaves any K and V beside them as they are by default.
-            KvFormat::Nhd | KvFormat::Mla => {
-                vec![piece("k", &[tokens, heads, k]), piece("v", &[tokens, heads, v])]
-            }
-            KvFormat::Hnd => vec![piece("k", &[heads, tokens, k]), piece("v", &[heads, tokens, v])],
-            KvFormat::FusedNhd => vec![piece(name, &[2, tokens, heads, k])],
-            KvFormat::FusedHnd => vec![piece(name, &[2, heads, tokens, k])],
-            KvFormat::Split => {
-                vec![piece("k", &[heads, k / x, tokens, x]), piece("v", &[heads, v, tokens])]
-            }
-            KvFormat::PackedNhd => vec![piece(name, &[tokens, heads, k + v])],
-            KvFormat::PackedHnd => vec![piece(name, &[heads, tokens, k + v])],
+            KvFormat::Nhd | KvFormat::Mla => vec![nhd("k", k), nhd("v", v)],
+            KvFormat::Hnd => vec![hnd("k", k), hnd("v", v)],
+            KvFormat::FusedNhd => vec![piece(name, &[2, tokens, heads, k], Some(1), 2)],
+            KvFormat::FusedHnd => vec![piece(name, &[2, heads, tokens, k], Some(2), 1)],
+            KvFormat::Split => vec![
+                piece("k", &[heads, k / x, tokens, x], Some(2), 0),
+                piece("v", &[heads, v, tokens], Some(2), 0),
+            ],
+            KvFormat::PackedNhd => vec![nhd(name, k + v)],
+            KvFormat::PackedHnd => vec![hnd(name, k + v)],
         }
     }
 

@@ -4,7 +4,8 @@ use thiserror::Error;
 
 use crate::DType;
 
-/// A [`KvLayout`](crate::KvLayout) describes no storage that can exist.
+/// A [`KvLayout`](crate::KvLayout) describes no storage that can exist, or its blocks cannot be
+/// [built](crate::Sharding::pieces_from) from another's.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LayoutError {
@@ -63,6 +64,30 @@ pub enum LayoutError {
         block_size: usize,
         /// Tokens in an entry.
         multiple: usize,
+    },
+    /// Two shardings are of different layouts.
+    #[error("the source's layout differs from this one in `{field}`")]
+    #[non_exhaustive]
+    OtherLayout {
+        /// The first of the names in [`describe`](crate::KvLayout::describe) whose values differ.
+        field: &'static str,
+    },
+    /// An array does not say which of its bytes belong to which head.
+    #[error(
+        "`{name}` of layer {layer} cannot go from {from_shards} shards to {to_shards}: {reason}"
+    )]
+    #[non_exhaustive]
+    CannotReshard {
+        /// The layer's index.
+        layer: usize,
+        /// The tensor's name.
+        name: String,
+        /// The source's number of shards.
+        from_shards: usize,
+        /// The number of shards asked for.
+        to_shards: usize,
+        /// Why not.
+        reason: &'static str,
     },
 }
 

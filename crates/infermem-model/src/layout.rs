@@ -1,6 +1,7 @@
 //! A model's layers, with the choices that decide how their cache lies in memory.
 
 use std::borrow::Cow;
+use std::hash::{Hash, Hasher};
 
 use crate::{
     Array, DType, KvFormat, Layer, LayerSpec, LayoutError, Span,
@@ -49,6 +50,21 @@ pub struct KvLayout {
     /// Absent in the short form. If present, the heads, the dtype and the pattern only sum it up.
     specs: Option<Vec<LayerSpec>>,
     checkpoint_tokens: usize,
+    shard_of: ShardOf,
+}
+
+/// How many shards the whole model has. Layouts are equal if their geometry is, so any two counts are.
+#[derive(Clone, Copy, Debug, Eq)]
+struct ShardOf(usize);
+
+impl PartialEq for ShardOf {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Hash for ShardOf {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
 impl KvLayout {
@@ -65,6 +81,7 @@ impl KvLayout {
             pattern: vec![Layer::Full; num_layers.min(MAX_DIMENSION)],
             specs: None,
             checkpoint_tokens: 2048,
+            shard_of: ShardOf(1),
         }
     }
 
@@ -207,7 +224,8 @@ impl KvLayout {
     pub fn shard(&self, num_shards: usize) -> Result<Self, LayoutError> {
         self.validate()?;
         check("the number of shards", num_shards, MAX_DIMENSION)?;
-        let mut shard = self.clone();
+        let shard_of = ShardOf(self.shard_of().saturating_mul(num_shards));
+        let mut shard = Self { shard_of, ..self.clone() };
         if num_shards > 1 {
             shard.block_multiple = None;
         }
@@ -224,6 +242,12 @@ impl KvLayout {
             }
         }
         Ok(shard)
+    }
+
+    /// The number of shards of which this layout is one: 1 for a whole model, and `n` times as many
+    /// after [`shard(n)`](Self::shard). Neither `==` nor [`describe`](Self::describe) looks at it.
+    pub fn shard_of(&self) -> usize {
+        self.shard_of.0
     }
 
     /// What each further token of a long sequence costs: its K and V in the full-attention layers.

@@ -43,6 +43,8 @@ mod footprint;
 mod grouping;
 mod layout;
 mod placement;
+mod resharding;
+mod sharding;
 mod span;
 mod spec;
 
@@ -56,6 +58,8 @@ pub use crate::{
     footprint::Footprint,
     layout::KvLayout,
     placement::{Placement, TensorPlace},
+    resharding::{BlockPart, ShardPiece},
+    sharding::Sharding,
     span::Span,
     spec::{Layer, LayerSpec},
 };

@@ -4,4 +4,5 @@ mod keys;
 mod models;
 mod placement;
 mod refusals;
+mod sharding;
 mod waste;
