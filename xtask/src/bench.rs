@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde_json::json;
 
@@ -22,8 +22,28 @@ pub enum Area {
     Engine,
 }
 
-pub fn run(only: Option<Area>, data: Option<&Path>, json: bool) -> Result<()> {
+/// What tiers and events cost the engine's thread.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum CacheBenchmark {
+    ReplayHost,
+    ReplayDisk,
+    ReplayEvents,
+    AdmitDisk,
+}
+
+const TRACE: &str = "traces/conversation.jsonl";
+
+pub fn run(
+    only: Option<Area>,
+    named: &[CacheBenchmark],
+    data: Option<&Path>,
+    json: bool,
+) -> Result<()> {
     let input = |name| data.map(|data| require(data, name)).transpose();
+    if !named.is_empty() {
+        ensure!(only.is_none_or(|area| area == Area::Kv), "--only names benchmarks of `kv`");
+        return cache(named, input(TRACE)?, json);
+    }
     for &area in Area::value_variants().iter().filter(|&&area| only.is_none_or(|only| only == area))
     {
         let criterion = |name: &str| {
@@ -31,7 +51,8 @@ pub fn run(only: Option<Area>, data: Option<&Path>, json: bool) -> Result<()> {
         };
         match area {
             Area::Kv => criterion("infermem-kv")
-                .and_then(|()| peers("peers", input("traces/conversation.jsonl")?, json))?,
+                .and_then(|()| peers("peers", input(TRACE)?, json))
+                .and_then(|()| cache(&[], input(TRACE)?, json))?,
             Area::Pool => criterion("infermem-pool")
                 .and_then(|()| peers("pool-peers", input("allocations")?, json))?,
             Area::Graph => criterion("infermem-graph")?,
@@ -49,6 +70,17 @@ pub fn run(only: Option<Area>, data: Option<&Path>, json: bool) -> Result<()> {
 /// Runs one of the standalone benchmarks beside other projects.
 fn peers(name: &str, input: Option<PathBuf>, json: bool) -> Result<()> {
     standalone(name, "run --locked --release --").args(input).args(json.then_some("--json")).run()
+}
+
+/// Runs all of them if none is `named`.
+fn cache(named: &[CacheBenchmark], trace: Option<PathBuf>, json: bool) -> Result<()> {
+    let names = named.iter().filter_map(CacheBenchmark::to_possible_value);
+    standalone("cache-peers", "run --locked --release --")
+        .arg(cargo::target())
+        .args(trace)
+        .args(names.map(|name| format!("--only={}", name.get_name())))
+        .args(json.then_some("--json"))
+        .run()
 }
 
 /// The peer is a plain read of as many bytes as the weights.

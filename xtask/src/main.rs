@@ -82,6 +82,9 @@ enum Task {
         /// Run only the comparisons, and print a line of JSON for each
         #[arg(long)]
         json: bool,
+        /// Run only these of the `kv` benchmarks of tiers and events
+        #[arg(long, value_name = "NAME", value_delimiter = ',')]
+        only: Vec<bench::CacheBenchmark>,
     },
     /// Time vLLM's own encoder and decoder on the wire benchmarks' messages; installs vLLM
     BenchVllm,
@@ -136,7 +139,7 @@ fn run(task: Task) -> Result<()> {
         Task::Candle => candle::run(),
         Task::Sanitize { crates } => sanitize::run(&crates),
         Task::Conformance { data, suite } => conformance::run(data.as_deref(), suite),
-        Task::Bench { area, data, json } => bench::run(area, data.as_deref(), json),
+        Task::Bench { area, data, json, only } => bench::run(area, &only, data.as_deref(), json),
         Task::BenchVllm => python::vllm("bench.py")?.run(),
     }
 }
