@@ -1,13 +1,20 @@
 //! A publisher's options, and its sockets.
 
+use std::sync::{Arc, atomic::AtomicU64};
 use std::time::Duration;
 
-use super::{MAX_BATCH_BYTES, PublishError, Publisher, live::Live, log::Log, replay, socket_error};
+use super::backlog::{Backlog, Progress};
+use super::{
+    MAX_BATCH_BYTES, PublishError, Publisher, batcher::Batcher, live::Live, log::Log, replay,
+    socket_error,
+};
 use crate::{Form, Translator};
 
 /// Peers send only subscriptions and requests for replay. One that sends more is disconnected.
 const MAX_INCOMING_FRAME_BYTES: usize = 4096;
 const MAX_INCOMING_MESSAGES: i32 = 64;
+/// Over three million tokens, and yet so few that dropping or a replay soon has them translated.
+const MAX_BACKLOG_BYTES: usize = 16 << 20;
 
 /// The options of a [`Publisher`].
 #[derive(Debug)]
@@ -78,11 +85,12 @@ impl PublisherBuilder {
     }
 
     /// The most bytes kept for replay, waiting to be sent, or queued for one subscriber; 128 MiB by default.
+    /// It also bounds the events that [wait to be translated](Publisher::publish).
     pub fn buffer_bytes(self, buffer_bytes: usize) -> Self {
         Self { buffer_bytes, ..self }
     }
 
-    /// How long dropping the publisher waits for what is still queued; a second by default.
+    /// How long dropping the publisher waits for subscribers to take what is queued; a second by default.
     pub fn linger(self, linger: Duration) -> Self {
         Self { linger, ..self }
     }
@@ -98,7 +106,7 @@ impl PublisherBuilder {
         let socket = self.socket(&context, zmq::XPUB, queue_batches).map_err(socket_error)?;
         let endpoint = open(&socket, &self.endpoint, self.connects)?;
 
-        let mut replay = None;
+        let (mut replay, progress) = (None, Arc::<Progress>::default());
         if let Some(endpoint) = &self.replay_endpoint {
             let socket =
                 self.socket(&context, zmq::ROUTER, replay::QUEUE_BATCHES).map_err(socket_error)?;
@@ -107,13 +115,33 @@ impl PublisherBuilder {
             let endpoint = open(&socket, endpoint, false)?;
             let topic = (self.form == Form::Maps).then(|| self.topic.clone());
             let log = Log::new(self.replay_batches, self.buffer_bytes);
-            replay = Some(replay::Replay::start(&context, socket, endpoint, topic, log)?);
+            replay = Some(replay::Replay::start(
+                &context,
+                socket,
+                endpoint,
+                topic,
+                log,
+                progress.clone(),
+            )?);
         }
         let Self { translator, topic, form, data_parallel_rank, buffer_bytes, linger, .. } = self;
         // From here on, only the sockets keep the context alive.
         drop(context);
-        let live = Live::start(socket, endpoint, topic.clone(), buffer_bytes, linger)?;
-        Ok(Publisher { translator, replay, live, topic, form, data_parallel_rank, num_batches: 0 })
+        let (live, outbox) = Live::start(socket, endpoint, topic.clone(), buffer_bytes, linger)?;
+
+        let log = replay.as_ref().map(|replay| replay.log.clone());
+        let num_batches = Arc::<AtomicU64>::default();
+        let mut batcher = Batcher {
+            translator,
+            form,
+            data_parallel_rank,
+            log,
+            outbox,
+            num_batches: num_batches.clone(),
+        };
+        let max_bytes = buffer_bytes.min(MAX_BACKLOG_BYTES);
+        let backlog = Backlog::start(progress, max_bytes, move |step| batcher.publish(step))?;
+        Ok(Publisher { backlog, replay, live, topic, num_batches })
     }
 
     fn socket(

@@ -1,7 +1,7 @@
 //! The thread that sends batches to subscribers.
 //!
 //! ZeroMQ handles subscriptions inside any call on the socket, for as long as a peer keeps sending
-//! them. So the engine's thread never touches it.
+//! them. So neither the engine's thread nor the one that it may wait for ever touches the socket.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -20,16 +20,21 @@ const MAX_NOTICES_PER_TURN: usize = 1024;
 /// How much longer than the socket's linger the thread may take to end, before it is left to itself.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// Sends what is queued and stops the thread when dropped.
+/// When dropped, which must be after its [`Outbox`], it waits for what is queued to be sent.
 pub(super) struct Live {
     pub(super) endpoint: String,
-    /// Sequence numbers and payloads. It is `None` only while dropping.
-    queue: Option<Sender<(u64, Bytes)>>,
-    max_queued_bytes: usize,
     shared: Arc<Shared>,
     /// Disconnects once the thread has closed the socket. The mutex only makes it `Sync`.
     ended: Mutex<Receiver<()>>,
     linger: Duration,
+}
+
+/// The thread's queue. The thread stops once this is dropped and the queue is empty.
+pub(super) struct Outbox {
+    /// Sequence numbers and payloads.
+    queue: Sender<(u64, Bytes)>,
+    max_queued_bytes: usize,
+    shared: Arc<Shared>,
 }
 
 #[derive(Default)]
@@ -71,7 +76,7 @@ impl Live {
         topic: String,
         max_queued_bytes: usize,
         linger: Duration,
-    ) -> Result<Self, PublishError> {
+    ) -> Result<(Self, Outbox), PublishError> {
         let ((queue, batches), (running, ended)) = (mpsc::channel(), mpsc::channel());
         let shared = Arc::<Shared>::default();
         let server = Server { socket, topic, shared: shared.clone() };
@@ -82,19 +87,11 @@ impl Live {
             drop((server, running));
         };
         thread::Builder::new().name("kv-events".into()).spawn(run).map_err(PublishError::Thread)?;
-        let ended = Mutex::new(ended);
-        Ok(Self { endpoint, queue: Some(queue), max_queued_bytes, shared, ended, linger })
+        let outbox = Outbox { queue, max_queued_bytes, shared: shared.clone() };
+        Ok((Self { endpoint, shared, ended: Mutex::new(ended), linger }, outbox))
     }
 
-    /// Queues a batch, unless the thread is too far behind: then every subscriber sees a gap.
-    pub(super) fn offer(&self, sequence: u64, payload: Bytes) -> Result<(), PublishError> {
-        if let Some(queue) = &self.queue
-            && self.shared.queued_bytes.load(Relaxed) <= self.max_queued_bytes
-        {
-            self.shared.queued_bytes.fetch_add(payload.len(), Relaxed);
-            // This fails only after a failure, which the status has.
-            let _ = queue.send((sequence, payload));
-        }
+    pub(super) fn check(&self) -> Result<(), PublishError> {
         self.shared.status().check()
     }
 
@@ -109,9 +106,19 @@ impl Live {
 
 impl Drop for Live {
     fn drop(&mut self) {
-        self.queue = None;
         let ended = self.ended.get_mut().unwrap_or_else(PoisonError::into_inner);
         let _ = ended.recv_timeout(self.linger.saturating_add(GRACE));
+    }
+}
+
+impl Outbox {
+    /// Queues a batch, unless the thread is too far behind: then every subscriber sees a gap.
+    pub(super) fn offer(&self, sequence: u64, payload: Bytes) {
+        if self.shared.queued_bytes.load(Relaxed) <= self.max_queued_bytes {
+            self.shared.queued_bytes.fetch_add(payload.len(), Relaxed);
+            // This fails only after a failure, which the status has.
+            let _ = self.queue.send((sequence, payload));
+        }
     }
 }
 

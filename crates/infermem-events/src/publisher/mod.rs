@@ -1,18 +1,30 @@
 //! Publishing over ZeroMQ.
+//!
+//! ```text
+//! the engine --steps--> backlog's thread --batches--> live's thread ---> subscribers
+//!                       (the batcher)    `--> log --> replay's thread -> clients that ask
+//! ```
+//!
+//! Nothing is lost before the batcher, which gives the sequence numbers. So whatever is lost after it
+//! shows as a gap.
 
+mod backlog;
+mod batcher;
 mod builder;
 mod live;
 mod log;
 mod replay;
 
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 use std::{fmt, io};
 
 use infermem_kv::{Event, KvManager};
-use infermem_wire::Bytes;
 
+use self::backlog::{Backlog, Step};
 pub use self::builder::PublisherBuilder;
-use crate::{Batch, Form, KvEvent, Translator};
+use crate::Translator;
 
 /// ZeroMQ bounds a queue in messages, so a bound in bytes takes a bound on each batch.
 const MAX_BATCH_BYTES: usize = 32 << 10;
@@ -42,6 +54,9 @@ pub enum PublishError {
     /// An event is past the wire's limits.
     #[error("cannot encode a batch of events")]
     Encode(#[from] infermem_wire::Error),
+    /// The thread that translates has panicked, which is a bug. Nothing more will be published.
+    #[error("the publisher's thread has stopped")]
+    Stopped,
 }
 
 /// Not `From`, which would put the bindings in the public API.
@@ -63,14 +78,13 @@ fn socket_error(error: zmq::Error) -> PublishError {
 ///
 /// Events hold the tokens and salts of prompts, and anyone who can reach an endpoint can read them.
 pub struct Publisher {
-    translator: Translator,
+    /// First, so that dropping finishes its steps while the sockets are still open.
+    backlog: Backlog,
     replay: Option<replay::Replay>,
     /// After `replay`, so that its thread is the last to use the context, and does the lingering.
     live: live::Live,
     topic: String,
-    form: Form,
-    data_parallel_rank: u32,
-    num_batches: u64,
+    num_batches: Arc<AtomicU64>,
 }
 
 impl Publisher {
@@ -98,26 +112,42 @@ impl Publisher {
     }
 
     /// How many batches have been published, which is the sequence number of the next.
+    ///
+    /// To know that, it waits as [`flush`](Self::flush) does.
     pub fn num_batches(&self) -> u64 {
-        self.num_batches
+        self.backlog.progress.catch_up();
+        self.num_batches.load(Relaxed)
     }
 
     /// Publishes what [`drain_events`](KvManager::drain_events) gave: as one batch, as several if
     /// it is large, or as none if it changes nothing.
     ///
-    /// It never waits. A subscriber whose queue is full misses the batch, and can tell from the
-    /// sequence numbers. The batch is in the replay log by then.
+    /// It hands the events to another thread, which hashes and encodes them. It waits only while
+    /// that thread is more than 16 MiB of events behind, or [`buffer_bytes`] if that is less.
+    ///
+    /// It never waits for a subscriber. One whose queue is full misses the batch, and can tell from
+    /// the sequence numbers. Any replay that is asked for after this call has the batch.
     ///
     /// # Errors
     ///
     /// If ZeroMQ has failed, or one event is too large to encode. That one is lost, and the others
-    /// are published.
+    /// are published. An error that arises after this call has returned is given by the next, or
+    /// by [`flush`](Self::flush).
+    ///
+    /// [`buffer_bytes`]: PublisherBuilder::buffer_bytes
     pub fn publish(&mut self, events: impl IntoIterator<Item = Event>) -> Result<(), PublishError> {
-        let events = self.translator.translate(events);
-        if events.is_empty() {
-            return Ok(());
+        let events = Vec::from_iter(events);
+        if !events.is_empty() {
+            self.backlog.push(Step::new(events));
         }
-        self.send_batches(events, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+        self.check()
+    }
+
+    /// Waits until all that was [published](Self::publish) is in the replay log and queued for
+    /// subscribers, and gives any error that has not been given yet. Dropping waits for the same.
+    pub fn flush(&mut self) -> Result<(), PublishError> {
+        self.backlog.progress.catch_up();
+        self.check()
     }
 
     /// Waits until someone is subscribed to the topic, and tells whether that happened in time.
@@ -126,34 +156,8 @@ impl Publisher {
         self.live.wait_for_subscriber(timeout)
     }
 
-    fn send_batches(&mut self, events: Vec<KvEvent>, now: Duration) -> Result<(), PublishError> {
-        let data_parallel_rank = Some(self.data_parallel_rank);
-        let batch = Batch { timestamp_s: now.as_secs_f64(), events, data_parallel_rank };
-        let (payload, mut events) = (batch.encode(self.form), batch.events);
-        let share = match payload {
-            // Equal shares of half the limit, so that few need splitting again.
-            Ok(payload) if payload.len() > MAX_BATCH_BYTES && events.len() > 1 => {
-                (events.len() * (MAX_BATCH_BYTES / 2) / payload.len()).max(1)
-            }
-            Err(_) if events.len() > 1 => events.len() / 2,
-            payload => return self.send_payload(&payload?),
-        };
-        let (mut rest, mut outcome) = (events.drain(..), Ok(()));
-        while rest.len() > 0 {
-            // The translator has moved on, so an event that fails must not take the others with it.
-            outcome = outcome.and(self.send_batches(rest.by_ref().take(share).collect(), now));
-        }
-        outcome
-    }
-
-    fn send_payload(&mut self, payload: &[u8]) -> Result<(), PublishError> {
-        // A copy has no spare capacity, so the counts of bytes are true.
-        let payload = Bytes::copy_from_slice(payload);
-        if let Some(replay) = &self.replay {
-            replay.log.push(payload.clone());
-        }
-        self.num_batches += 1;
-        self.live.offer(self.num_batches - 1, payload)
+    fn check(&self) -> Result<(), PublishError> {
+        self.backlog.check().and_then(|()| self.live.check())
     }
 }
 
@@ -183,20 +187,5 @@ fn uninterrupted<T>(mut call: impl FnMut() -> zmq::Result<T>) -> zmq::Result<T> 
             Err(zmq::Error::EINTR) => {}
             outcome => return outcome,
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::BlockStored;
-
-    #[test]
-    fn a_step_past_the_wires_limit_is_split_like_any_other() {
-        let kv = KvManager::builder(1, 1).events(true).build().unwrap();
-        let mut publisher = Publisher::bind(&kv, "tcp://127.0.0.1:0").unwrap();
-        let event = BlockStored { lora_name: Some("a".repeat(43 << 20)), ..BlockStored::default() };
-        publisher.send_batches(vec![KvEvent::BlockStored(event); 3], Duration::ZERO).unwrap();
-        assert_eq!(publisher.num_batches(), 3);
     }
 }

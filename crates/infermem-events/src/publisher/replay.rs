@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::{PublishError, log::Log, socket_error};
+use super::{PublishError, backlog::Progress, log::Log, socket_error};
 
 /// The most batches that the socket queues for a client. The rest wait in the log.
 pub(super) const QUEUE_BATCHES: usize = 64;
@@ -36,9 +36,10 @@ impl Replay {
         endpoint: String,
         topic: Option<String>,
         log: Log,
+        progress: Arc<Progress>,
     ) -> Result<Self, PublishError> {
         let (stop, stopped) = stop_pair(context).map_err(socket_error)?;
-        let server = Server { socket, topic, log: log.clone() };
+        let server = Server { socket, topic, log: log.clone(), progress };
         let thread = thread::Builder::new()
             .name("kv-events-replay".into())
             .spawn(move || server.run(&stopped))
@@ -77,6 +78,7 @@ struct Server {
     socket: zmq::Socket,
     topic: Option<String>,
     log: Log,
+    progress: Arc<Progress>,
 }
 
 impl Server {
@@ -106,6 +108,8 @@ impl Server {
     fn accept(&self, clients: &mut Clients, frames: &[Vec<u8>]) {
         let [id, delimiter, start] = frames else { return };
         let (true, Ok(start)) = (delimiter.is_empty(), start[..].try_into()) else { return };
+        // The reply must have all that was published before the request.
+        self.progress.catch_up();
         if clients.len() >= MAX_CLIENTS && !clients.contains_key(id) {
             let stalest = clients.iter().min_by_key(|(_, client)| client.last_served);
             stalest.map(|(id, _)| id.clone()).and_then(|id| clients.remove(&id));

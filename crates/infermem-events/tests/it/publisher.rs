@@ -61,6 +61,54 @@ fn a_large_step_comes_in_small_batches_even_if_the_publisher_is_dropped() {
 }
 
 #[test]
+fn a_step_past_the_wires_limit_is_split_like_any_other() {
+    let mut engine = Engine::cheaply_hashed();
+    for salt in b'a'..=b'c' {
+        compute(&mut engine.kv, Prompt::new(&[1; 16]).salt(&vec![salt; 43 << 20]));
+    }
+    engine.publisher.publish(engine.kv.drain_events()).unwrap();
+    assert_eq!(engine.publisher.num_batches(), 3);
+}
+
+#[test]
+fn an_event_too_large_to_encode_fails_its_own_call_and_takes_no_other_with_it() {
+    let mut engine = Engine::cheaply_hashed();
+    compute(&mut engine.kv, Prompt::new(&[1; 16]).salt(&vec![b's'; 129 << 20]));
+    compute(&mut engine.kv, Prompt::new(&[2; 16]));
+    let outcome = engine.publisher.publish(engine.kv.drain_events());
+    assert!(matches!(outcome, Err(PublishError::Encode(_))), "{outcome:?}");
+    engine.publisher.flush().unwrap();
+    assert_eq!(engine.publisher.num_batches(), 1);
+}
+
+#[test]
+fn dropping_publishes_the_steps_that_wait_to_be_translated() {
+    let mut engine = Engine::new(|it| it.linger(TIMEOUT));
+    let subscriber = engine.subscribe();
+    (0..100).for_each(|token| engine.step_with(&[token; 160], ""));
+    drop(engine);
+    for sequence in 0..100 {
+        assert_eq!(numbered(subscriber.recv_multipart(0).unwrap()).0, sequence);
+    }
+}
+
+#[test]
+fn an_engine_that_outruns_the_translator_loses_no_event() {
+    // The steps, of 20 KB, overfill the backlog. Their batches, of 10 KB, all fit in the log.
+    let mut engine = Engine::new(|it| it.buffer_bytes(256 << 10));
+    (0..24).for_each(|token| engine.step_with(&[token; 4096], ""));
+
+    let (client, mut picture) = (engine.replay_client(), Subscriber::default());
+    request(&client, 0);
+    let batches = reply(&client);
+    assert_eq!(numbers(&batches), Vec::from_iter(0..24));
+    batches
+        .into_iter()
+        .for_each(|(_, payload)| picture.apply(Batch::decode(payload).unwrap().events));
+    assert_eq!(picture.count("GPU"), 1024);
+}
+
+#[test]
 fn long_keys_make_shorter_events_and_not_larger_batches() {
     let mut engine = Engine::new(|it| it);
     let (tokens, adapter) = ([1; 2048], Adapter::new(&"a".repeat(300), b"weights"));

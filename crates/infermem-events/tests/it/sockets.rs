@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use infermem_events::{Publisher, PublisherBuilder, Translator};
+use infermem_events::{Algorithm, BlockHasher, Publisher, PublisherBuilder, Translator};
 use infermem_kv::{KvManager, Prompt};
 
 use crate::compute;
@@ -21,6 +21,14 @@ impl Engine {
         let kv = KvManager::builder(1024, 16).events(true).build().unwrap();
         let builder = Publisher::builder(Translator::new(&kv)).bind(ANY_PORT).replay(ANY_PORT);
         Self { publisher: options(builder).build().unwrap(), kv }
+    }
+
+    /// For keys so large that SHA-256 would take seconds in a test's build.
+    pub fn cheaply_hashed() -> Self {
+        let kv = KvManager::builder(1024, 16).events(true).build().unwrap();
+        let translator =
+            Translator::new(&kv).with_hasher(BlockHasher::new(Algorithm::XxhashCbor, ""));
+        Self { publisher: Publisher::builder(translator).bind(ANY_PORT).build().unwrap(), kv }
     }
 
     /// Publishes one small batch.
