@@ -87,10 +87,24 @@ pub struct AllocEvents {
 }
 
 impl AllocEvents {
-    /// An empty list, for a source of events other than a [`Device`](crate::Device).
+    /// An empty list, for memory that no [`Device`](crate::Device) allocates. An engine's own
+    /// allocator can report through it, to the same handlers.
     ///
-    /// It is public for `infermem-hooks` alone, and may change in any release.
-    #[doc(hidden)]
+    /// ```
+    /// use infermem_device::{AllocEventFilter, AllocEvents, Allocation, MemoryType};
+    ///
+    /// let (events, (sender, sizes)) = (AllocEvents::new(), std::sync::mpsc::channel());
+    /// let _handler = events.register(AllocEventFilter::Free, 0, move |event| {
+    ///     sender.send(event.size_bytes).unwrap();
+    /// });
+    ///
+    /// let scratch = vec![0u8; 64];
+    /// let record = Allocation::new(scratch.as_ptr().addr(), 64, MemoryType::Host, "scratch");
+    /// events.emit_alloc(&record);
+    /// events.emit_free(&record);
+    /// drop(scratch);
+    /// assert_eq!(sizes.try_recv(), Ok(64));
+    /// ```
     pub fn new() -> Self {
         Self::default()
     }
@@ -115,18 +129,16 @@ impl AllocEvents {
         Registration { handlers: Arc::clone(&self.handlers), handler }
     }
 
-    /// Tells the handlers that `allocation` has been made.
+    /// Tells the handlers that `allocation` has been made. They have run by the time this returns.
     ///
-    /// It is public for `infermem-hooks` alone, and may change in any release.
-    #[doc(hidden)]
+    /// Nothing is checked or recorded: the caller pairs each call with one of
+    /// [`emit_free`](Self::emit_free). A device reports its own allocations.
     pub fn emit_alloc(&self, allocation: &Allocation) {
         self.emit(AllocEventKind::Alloc, allocation.memory_type, allocation);
     }
 
-    /// Tells the handlers that `allocation` is about to be freed.
-    ///
-    /// It is public for `infermem-hooks` alone, and may change in any release.
-    #[doc(hidden)]
+    /// Tells the handlers that `allocation` is about to be freed. Call it while the memory is still
+    /// there, since a handler may have to unregister it from a network card or the like.
     pub fn emit_free(&self, allocation: &Allocation) {
         let memory_type = match allocation.memory_type {
             MemoryType::HostManaged => MemoryType::Host,

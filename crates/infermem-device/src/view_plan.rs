@@ -13,6 +13,7 @@ const WARM_LISTS: usize = 16;
 
 /// What a run of [`with_views`](crate::with_views) calls would borrow, worked out ahead.
 ///
+/// It is for a host executor that runs the same kernels on the same buffers every step.
 /// Replaying it claims each allocation once for the whole run and reads one flat array, which
 /// matters when the work between views pushes everything else out of the CPU's caches. It keeps its
 /// buffers alive.
@@ -28,9 +29,6 @@ const WARM_LISTS: usize = 16;
 /// assert_eq!(x.map(|x: &[u32]| x[0])?, 3);
 /// # Ok::<_, infermem_device::Error>(())
 /// ```
-///
-/// It is public for `infermem-graph` alone, and may change in any release.
-#[doc(hidden)]
 #[derive(Clone, Debug, Default)]
 pub struct ViewPlan {
     spans: Vec<Span>,
@@ -95,6 +93,9 @@ impl ViewPlan {
 
     /// Lends each list to `work` in turn, with its index, until `work` fails. The rules of
     /// [`with_views`](crate::with_views) hold for the whole run.
+    ///
+    /// As there, the outer error is a failure to borrow, after which no list has been lent, and the
+    /// inner one is `work`'s.
     pub fn for_each<E>(
         &self,
         mut work: impl FnMut(usize, &Views<'_>) -> Result<(), E>,

@@ -20,8 +20,8 @@ pub(crate) struct Detour {
 /// Declares a detour for each symbol, whose body sees the arguments and a `Call`.
 macro_rules! detours {
     ($($($symbol:ident)|+: fn $parameters:tt => |$call:ident| $body:expr;)+) => {
-        /// Every symbol that is patched, where the driver has it. It is public for tests alone, and
-        /// may change in any release.
+        /// Every symbol that is patched, where the driver has it. Memory that comes from any
+        /// other is not seen. The list may grow.
         pub const SYMBOLS: &[&str] = &[$($(stringify!($symbol)),+),+];
 
         pub(crate) fn all() -> Vec<Detour> {

@@ -51,9 +51,7 @@ pub use infermem_device::{
     AllocEvent, AllocEventFilter, AllocEventKind, Allocation, MemoryType, Registration,
 };
 
-#[doc(hidden)]
-pub use crate::detours::SYMBOLS;
-pub use crate::error::InstallError;
+pub use crate::{detours::SYMBOLS, error::InstallError};
 
 /// Loads the CUDA driver if need be, and hooks it for the rest of the process's life.
 ///

@@ -38,9 +38,8 @@ macro_rules! functions {
         required { $($name:ident($($arg:ty),*);)* }
         optional { $($optional:ident($($optional_arg:ty),*) since $version:literal;)* }
     ) => {
-        /// Every symbol of the driver that the back end calls. It is public for tests alone, and may
-        /// change in any release.
-        #[doc(hidden)]
+        /// Every symbol of the driver that the back end calls, for checking that a driver or a
+        /// stand-in for one is complete. The back end does without some of them. The list may change.
         pub const SYMBOLS: &[&str] = &[$(stringify!($name),)* $(stringify!($optional),)*];
 
         #[derive(Clone, Copy)]

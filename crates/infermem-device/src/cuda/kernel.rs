@@ -21,8 +21,8 @@ const MAX_THREADS: u32 = 1024;
 
 /// A kernel with no more arguments than this is launched and updated with no heap allocation.
 ///
-/// It is public for `infermem-graph` alone, and may change in any release.
-#[doc(hidden)]
+/// Code that must not allocate in a step can assert its kernels against it. It may grow, and will
+/// not shrink.
 pub const INLINE_ARGS: usize = 64;
 
 struct Function {
