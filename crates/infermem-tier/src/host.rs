@@ -62,7 +62,8 @@ impl Store for HostStore {
     }
 
     fn put(&self, blocks: &[(Key, Block)], evicted: &mut Vec<Key>) -> Result<()> {
-        let shelf = &mut *lock(&self.shelf);
+        let (mut guard, num_before) = (lock(&self.shelf), evicted.len());
+        let shelf = &mut *guard;
         for (key, block) in blocks {
             if block.len_bytes() > self.budget_bytes {
                 evicted.push(*key);
@@ -77,6 +78,10 @@ impl Store for HostStore {
                 shelf.used_bytes -= block.len_bytes();
                 evicted.push(key);
             }
+        }
+        drop(guard);
+        if evicted.len() > num_before {
+            tracing::debug!(count = evicted.len() - num_before, "the host store evicted blocks");
         }
         Ok(())
     }

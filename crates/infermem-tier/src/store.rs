@@ -38,7 +38,9 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
 
     /// Whether it has each block, without reading any.
     ///
-    /// This counts as a use. The keys are those of one prompt, so the earlier are worth more.
+    /// This counts as a use. The keys are those of one prompt, so the earlier are worth more: a
+    /// store that evicts them from the last to the first keeps only blocks that can be hit. A cache
+    /// also calls this once a prompt's blocks are put, since `put` gets them from the first.
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>>;
 
     /// Each block that it has, whole and of the size of `pool`'s blocks, in the pinned memory of

@@ -10,7 +10,7 @@ const ROOMY_BYTES: usize = 16 << 20;
 const TIGHT_BYTES: usize = 64 * BLOCK_BYTES;
 
 /// A name, the store's budget, and the check.
-type Check = (&'static str, usize, fn(&dyn Store) -> Result<()>);
+pub(super) type Check = (&'static str, usize, fn(&dyn Store) -> Result<()>);
 
 macro_rules! checks {
     ($($check:ident: $budget:expr),* $(,)?) => { &[$((stringify!($check), $budget, $check)),*] };
@@ -33,6 +33,11 @@ pub(super) const CHECKS: &[Check] = checks![
     blocks_in_use_outlast_cold_ones: TIGHT_BYTES,
     a_block_larger_than_the_budget_costs_no_other: TIGHT_BYTES,
     threads_get_only_right_bytes: TIGHT_BYTES,
+];
+
+pub(super) const ORDER_CHECKS: &[Check] = checks![
+    a_prompt_is_lost_from_its_end: 1000 * BLOCK_BYTES,
+    prompts_that_share_a_start_stay_prefixes: 1000 * BLOCK_BYTES,
 ];
 
 fn an_empty_store_misses(store: &dyn Store) -> Result<()> {
@@ -238,4 +243,33 @@ fn threads_get_only_right_bytes(store: &dyn Store) -> Result<()> {
         };
         threads.into_iter().try_for_each(end)
     })
+}
+
+/// The number of a prompt's blocks that the store serves, which must be its first.
+fn num_hit(store: &dyn Store, prompt: &[usize]) -> Result<usize> {
+    let served = Samples::new(BLOCK_BYTES).served(store, prompt.iter().copied())?;
+    assert!(prompt.starts_with(&served), "{} blocks are kept, with a gap", served.len());
+    Ok(served.len())
+}
+
+fn a_prompt_is_lost_from_its_end(store: &dyn Store) -> Result<()> {
+    let (samples, [first, second]) = (Samples::new(BLOCK_BYTES), [0..600, 600..1100]);
+    samples.put_prompt(store, first.clone())?;
+    samples.put_prompt(store, second.clone())?;
+    // A store may take a fifth of its budget for itself.
+    let num_kept = num_hit(store, &Vec::from_iter(first))?;
+    assert!((300..=500).contains(&num_kept), "the first prompt has {num_kept} blocks");
+    assert_eq!(num_hit(store, &Vec::from_iter(second))?, 500);
+    Ok(())
+}
+
+fn prompts_that_share_a_start_stay_prefixes(store: &dyn Store) -> Result<()> {
+    let prompt = |number: usize| Vec::from_iter((0..100).chain((number * 1000..).take(170)));
+    // The first is put again, and so outlasts the second.
+    for number in [1, 2, 3, 4, 1, 5, 6, 7] {
+        Samples::new(BLOCK_BYTES).put_prompt(store, prompt(number))?;
+    }
+    let hits: Vec<_> = (1..=7).map(|n| num_hit(store, &prompt(n))).collect::<Result<_>>()?;
+    assert!(matches!(hits[..], [270, 100, _, _, 270, 270, 270]), "{hits:?}");
+    Ok(())
 }

@@ -14,7 +14,7 @@ use infermem_device::Device;
 
 use crate::{Block, BlockPool, Key, Namespace, Result, Store};
 
-/// Runs every check, each on a new store that `new_store` makes with the budget in bytes that it is
+/// Runs the checks that every store must pass, each on a new store that `new_store` makes with the budget in bytes that it is
 /// given. A store with no budget of its own may ignore that, if it has room for 16 MiB.
 ///
 /// Each store must start empty. Stores on one server can do so by taking a key prefix each.
@@ -22,9 +22,27 @@ use crate::{Block, BlockPool, Key, Namespace, Result, Store};
 /// # Panics
 ///
 /// If any check fails, with the name and the cause of each that did.
-pub fn run<S: Store>(mut new_store: impl FnMut(usize) -> S) {
+pub fn run<S: Store>(new_store: impl FnMut(usize) -> S) {
+    run_all(checks::CHECKS, new_store);
+}
+
+/// As [`run`], but checks that a full store loses each prompt from its end, so that all it keeps
+/// can be hit. These checks are optional, and only for a store that holds to its budget.
+///
+/// ```
+/// infermem_tier::conformance::run_eviction_order(infermem_tier::HostStore::new);
+/// ```
+///
+/// # Panics
+///
+/// If any check fails, with the name and the cause of each that did.
+pub fn run_eviction_order<S: Store>(new_store: impl FnMut(usize) -> S) {
+    run_all(checks::ORDER_CHECKS, new_store);
+}
+
+fn run_all<S: Store>(checks: &[checks::Check], mut new_store: impl FnMut(usize) -> S) {
     let mut failures = Vec::new();
-    for (name, budget_bytes, check) in checks::CHECKS {
+    for (name, budget_bytes, check) in checks {
         let store = new_store(*budget_bytes);
         let outcome = catch_unwind(AssertUnwindSafe(|| check(&store)))
             .unwrap_or_else(|payload| Err(infermem_device::Error::from_panic(&*payload).into()));
@@ -97,6 +115,20 @@ impl Samples {
     ) -> Result<Vec<Key>> {
         let mut evicted = Vec::new();
         store.put(&self.blocks(numbers)?, &mut evicted).map(|()| evicted)
+    }
+
+    /// Stores these blocks as a cache does a prompt's: it puts them in batches from the first, and
+    /// then tells of their use. Gives the keys that the store said it evicted.
+    pub fn put_prompt(
+        &self,
+        store: &dyn Store,
+        numbers: impl IntoIterator<Item = usize>,
+    ) -> Result<Vec<Key>> {
+        let (numbers, mut evicted) = (Vec::from_iter(numbers), Vec::new());
+        for batch in numbers.chunks(16) {
+            evicted.extend(self.put(store, batch.iter().copied())?);
+        }
+        store.contains(&self.keys(numbers)).map(|_| evicted)
     }
 
     /// Gets these blocks in one call, and gives the numbers of those that the store served.

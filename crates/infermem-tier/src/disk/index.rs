@@ -41,7 +41,7 @@ pub(super) struct Shelf {
     pub(super) free: BTreeSet<usize>,
     /// Slots whose blocks are lost if the next sync fails.
     pub(super) unsynced: BTreeSet<usize>,
-    /// Slots whose stamps on disk are behind.
+    /// Slots whose stamps on disk are out of date.
     pub(super) used: BTreeSet<usize>,
     /// False until this store has synced it, since its last writer may have been killed.
     pub(super) was_synced: bool,
@@ -136,7 +136,7 @@ impl Index {
         slots.into_iter().filter_map(|slot| self.records.peek(&keys[slot]?).copied()).collect()
     }
 
-    /// Notes a use that the next flush records, and tells whether there is such a block.
+    /// Notes a use that the writer will record, and tells whether there is such a block.
     pub(super) fn touch(&mut self, key: &Key) -> bool {
         let stamp = self.next_stamp();
         let Some(record) = self.records.get_mut(key) else { return false };
@@ -151,7 +151,7 @@ impl Index {
         if !self.is_current(record) {
             return false;
         }
-        self.records.promote(&record.entry.key);
+        self.touch(&record.entry.key);
         let shelf = self.shelf(record.name);
         if !shelf.was_synced {
             shelf.unsynced.insert(record.slot);
@@ -166,10 +166,11 @@ impl Index {
         self.occupy(&record);
     }
 
-    /// Notes that a block was copied to a free slot of its file. It keeps its turn.
+    /// Notes that a block was copied to a free slot of its file. It keeps its turn, and so its
+    /// old stamp, although the copy's entry has `stamp`.
     pub(super) fn relocate(&mut self, old: &Record, slot: usize, stamp: u64) {
         if let Some(record) = self.records.peek_mut(&old.entry.key).filter(|now| now.is(old)) {
-            *record = Record::new(Entry { stamp, ..old.entry }, old.name, slot, true);
+            *record = Record { slot, birth: stamp, is_checked: true, ..*record };
             let record = *record;
             self.vacate(old);
             self.occupy(&record);

@@ -88,7 +88,7 @@ impl DiskStore {
             if outcome? {
                 return Ok(Some(block));
             } else if is_current {
-                tracing::warn!(dir = ?self.folder.path(), %key, "a block on disk is damaged");
+                tracing::warn!(dir = ?self.folder.path(), slot = record.slot, "a block on disk is damaged");
                 return Ok(None);
             }
         }
@@ -116,8 +116,13 @@ impl Store for DiskStore {
         let mut writer = self.writer();
         let outcome = blocks
             .iter()
-            .try_for_each(|(key, block)| block.read(|bytes| writer.put(*key, bytes))?);
-        evicted.append(&mut lock(&self.index).take_evicted());
+            .try_for_each(|(key, block)| block.read(|bytes| writer.put(*key, bytes))?)
+            .and_then(|()| writer.record_order_if_cheap());
+        let mut dropped = lock(&self.index).take_evicted();
+        if !dropped.is_empty() {
+            tracing::debug!(count = dropped.len(), "the disk store evicted blocks");
+        }
+        evicted.append(&mut dropped);
         outcome
     }
 

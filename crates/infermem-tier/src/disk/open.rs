@@ -38,6 +38,7 @@ pub(super) fn recover(folder: &dyn Folder, budget_bytes: u64) -> DiskResult<Inde
         }
         file.make_private()?;
         if len_bytes > file.name.len_bytes(num_slots) {
+            tracing::debug!(file = %file.name, len_bytes, num_slots, "cutting a file short");
             file.truncate(num_slots)?;
         }
         for first_slot in (0..num_slots).step_by(GROUP_SLOTS) {
@@ -53,6 +54,7 @@ pub(super) fn recover(folder: &dyn Folder, budget_bytes: u64) -> DiskResult<Inde
         }
         index.add_file(file, num_slots);
     }
+    tracing::debug!(dir = ?folder.path(), num_blocks = records.len(), "opened a disk store");
     index.restore(records, clock);
     // The last writer may have been killed before it could.
     sync_folder(folder)?;

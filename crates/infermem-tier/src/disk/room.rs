@@ -34,6 +34,7 @@ impl Writer<'_> {
                 Step::Use(file, slot) => return Ok((file, slot)),
                 Step::Create => {
                     let file = SlotFile::create(self.folder, block_bytes)?;
+                    tracing::debug!(file = %file.name, "a new size of block has a file");
                     lock(self.index).add_file(file, 1);
                 }
                 Step::Shrink(name) => self.shrink(name)?,
@@ -79,7 +80,12 @@ impl Writer<'_> {
         // Or a loss of power could bring the end back after another file has grown, and opening
         // would have to cut both.
         self.sync(&file)?;
-        lock(self.index).shelf(name).resize(num_blocks);
+        tracing::debug!(file = %name, num_blocks, num_moved = moved.len(), "a file has shrunk");
+        let mut index = lock(self.index);
+        let shelf = index.shelf(name);
+        shelf.resize(num_blocks);
+        // With the old slots gone, the copies can have their stamps back.
+        shelf.used.extend(moved.iter().map(|&(_, slot, _)| slot));
         Ok(())
     }
 
@@ -92,6 +98,7 @@ impl Writer<'_> {
             Arc::clone(&index.shelf(name).file)
         };
         file.remove()?;
+        tracing::debug!(file = %name, "a file was deleted, with its blocks");
         // `file` outlives the lock, since closing a deleted file frees its space, which is slow.
         lock(self.index).shelves.remove(&name);
         self.debts.has_deleted = true;

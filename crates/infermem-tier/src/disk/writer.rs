@@ -11,6 +11,9 @@ use super::index::{Index, Record};
 use super::{DiskError, DiskResult};
 use crate::{Error, Key, Result, lock};
 
+/// Between flushes, one stamp is written for at least this many bytes of blocks.
+const BYTES_A_STAMP: u64 = 16 << 10;
+
 pub(super) struct Writer<'a> {
     pub(super) folder: &'a dyn Folder,
     pub(super) index: &'a Mutex<Index>,
@@ -19,13 +22,15 @@ pub(super) struct Writer<'a> {
     pub(super) debts: MutexGuard<'a, Debts>,
 }
 
-/// What a failed call leaves for a later one.
+/// What a call leaves for a later one.
 #[derive(Default)]
 pub(super) struct Debts {
     /// A failed sync that no flush has reported yet.
     sync_error: Option<Error>,
     /// Whether a file was deleted since the folder was last synced.
     pub(super) has_deleted: bool,
+    /// The bytes of the blocks written since `put` last recorded the order of use.
+    written_bytes: u64,
 }
 
 impl Writer<'_> {
@@ -44,6 +49,7 @@ impl Writer<'_> {
         file.write_block(slot, bytes)?;
         let entry = Entry { key, checksum, stamp: lock(self.index).next_stamp() };
         file.write_entry(slot, &entry)?;
+        self.debts.written_bytes += block_bytes;
         let mut index = lock(self.index);
         index.insert(Record::new(entry, file.name, slot, true));
         index.shelf(file.name).unsynced.insert(slot);
@@ -61,6 +67,28 @@ impl Writer<'_> {
             lock(self.index).judge(&record, is_whole.unwrap_or(false));
         }
         Ok(lock(self.index).renew(&record))
+    }
+
+    /// Records the order of use once that is a small part of the work, so that a process which is
+    /// killed does not leave its prompts to be evicted as they were written, from their starts.
+    pub(super) fn record_order_if_cheap(&mut self) -> Result<()> {
+        let num_stamps: usize = lock(self.index).shelves.values().map(|s| s.used.len()).sum();
+        if num_stamps == 0 || self.debts.written_bytes < num_stamps as u64 * BYTES_A_STAMP {
+            return Ok(());
+        }
+        tracing::debug!(num_stamps, "recording the order of use");
+        self.debts.written_bytes = 0;
+        self.for_each_file(Self::record_order)
+    }
+
+    /// The order of use is worth keeping for the next process, but not worth a sync of its own.
+    fn record_order(&mut self, file: &SlotFile) -> Result<()> {
+        let used = {
+            let mut index = lock(self.index);
+            let slots = take(&mut index.shelf(file.name).used);
+            index.records(file.name, slots)
+        };
+        Ok(used.iter().try_for_each(|used| file.write_entry(used.slot, &used.entry))?)
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
@@ -86,19 +114,15 @@ impl Writer<'_> {
             self.remove(file.name)?;
             return Err(file.gone().into());
         }
-        let (used, is_durable) = {
-            let mut index = lock(self.index);
-            let shelf = index.shelf(file.name);
-            let (slots, is_durable) =
-                (take(&mut shelf.used), shelf.was_synced && shelf.unsynced.is_empty());
-            (index.records(file.name, slots), is_durable)
+        let stamped = self.record_order(file);
+        let is_durable = {
+            let shelf = &lock(self.index).shelves[&file.name];
+            shelf.was_synced && shelf.unsynced.is_empty()
         };
-        // The order of use is worth keeping for the next process, but not worth a sync of its own.
-        let stamped = used.iter().try_for_each(|used| file.write_entry(used.slot, &used.entry));
         if !is_durable {
             self.sync(file)?;
         }
-        Ok(stamped?)
+        stamped
     }
 
     /// After a failed sync the kernel may drop what it could not write, and call the next sync a
@@ -113,6 +137,7 @@ impl Writer<'_> {
             let doubtful = index.records(file.name, slots);
             doubtful.iter().for_each(|record| index.evict(record));
             drop(index);
+            tracing::debug!(count = doubtful.len(), "a sync failed, so its blocks are forgotten");
             // Or the next process would find them in the page cache, and trust them.
             _ = doubtful.iter().try_for_each(|record| file.erase_entry(record.slot));
             self.debts.sync_error.get_or_insert_with(|| error.clone());

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use infermem_tier::conformance::{self, Samples};
 use infermem_tier::{DiskError, DiskStore, Result, Store};
+use rstest::rstest;
 use tempfile::tempdir;
 
 const ROOMY_BYTES: u64 = 1 << 20;
@@ -20,10 +21,12 @@ fn mode(path: &Path) -> u32 {
 #[test]
 fn it_conforms() {
     let (root, mut names) = (tempdir().unwrap(), 0..);
-    conformance::run(|budget_bytes| {
+    let mut new_store = |budget_bytes: usize| {
         let dir = root.path().join(names.next().unwrap().to_string());
         DiskStore::open(dir, budget_bytes as u64).unwrap()
-    });
+    };
+    conformance::run(&mut new_store);
+    conformance::run_eviction_order(new_store);
 }
 
 #[test]
@@ -85,10 +88,59 @@ fn the_order_of_use_at_the_last_flush_outlives_the_process() -> Result<()> {
     let store = DiskStore::open(&dir, 4096 + 500)?;
     samples.put(&store, 0..5)?;
     store.contains(&samples.keys(0..2))?;
+    samples.put(&store, [2])?;
     store.flush()?;
     drop(store);
     let evicted = samples.put(&DiskStore::open(&dir, 4096 + 500)?, 5..10)?;
-    assert_eq!(evicted, samples.keys([2, 3, 4, 1, 0]));
+    assert_eq!(evicted, samples.keys([3, 4, 1, 0, 2]));
+    Ok(())
+}
+
+#[rstest]
+fn a_prompt_is_evicted_from_its_end(#[values(false, true)] restarts: bool) -> Result<()> {
+    // A thousand blocks, and their sixteen tables.
+    const BUDGET_BYTES: u64 = 1000 * 100 + 16 * 4096;
+    let (dir, samples) = (tempdir().unwrap(), Samples::new(100));
+    let mut store = DiskStore::open(&dir, BUDGET_BYTES)?;
+    assert_eq!(samples.put_prompt(&store, 0..600)?, []);
+    if restarts {
+        store.flush()?;
+        drop(store);
+        store = DiskStore::open(&dir, BUDGET_BYTES)?;
+    }
+    assert_eq!(samples.put_prompt(&store, 600..1010)?, samples.keys((590..600).rev()));
+    assert_eq!(samples.served(&store, 0..600)?, Vec::from_iter(0..590));
+    assert_eq!((store.used_bytes(), len_bytes(dir.path())), (Some(BUDGET_BYTES), BUDGET_BYTES));
+    // Reading the first prompt, from its start, has not changed the order.
+    assert_eq!(samples.put(&store, [2000])?, samples.keys([589]));
+    Ok(())
+}
+
+#[test]
+fn later_writes_record_the_order_of_use_with_no_flush() -> Result<()> {
+    const BUDGET_BYTES: u64 = 4096 + 5 * (32 << 10);
+    let (dir, samples) = (tempdir().unwrap(), Samples::new(32 << 10));
+    let store = DiskStore::open(&dir, BUDGET_BYTES)?;
+    samples.put_prompt(&store, 0..4)?;
+    samples.put(&store, [4])?;
+    drop(store);
+    let evicted = samples.put(&DiskStore::open(&dir, BUDGET_BYTES)?, 5..10)?;
+    assert_eq!(evicted, samples.keys([3, 2, 1, 0, 4]));
+    Ok(())
+}
+
+#[test]
+fn blocks_that_a_shrinking_file_moves_keep_their_turn_through_a_restart() -> Result<()> {
+    const BUDGET_BYTES: u64 = 2 * 4096 + 4000;
+    let (dir, [small, large]) = (tempdir().unwrap(), [600, 900].map(Samples::new));
+    let store = DiskStore::open(&dir, BUDGET_BYTES)?;
+    small.put_prompt(&store, 0..8)?;
+    small.put_prompt(&store, 8..13)?;
+    assert_eq!(large.put(&store, [0])?, small.keys((0..8).rev()));
+    store.flush()?;
+    drop(store);
+    let evicted = small.put(&DiskStore::open(&dir, BUDGET_BYTES)?, 20..25)?;
+    assert_eq!(evicted, small.keys((8..13).rev()));
     Ok(())
 }
 

@@ -4,6 +4,7 @@ use infermem_tier::{HostStore, Result, Store};
 #[test]
 fn it_conforms() {
     conformance::run(HostStore::new);
+    conformance::run_eviction_order(HostStore::new);
 }
 
 #[test]
@@ -28,10 +29,13 @@ fn it_evicts_what_was_used_longest_ago() -> Result<()> {
 
 #[test]
 fn a_prompt_is_evicted_from_its_end() -> Result<()> {
-    let (store, samples) = (HostStore::new(400), Samples::new(100));
-    samples.put(&store, 0..4)?;
-    store.contains(&samples.keys(0..4))?;
-    assert_eq!(samples.put(&store, 4..7)?, samples.keys([3, 2, 1]));
+    let (store, samples) = (HostStore::new(1000 * 100), Samples::new(100));
+    assert_eq!(samples.put_prompt(&store, 0..600)?, []);
+    assert_eq!(samples.put_prompt(&store, 600..1010)?, samples.keys((590..600).rev()));
+    assert_eq!(samples.served(&store, 0..600)?, Vec::from_iter(0..590));
+    assert_eq!(store.used_bytes(), Some(1000 * 100));
+    // Reading the first prompt, from its start, has not changed the order.
+    assert_eq!(samples.put(&store, [2000])?, samples.keys([589]));
     Ok(())
 }
 

@@ -11,6 +11,7 @@ enum Mistake {
     HidesEvictions,
     IgnoresClear,
     HidesHeldBlocks,
+    FavoursEnds,
 }
 
 #[derive(Debug)]
@@ -22,6 +23,9 @@ impl Store for Mistaken {
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {
+        if self.1 == Mistake::FavoursEnds {
+            return keys.iter().map(|&key| Ok(self.0.contains(&[key])?[0])).collect();
+        }
         self.0.contains(keys)
     }
 
@@ -56,4 +60,13 @@ fn a_mistaken_store_fails_by_name(#[case] mistake: Mistake, #[case] check: &str)
     let run = || conformance::run(|budget_bytes| Mistaken(HostStore::new(budget_bytes), mistake));
     let message = catch_unwind(run).unwrap_err().downcast::<String>().unwrap();
     assert!(message.contains(check), "{message}");
+}
+
+#[test]
+fn a_store_that_loses_prompts_from_their_starts_fails_only_the_optional_checks() {
+    let new_store = |budget_bytes| Mistaken(HostStore::new(budget_bytes), Mistake::FavoursEnds);
+    conformance::run(new_store);
+    let failure = catch_unwind(|| conformance::run_eviction_order(new_store)).unwrap_err();
+    let message = failure.downcast::<String>().unwrap();
+    assert!(message.contains("from_its_end") && message.contains("stay_prefixes"), "{message}");
 }
