@@ -100,6 +100,16 @@ impl Server {
         Ok(value.with_context(|| format!("INFO has no {name}"))?.parse()?)
     }
 
+    /// Gives it a limit, or none if that is 0, and has it evict as `docs/remote-tier.md` advises.
+    pub fn limit_memory(&self, max_bytes: u64) -> Result<()> {
+        let page = include_str!("../../../docs/remote-tier.md");
+        let advice = page.lines().filter(|line| line.starts_with("maxmemory-"));
+        for (name, value) in advice.filter_map(|line| line.split_once(' ')) {
+            self.command(&["CONFIG", "SET", name, value])?;
+        }
+        self.command(&["CONFIG", "SET", "maxmemory", &max_bytes.to_string()]).map(drop)
+    }
+
     /// Kills it with SIGKILL.
     pub fn kill(&mut self) {
         self.process = None;

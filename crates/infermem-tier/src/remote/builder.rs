@@ -1,12 +1,13 @@
 //! URLs and options.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
-use redis::io::tcp::TcpSettings;
-use redis::{Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, TlsCertificates};
+use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::{ClientConfig, RootCertStore};
 
 use super::node::{Address, Dialer};
 use super::{RemoteError, RemoteStore, Servers, format};
@@ -72,6 +73,9 @@ impl RemoteStoreBuilder {
     }
 
     /// How long a block stays after it was last stored, asked for or read. The default is a day.
+    ///
+    /// So that a prompt expires from its end, a lookup gives each block a millisecond less than the
+    /// one before, down to 99% of this.
     pub fn expiry(self, expiry: Duration) -> Self {
         Self { expiry, ..self }
     }
@@ -102,19 +106,18 @@ impl RemoteStoreBuilder {
             addresses.push(address);
         }
 
-        let mut login = first.redis_settings().clone().set_skip_set_lib_name();
+        let mut login = first.redis_settings().clone();
         if let Some(password) = &self.password {
             login = login.set_password(password);
         }
         if login.username().is_some() && login.password().is_none() {
             return Err(url("has a user but no password; a password alone is `:PASSWORD@`"));
         }
-        let tcp = TcpSettings::default().set_nodelay(true);
-        let info = self.secure(first.set_redis_settings(login).set_tcp_settings(tcp))?;
+        let tls = self.tls(&first)?.map(Arc::new);
         Ok(RemoteStore {
-            servers: Servers::new(Dialer { info, timeout: self.timeout }, addresses),
+            servers: Servers::new(Dialer { login, tls, timeout: self.timeout }, addresses),
             stem: format::stem(&self.key_prefix),
-            expiry_ms: self.expiry.as_millis().to_string(),
+            expiry_ms: self.expiry.as_millis(),
             loss: Default::default(),
         })
     }
@@ -131,23 +134,44 @@ impl RemoteStoreBuilder {
         }
     }
 
-    fn secure(&self, info: ConnectionInfo) -> Result<ConnectionInfo, RemoteError> {
-        // The client takes the process's provider, and rustls panics if it has to choose one.
-        if has_tls(&info) && CryptoProvider::get_default().is_none() {
-            _ = aws_lc_rs::default_provider().install_default();
-        }
-        let Some(pem) = &self.tls_roots_pem else { return Ok(info) };
-        if !has_tls(&info) {
-            return Err(setting("tls_roots_pem", "needs a URL with TLS, such as `rediss://HOST`"));
-        }
-        let roots = TlsCertificates { client_tls: None, root_cert: Some(pem.clone()) };
-        match Client::build_with_tls(info, roots) {
-            Ok(client) if CertificateDer::from_pem_slice(pem).is_ok() => {
-                Ok(client.get_connection_info().clone())
+    fn tls(&self, info: &ConnectionInfo) -> Result<Option<ClientConfig>, RemoteError> {
+        let roots = match (&self.tls_roots_pem, has_tls(info)) {
+            (None, false) => return Ok(None),
+            (Some(_), false) => {
+                let problem = "needs a URL with TLS, such as `rediss://HOST`";
+                return Err(setting("tls_roots_pem", problem));
             }
-            _ => Err(setting("tls_roots_pem", "is not a list of certificates in PEM")),
-        }
+            (Some(pem), true) => parse_roots(pem)
+                .ok_or_else(|| setting("tls_roots_pem", "is not a list of certificates in PEM"))?,
+            (None, true) => system_roots(),
+        };
+        let provider = CryptoProvider::get_default().cloned().unwrap_or_else(|| {
+            _ = aws_lc_rs::default_provider().install_default();
+            Arc::new(aws_lc_rs::default_provider())
+        });
+        let config = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(|_| url("has TLS, for which the process's provider has no cipher suite"))?;
+        Ok(Some(config.with_root_certificates(roots).with_no_client_auth()))
     }
+}
+
+fn parse_roots(pem: &[u8]) -> Option<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    for certificate in CertificateDer::pem_slice_iter(pem) {
+        roots.add(certificate.ok()?).ok()?;
+    }
+    (!roots.is_empty()).then_some(roots)
+}
+
+/// Those that can be read. A server that needs another then fails to prove its name.
+fn system_roots() -> RootCertStore {
+    let (found, mut roots) = (rustls_native_certs::load_native_certs(), RootCertStore::empty());
+    for error in &found.errors {
+        tracing::warn!(%error, "cannot read some of the system's certificates");
+    }
+    roots.add_parsable_certificates(found.certs);
+    roots
 }
 
 /// It leaves out the URLs, which may hold a password anywhere until they are parsed.

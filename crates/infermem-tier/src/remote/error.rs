@@ -75,13 +75,10 @@ pub enum RemoteError {
 
 impl RemoteError {
     pub(super) fn of_client(error: &redis::RedisError, address: String, timeout: Duration) -> Self {
-        use redis::ErrorKind::{AuthenticationFailed, InvalidClientConfig, Io, Server};
         match error.kind() {
             _ if error.is_timeout() => Self::TimedOut { address, timeout },
-            // A server that does not know `AUTH` quotes its arguments.
-            AuthenticationFailed => Self::Login { address },
-            Io | InvalidClientConfig => Self::Connection { address, cause: error.to_string() },
-            Server(_) => Self::Refused { address, reply: error.to_string() },
+            redis::ErrorKind::Io => Self::Connection { address, cause: error.to_string() },
+            // The parser's words may quote the reply to a login.
             _ => Self::Protocol { address },
         }
     }

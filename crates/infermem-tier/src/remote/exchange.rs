@@ -5,9 +5,9 @@ use std::sync::Arc;
 use redis::{ServerError, Value};
 
 use super::node::Node;
-use super::pipeline::Pipeline;
+use super::pipeline::{Failure, Pipeline, Reply};
 use super::{RemoteError, Servers, format};
-use crate::Result;
+use crate::{BlockPool, Result};
 
 /// Enough for a connection that had closed, a slot that has moved, and one that is moving again.
 const MAX_ROUNDS: usize = 5;
@@ -23,6 +23,8 @@ struct Request {
 
 struct Exchange<'a> {
     servers: &'a Arc<Servers>,
+    /// Where the blocks among the replies go.
+    pool: Option<&'a BlockPool>,
     /// For the next round.
     pending: Vec<Request>,
     /// Why some request was passed over.
@@ -32,15 +34,17 @@ struct Exchange<'a> {
 
 impl Servers {
     /// For each of `names`, `send` adds `N` commands that can safely be repeated, and `receive` gets
-    /// their replies, in which the only error is that of a wrong type.
+    /// their replies, in which the only error is that of a wrong type. Given a `pool`, a reply of the
+    /// length of one of its blocks and a header comes in such a block.
     ///
     /// The names on a node that is down get no replies, and the result then has the cause. It is an
     /// error only if every node is down, or a command was refused.
     pub(super) fn exchange<const N: usize>(
         self: &Arc<Self>,
         names: &[String],
+        pool: Option<&BlockPool>,
         send: impl Fn(usize, &mut Pipeline) -> Result<()>,
-        mut receive: impl FnMut(usize, [Value; N]) -> Result<()>,
+        mut receive: impl FnMut(usize, [Reply; N]) -> Result<()>,
     ) -> Result<Option<RemoteError>> {
         if !names.is_empty() && !self.is_any_up() {
             self.discover()?;
@@ -48,7 +52,7 @@ impl Servers {
         let request =
             |index: usize| Request { index, slot: format::slot(&names[index]), importer: None };
         let pending = (0..names.len()).map(request).collect();
-        let mut exchange = Exchange { servers: self, pending, outage: None, refusal: None };
+        let mut exchange = Exchange { servers: self, pool, pending, outage: None, refusal: None };
         for _ in 0..MAX_ROUNDS {
             let mut sent = Vec::new();
             for (node, requests) in exchange.route() {
@@ -102,24 +106,31 @@ impl Exchange<'_> {
         node: &Node,
         mut pipeline: Pipeline,
         requests: Vec<Request>,
-        receive: &mut impl FnMut(usize, [Value; N]) -> Result<()>,
+        receive: &mut impl FnMut(usize, [Reply; N]) -> Result<()>,
     ) -> Result<()> {
         let mut requests = requests.into_iter();
         while let Some(request) = requests.next() {
             pipeline.is_asking = request.importer.is_some();
-            let mut replies = [const { Value::Nil }; N];
-            match replies.iter_mut().try_for_each(|reply| pipeline.reply().map(|new| *reply = new))
-            {
+            let mut replies = [const { Reply::Other(Value::Nil) }; N];
+            let mut read = || match self.pool {
+                Some(pool) => pipeline.reply_into(pool),
+                None => pipeline.reply().map(Reply::Other).map_err(Failure::Server),
+            };
+            match replies.iter_mut().try_for_each(|reply| read().map(|new| *reply = new)) {
                 Ok(()) => match replies.iter().find_map(as_error) {
                     None => receive(request.index, replies)?,
                     Some(error) => self.follow(node, request, error),
                 },
-                Err(RemoteError::Connection { .. }) if pipeline.is_reused => {
+                Err(Failure::Local(error)) => return Err(error),
+                Err(Failure::Server(error @ RemoteError::Connection { .. }))
+                    if pipeline.is_reused =>
+                {
+                    tracing::debug!(%error, "an idle connection had broken, so a new one goes on");
                     node.close_idle();
                     self.pending.extend([request].into_iter().chain(requests));
                     return Ok(());
                 }
-                Err(error) => {
+                Err(Failure::Server(error)) => {
                     self.give_up(node, error);
                     return Ok(());
                 }
@@ -137,12 +148,14 @@ impl Exchange<'_> {
         });
         match (error.code(), address) {
             ("MOVED", Some(address)) => {
+                tracing::debug!(slot = request.slot, %address, "a slot has moved");
                 self.servers.redirect(request.slot, address, true);
                 // Slots seldom move alone.
                 self.servers.watch();
                 self.pending.push(Request { importer: None, ..request });
             }
             ("ASK", Some(address)) => {
+                tracing::debug!(slot = request.slot, %address, "a slot is moving");
                 let importer = Some(self.servers.redirect(request.slot, address, false));
                 self.pending.push(Request { importer, ..request });
             }
@@ -163,16 +176,19 @@ impl Exchange<'_> {
             self.pending.first().map(|request| RemoteError::Unserved { slot: request.slot });
         match &self.outage {
             Some(outage) if !self.servers.is_any_up() => return Err(outage.clone().into()),
-            Some(_) => self.servers.watch(),
+            Some(cause) => {
+                tracing::debug!(%cause, "some blocks were passed over");
+                self.servers.watch();
+            }
             None => {}
         }
         self.refusal.or(astray).map_or(Ok(self.outage), |error| Err(error.into()))
     }
 }
 
-fn as_error(reply: &Value) -> Option<&ServerError> {
+fn as_error(reply: &Reply) -> Option<&ServerError> {
     match reply {
-        Value::ServerError(error) if error.code() != "WRONGTYPE" => Some(error),
+        Reply::Other(Value::ServerError(error)) if error.code() != "WRONGTYPE" => Some(error),
         _ => None,
     }
 }

@@ -10,6 +10,8 @@ pub(super) const NUM_SLOTS: u16 = 16384;
 pub(super) const LABEL_BYTES: usize = 48;
 pub(super) const HEADER_BYTES: usize = LABEL_BYTES + size_of::<Checksum>();
 
+pub(super) type Header = [u8; HEADER_BYTES];
+
 /// What comes before the key in each name.
 pub(super) fn stem(prefix: &str) -> String {
     // Braces would be a hash tag, and put every block on one node of a cluster.
@@ -32,19 +34,22 @@ pub(super) fn label(key: &Key, len_bytes: usize) -> [u8; LABEL_BYTES] {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Value<'a> {
-    Whole(&'a [u8]),
+pub(super) enum Value {
+    Whole,
     /// As far as it was read, it is a good block of another size.
     OtherSize,
     Damaged,
 }
 
 /// Judges the start of a value: as much as a block of `block_bytes` takes, and one byte more.
-pub(super) fn decode<'a>(key: &Key, block_bytes: usize, value: &'a [u8]) -> Value<'a> {
-    let Some((found, rest)) = value.split_first_chunk::<LABEL_BYTES>() else {
-        return Value::Damaged;
-    };
-    let Some((checksum, bytes)) = rest.split_first_chunk() else { return Value::Damaged };
+pub(super) fn decode(key: &Key, block_bytes: usize, value: &[u8]) -> Value {
+    let parts = value.split_first_chunk();
+    parts.map_or(Value::Damaged, |(header, bytes)| judge(key, block_bytes, header, bytes))
+}
+
+/// As [`decode`], for a value that was read in two parts.
+pub(super) fn judge(key: &Key, block_bytes: usize, header: &Header, bytes: &[u8]) -> Value {
+    let (found, checksum) = header.split_at(LABEL_BYTES);
     let len_bytes = u64::from_le_bytes(std::array::from_fn(|index| found[40 + index]));
     let len_bytes = usize::try_from(len_bytes).unwrap_or(usize::MAX);
     if *found != label(key, len_bytes) || bytes.len() != len_bytes.min(block_bytes + 1) {
@@ -52,7 +57,7 @@ pub(super) fn decode<'a>(key: &Key, block_bytes: usize, value: &'a [u8]) -> Valu
     } else if len_bytes != block_bytes {
         Value::OtherSize
     } else if key.checksum(bytes) == *checksum {
-        Value::Whole(bytes)
+        Value::Whole
     } else {
         Value::Damaged
     }
@@ -77,7 +82,7 @@ mod tests {
     #[test]
     fn every_flip_cut_and_addition_is_damage() {
         let value = encode(b"a block");
-        assert_eq!(decode(&KEY, 7, &value), Value::Whole(b"a block"));
+        assert_eq!(decode(&KEY, 7, &value), Value::Whole);
         for bit in 0..8 * value.len() {
             let mut flipped = value.clone();
             flipped[bit / 8] ^= 1 << (bit % 8);

@@ -1,6 +1,7 @@
 //! Blocks in Valkey or Redis.
 
 mod builder;
+mod connection;
 mod error;
 mod exchange;
 mod format;
@@ -14,10 +15,13 @@ use std::sync::{Arc, Mutex};
 use redis::Value;
 
 use self::format::{HEADER_BYTES, LABEL_BYTES};
-use self::pipeline::Pipeline;
+use self::pipeline::{Pipeline, Reply};
 use self::servers::Servers;
 pub use self::{builder::RemoteStoreBuilder, error::RemoteError};
 use crate::{Block, BlockPool, Key, Medium, Result, Store, lock};
+
+/// The end of a prompt gives up at most this part of the expiry.
+const STAGGER_DIVISOR: u128 = 100;
 
 /// A store in Valkey or Redis, on one server or a cluster, which many processes can share.
 ///
@@ -36,8 +40,7 @@ pub struct RemoteStore {
     servers: Arc<Servers>,
     /// What comes before the key in each name.
     stem: String,
-    /// As commands take it.
-    expiry_ms: String,
+    expiry_ms: u128,
     /// The first reason for which `put` passed over a block, since the last flush.
     loss: Mutex<Option<RemoteError>>,
 }
@@ -58,9 +61,14 @@ impl RemoteStore {
         keys.into_iter().map(|key| format!("{}{key}", self.stem)).collect()
     }
 
-    /// The reply is 1 if there is such a name.
-    fn renew(&self, name: &str, pipeline: &mut Pipeline) {
-        pipeline.command(["PEXPIRE", name, &self.expiry_ms]);
+    /// Restarts the expiry of a block, which the server also counts as a use. The reply is 1 if
+    /// there is such a name.
+    ///
+    /// The server's clock of use ticks in seconds, so only the expiry can tell it that a prompt's
+    /// end should go first. That is a millisecond shorter for each `place` from the prompt's start.
+    fn renew(&self, name: &str, place: usize, pipeline: &mut Pipeline) {
+        let stagger_ms = (place as u128).min(self.expiry_ms / STAGGER_DIVISOR);
+        pipeline.command(["PEXPIRE", name, &(self.expiry_ms - stagger_ms).to_string()]);
     }
 
     fn forget(&self, names: &[String]) {
@@ -68,8 +76,8 @@ impl RemoteStore {
             pipeline.command(["UNLINK", &names[index]]);
             Ok(())
         };
-        tracing::warn!(count = names.len(), first = names[0], "remote values are damaged");
-        if let Err(error) = self.servers.exchange(names, send, |_, [_]| Ok(())) {
+        tracing::warn!(count = names.len(), "remote values are damaged");
+        if let Err(error) = self.servers.exchange(names, None, send, |_, [_]| Ok(())) {
             tracing::warn!(%error, "cannot delete damaged values");
         }
     }
@@ -79,13 +87,15 @@ impl RemoteStore {
         let names = self.names(blocks.iter().map(|(key, _)| key));
         let (last, mut found) = ((LABEL_BYTES - 1).to_string(), vec![false; blocks.len()]);
         let send = |index: usize, pipeline: &mut Pipeline| {
-            self.renew(&names[index], pipeline);
+            self.renew(&names[index], 0, pipeline);
             pipeline.command(["STRLEN", &names[index]]);
             pipeline.command(["GETRANGE", &names[index], "0", &last]);
             Ok(())
         };
-        self.servers.exchange(&names, send, |index, replies| {
-            if let [_, Value::Int(len_bytes), Value::BulkString(label)] = replies {
+        self.servers.exchange(&names, None, send, |index, [_, len_bytes, label]| {
+            if let Reply::Other(Value::Int(len_bytes)) = len_bytes
+                && let Reply::Other(Value::BulkString(label)) = label
+            {
                 let (key, block) = &blocks[index];
                 found[index] = usize::try_from(len_bytes) == Ok(HEADER_BYTES + block.len_bytes())
                     && label == format::label(key, block.len_bytes());
@@ -102,13 +112,15 @@ impl Store for RemoteStore {
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {
-        let (names, mut found) = (self.names(keys), vec![false; keys.len()]);
+        // Backwards, so that the time which the commands take also favours a prompt's start.
+        let (names, mut found) = (self.names(keys.iter().rev()), vec![false; keys.len()]);
+        let place = |index: usize| keys.len() - 1 - index;
         let send = |index: usize, pipeline: &mut Pipeline| {
-            self.renew(&names[index], pipeline);
+            self.renew(&names[index], place(index), pipeline);
             Ok(())
         };
-        self.servers.exchange(&names, send, |index, [exists]| {
-            found[index] = exists == Value::Int(1);
+        self.servers.exchange(&names, None, send, |index, [exists]| {
+            found[place(index)] = is_yes(&exists);
             Ok(())
         })?;
         Ok(found)
@@ -119,22 +131,24 @@ impl Store for RemoteStore {
         // However long a value is, one byte too many is enough to tell.
         let last = (HEADER_BYTES + pool.block_bytes()).to_string();
         let send = |index: usize, pipeline: &mut Pipeline| {
-            self.renew(&names[index], pipeline);
+            self.renew(&names[index], 0, pipeline);
             pipeline.command(["GETRANGE", &names[index], "0", &last]);
             Ok(())
         };
-        self.servers.exchange(&names, send, |index, [exists, value]| {
-            let value = if let Value::BulkString(value) = value { value } else { Vec::new() };
-            match format::decode(&keys[index], pool.block_bytes(), &value) {
-                format::Value::Whole(bytes) => {
-                    let block = pool.take()?;
-                    block.write(|block| block.copy_from_slice(bytes))?;
-                    blocks[index] = Some(block);
+        self.servers.exchange(&names, Some(pool), send, |index, [exists, value]| {
+            let (key, block_bytes) = (&keys[index], pool.block_bytes());
+            let verdict = match value {
+                Reply::Block(header, block) => {
+                    let verdict =
+                        block.read(|bytes| format::judge(key, block_bytes, &header, bytes))?;
+                    blocks[index] = (verdict == format::Value::Whole).then_some(block);
+                    verdict
                 }
-                format::Value::Damaged if exists == Value::Int(1) => {
-                    damaged.push(names[index].clone());
-                }
-                format::Value::Damaged | format::Value::OtherSize => {}
+                Reply::Other(Value::BulkString(value)) => format::decode(key, block_bytes, &value),
+                Reply::Other(_) => format::Value::Damaged,
+            };
+            if verdict == format::Value::Damaged && is_yes(&exists) {
+                damaged.push(names[index].clone());
             }
             Ok(())
         })?;
@@ -147,18 +161,20 @@ impl Store for RemoteStore {
     fn put(&self, blocks: &[(Key, Block)], evicted: &mut Vec<Key>) -> Result<()> {
         let found = blocks.iter().zip(self.has_values(blocks)?);
         let new = Vec::from_iter(found.filter_map(|(block, has)| (!has).then_some(block)));
-        let names = self.names(new.iter().map(|(key, _)| key));
+        let (names, expiry_ms) =
+            (self.names(new.iter().map(|(key, _)| key)), self.expiry_ms.to_string());
+        tracing::debug!(num_given = blocks.len(), num_new = new.len(), "sending the new blocks");
         let send = |index: usize, pipeline: &mut Pipeline| {
             let (key, block) = new[index];
             block.read(|bytes| {
                 let value = [&format::label(key, bytes.len())[..], &key.checksum(bytes), bytes];
-                let (name, expiry_ms) = (names[index].as_bytes(), self.expiry_ms.as_bytes());
+                let (name, expiry_ms) = (names[index].as_bytes(), expiry_ms.as_bytes());
                 pipeline.command_of_pieces(&[&[b"SET"], &[name], &value, &[b"PX"], &[expiry_ms]]);
             })
         };
         let mut is_stored = vec![false; new.len()];
-        let outage = self.servers.exchange(&names, send, |index, [reply]| {
-            is_stored[index] = reply == Value::Okay;
+        let outage = self.servers.exchange(&names, None, send, |index, [reply]| {
+            is_stored[index] = matches!(reply, Reply::Other(Value::Okay));
             Ok(())
         })?;
         // An error would have the cache rest the whole tier, nodes in good health included.
@@ -176,6 +192,10 @@ impl Store for RemoteStore {
     fn clear(&self) -> Result<()> {
         Ok(())
     }
+}
+
+fn is_yes(reply: &Reply) -> bool {
+    matches!(reply, Reply::Other(Value::Int(1)))
 }
 
 impl fmt::Debug for RemoteStore {

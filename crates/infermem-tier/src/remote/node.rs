@@ -4,9 +4,11 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use redis::{Client, Connection, ConnectionAddr, ConnectionInfo, RedisError, RedisResult};
+use redis::{RedisConnectionInfo, RedisError, RedisResult, Value};
+use rustls::ClientConfig;
 
 use super::RemoteError;
+use super::connection::Connection;
 use crate::lock;
 
 /// A cache calls from three threads, and a few caches may share a store.
@@ -35,24 +37,9 @@ impl fmt::Display for Address {
 
 /// How every node is reached. It holds the password, and so has no `Debug`.
 pub(super) struct Dialer {
-    pub(super) info: ConnectionInfo,
+    pub(super) login: RedisConnectionInfo,
+    pub(super) tls: Option<Arc<ClientConfig>>,
     pub(super) timeout: Duration,
-}
-
-impl Dialer {
-    fn dial(&self, address: &Address) -> RedisResult<Connection> {
-        let mut addr = self.info.addr().clone();
-        if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
-            &mut addr
-        {
-            (*host, *port) = (address.host.clone(), address.port);
-        }
-        let client = Client::open(self.info.clone().set_addr(addr))?;
-        let connection = client.get_connection_with_timeout(self.timeout)?;
-        connection.set_read_timeout(Some(self.timeout))?;
-        connection.set_write_timeout(Some(self.timeout))?;
-        Ok(connection)
-    }
 }
 
 pub(super) struct Node {
@@ -71,7 +58,25 @@ impl Node {
     }
 
     pub(super) fn connect(&self) -> Result<Connection, RemoteError> {
-        self.dialer.dial(&self.address).map_err(|error| self.describe(&error))
+        let Dialer { login, tls, timeout } = &*self.dialer;
+        let describe = |error| self.describe(&error);
+        let opened = Connection::open(&self.address, tls.as_ref(), *timeout);
+        let mut connection = opened.map_err(RedisError::from).map_err(describe)?;
+        let address = || self.address.to_string();
+        if let Some(password) = login.password()
+            && !log_in(&mut connection, login.username(), password).map_err(describe)?
+        {
+            return Err(RemoteError::Login { address: address() });
+        }
+        if login.db() != 0 {
+            match call(&mut connection, redis::cmd("SELECT").arg(login.db())).map_err(describe)? {
+                Value::Okay => {}
+                Value::ServerError(error) => return Err(RemoteError::of_reply(&error, address())),
+                _ => return Err(RemoteError::Protocol { address: address() }),
+            }
+        }
+        tracing::debug!(address = %self.address, "connected to a server of the remote tier");
+        Ok(connection)
     }
 
     pub(super) fn describe(&self, error: &RedisError) -> RemoteError {
@@ -113,4 +118,23 @@ impl Node {
             tracing::info!(address = %self.address, "a server of the remote tier is back");
         }
     }
+}
+
+/// Whether the server lets the user in. Its words go no further, since they may quote the password.
+fn log_in(connection: &mut Connection, user: Option<&str>, password: &str) -> RedisResult<bool> {
+    // Redis 5 has a password and no users.
+    let knows_no_users = |details: &str| details.starts_with("wrong number of arguments");
+    match call(connection, redis::cmd("AUTH").arg(user).arg(password))? {
+        Value::ServerError(error)
+            if user.is_some() && error.details().is_some_and(knows_no_users) =>
+        {
+            log_in(connection, None, password)
+        }
+        reply => Ok(reply == Value::Okay),
+    }
+}
+
+fn call(connection: &mut Connection, command: &redis::Cmd) -> RedisResult<Value> {
+    connection.write(&command.get_packed_command())?;
+    connection.read()
 }

@@ -1,15 +1,32 @@
 //! Commands on their way to one server, and the replies that it owes.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::sync::Arc;
 
-use redis::{Connection, RedisError, ServerError, Value};
+use redis::{ServerError, Value};
 
 use super::RemoteError;
+use super::connection::Connection;
+use super::format::{HEADER_BYTES, Header};
 use super::node::Node;
+use crate::{Block, BlockPool, Error};
 
 /// Pieces of this size are written from where they lie. Smaller ones are gathered up to it.
 const GATHER_BYTES: usize = 32 << 10;
+
+pub(super) enum Reply {
+    /// A string as long as a header and a block, which has not been checked.
+    Block(Header, Block),
+    Other(Value),
+}
+
+/// Why a reply was not read.
+pub(super) enum Failure {
+    /// The server is of no use for now, whatever it is asked.
+    Server(RemoteError),
+    /// There was no memory to read it into.
+    Local(Error),
+}
 
 /// Dropping it closes its connection, so a late reply can never be taken for another's.
 pub(super) struct Pipeline {
@@ -21,7 +38,7 @@ pub(super) struct Pipeline {
     pub(super) is_asking: bool,
     unsent: Vec<u8>,
     num_owed: usize,
-    write_error: Option<RedisError>,
+    write_error: Option<RemoteError>,
 }
 
 impl Pipeline {
@@ -76,23 +93,43 @@ impl Pipeline {
 
     fn write(&mut self, bytes: &[u8]) {
         if self.write_error.is_none() && !bytes.is_empty() {
-            self.write_error = self.connection.send_packed_command(bytes).err();
+            self.write_error = self.connection.write(bytes).map_err(|e| self.describe(e)).err();
         }
     }
 
     /// The reply to the next command, for which `is_asking` must be as it was. It is an error
     /// if the server is of no use for now, whatever it is asked.
     pub(super) fn reply(&mut self) -> Result<Value, RemoteError> {
+        self.begin_reply()?;
+        self.read()
+    }
+
+    /// As [`reply`](Self::reply), but a value of the right length goes into a block of `pool`.
+    pub(super) fn reply_into(&mut self, pool: &BlockPool) -> Result<Reply, Failure> {
+        self.begin_reply().map_err(Failure::Server)?;
+        let is_block = self.connection.has_string(HEADER_BYTES + pool.block_bytes());
+        if !is_block.map_err(|error| Failure::Server(self.describe(error)))? {
+            return self.read().map(Reply::Other).map_err(Failure::Server);
+        }
+        let (mut header, block) = ([0; HEADER_BYTES], pool.take().map_err(Failure::Local)?);
+        let outcome = block.write(|bytes| self.connection.read_string([&mut header, bytes]));
+        Err(Failure::Server(match outcome.map_err(Failure::Local)? {
+            Ok(true) => return Ok(Reply::Block(header, block)),
+            Ok(false) => RemoteError::Protocol { address: self.node.address.to_string() },
+            Err(error) => self.describe(error),
+        }))
+    }
+
+    fn begin_reply(&mut self) -> Result<(), RemoteError> {
         if let Some(error) = &self.write_error {
-            return Err(self.node.describe(error));
+            return Err(error.clone());
         }
-        let mut read = || self.connection.recv_response().map_err(|e| self.node.describe(&e));
-        if self.is_asking {
-            read()?;
-        }
-        let reply = read()?;
         self.num_owed -= 1;
-        match reply {
+        if self.is_asking { self.read().map(drop) } else { Ok(()) }
+    }
+
+    fn read(&mut self) -> Result<Value, RemoteError> {
+        match self.connection.read().map_err(|error| self.node.describe(&error))? {
             Value::ServerError(error) if is_outage(&error) => {
                 Err(RemoteError::of_reply(&error, self.node.address.to_string()))
             }
@@ -100,7 +137,11 @@ impl Pipeline {
         }
     }
 
-    /// Leaves the connection for another call, if every reply was read.
+    fn describe(&self, error: io::Error) -> RemoteError {
+        self.node.describe(&error.into())
+    }
+
+    /// Leaves the connection for another call, if every reply was read. Not for use after a failure.
     pub(super) fn finish(self) {
         if self.num_owed == 0 {
             self.node.keep_idle(self.connection);

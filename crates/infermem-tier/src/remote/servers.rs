@@ -135,6 +135,12 @@ impl Servers {
             slots.for_each(|slot| new.owners[usize::from(slot)] = owner);
             nodes.for_each(|node| _ = place(&mut new.replicas, &node));
         }
+        if new.owners != old.owners {
+            tracing::debug!(
+                num_primaries = new.primaries.len(),
+                "the remote tier has a new layout"
+            );
+        }
         *old = new;
     }
 }

@@ -131,6 +131,41 @@ fn a_password_that_the_server_repeats_goes_no_further(#[case] reply: &'static st
     assert!(shown.contains(&address) && !shown.contains("hunter2"), "{shown}");
 }
 
+#[test]
+fn a_server_that_knows_no_users_is_given_the_password_alone() {
+    let address = serve(move |_, words| match words {
+        ["AUTH", "secret"] => Some("+OK\r\n".into()),
+        ["AUTH", ..] => Some("-ERR wrong number of arguments for 'auth' command\r\n".into()),
+        _ => empty(words),
+    });
+    let ask = |password| {
+        let store = patient(&format!("redis://user:{password}@{address}")).build().unwrap();
+        store.contains(&Samples::new(8).keys([0]))
+    };
+    assert_eq!(ask("secret").unwrap(), [false]);
+    assert!(matches!(cause(ask("wrong")), RemoteError::Login { .. }));
+}
+
+#[rstest]
+#[case::overrun(80, "does not answer as")]
+#[case::stalled(40, "did not answer within")]
+fn a_value_that_belies_its_length_is_an_error_that_keeps_no_block(
+    #[case] sent_bytes: usize,
+    #[case] expected: &str,
+) {
+    let address = serve(move |_, words| match words[0] {
+        "GETRANGE" => Some(format!("$72\r\n{}\r\n", "x".repeat(sent_bytes))),
+        _ => empty(words),
+    });
+    let builder = RemoteStore::builder(&format!("redis://{address}"));
+    let store = builder.timeout(Duration::from_secs(1)).build().unwrap();
+    let (keys, pool) = (Samples::new(8).keys([0]), Samples::new(8).pool(1).unwrap());
+    let error = cause(store.get(&keys, &pool));
+    assert!(error.to_string().contains(expected), "{error}");
+    assert_eq!(store.contains(&keys).unwrap(), [false]);
+    pool.take().unwrap();
+}
+
 #[rstest]
 #[case::another_protocol("HTTP/1.1 400 Bad Request\r\n\r\n")]
 #[case::no_layout(":1\r\n")]

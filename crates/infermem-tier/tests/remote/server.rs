@@ -1,9 +1,9 @@
 //! One real server.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use infermem_testredis::Server;
+use infermem_testredis::{Server, wait_until};
 use infermem_tier::{RemoteError, Store, conformance::Samples};
 use rstest::rstest;
 
@@ -95,6 +95,58 @@ fn every_use_renews_the_expiry() -> Result<()> {
     renews("get")?;
     samples.put(&store, [0])?;
     renews("another put")
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_lookup_resets_the_servers_clock_of_use() -> Result<()> {
+    let (server, samples) = (Server::start()?, Samples::new(8));
+    let store = patient(&server.url()).build()?;
+    let idle_seconds = |number| -> Result<u64> {
+        Ok(server.command(&["OBJECT", "IDLETIME", &name(samples.key(number))])?[0].parse()?)
+    };
+    samples.put(&store, 0..2)?;
+    wait_until("the blocks have aged", || Ok(idle_seconds(0)? >= 2))?;
+    store.contains(&samples.keys([0]))?;
+    assert!(idle_seconds(0)? < idle_seconds(1)?);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_prompt_expires_from_its_end_and_at_most_a_hundredth_early() -> Result<()> {
+    let (server, samples) = (Server::start()?, Samples::new(8));
+    let store = patient(&server.url()).expiry(Duration::from_secs(100)).build()?;
+    samples.put_prompt(&store, 0..3000)?;
+    let end_ms = |number| -> Result<u64> {
+        Ok(server.command(&["PEXPIRETIME", &name(samples.key(number))])?[0].parse()?)
+    };
+    let ends_ms = (0..=1000).step_by(50).map(end_ms).collect::<Result<Vec<_>>>()?;
+    assert!(ends_ms.is_sorted_by(|earlier, later| *earlier >= later + 50), "{ends_ms:?}");
+    let start = Instant::now();
+    store.contains(&samples.keys(0..3000))?;
+    let left_ms: u128 = server.command(&["PTTL", &name(samples.key(2999))])?[0].parse()?;
+    assert!(left_ms + start.elapsed().as_millis() + 2 >= 99_000, "{left_ms}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_server_set_up_as_the_manual_says_loses_a_prompt_from_its_end() -> Result<()> {
+    let (server, samples) = (Server::start()?, Samples::new(30_000));
+    let store = patient(&server.url()).build()?;
+    samples.put_prompt(&store, 0..600)?;
+    // Room for about 300 more.
+    server.limit_memory(server.statistic("used_memory")? * 3 / 2)?;
+    samples.put_prompt(&store, 600..1010)?;
+    server.limit_memory(0)?;
+    let found = store.contains(&samples.keys(0..1010))?;
+    let num_kept = found[..600].iter().filter(|&&is_kept| is_kept).count();
+    let num_hit = found.iter().take_while(|&&is_kept| is_kept).count();
+    // The server evicts the worst of a sample, so the cut is ragged.
+    assert!(num_kept < 560 && num_hit * 10 >= num_kept * 8, "{num_hit} of {num_kept}");
+    assert_eq!(found[600..], [true; 410]);
+    Ok(())
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! `cargo xtask conformance redis`. Every hit's bytes are checked.
 
 mod engine;
+mod prefixes;
 mod secrets;
 
 use std::thread;
