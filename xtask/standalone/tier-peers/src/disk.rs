@@ -12,14 +12,13 @@ use infermem::tier::{BlockPool, DiskStore, Key, Namespace, Store};
 use tempfile::{TempDir, tempdir_in};
 
 use crate::plain::{BATCH_BYTES, Plain};
-use crate::rig::Rig;
-use crate::{Args, PIECE_BYTES};
+use crate::{Args, Pieces};
 
 /// Each side writes to an empty folder, and syncs its file and the folder once, at the end.
-pub fn rates(args: &Args) -> Result<()> {
+pub fn rates(args: &Args, pieces: Pieces) -> Result<()> {
     let (our_dir, plain_dir) = (tempdir_in(&args.dir)?, tempdir_in(&args.dir)?);
     let store = Arc::new(DiskStore::open(&our_dir, 2 * args.len_bytes() as u64)?);
-    let mut rig = Rig::new(&Device::host(), Arc::clone(&store), args.blocks.get(), PIECE_BYTES)?;
+    let mut rig = args.rig(Arc::clone(&store), pieces)?;
     let (mut plain, path) = (Plain::new(args.len_bytes())?, plain_dir.path().join("blocks"));
 
     let mut save = || {
@@ -39,9 +38,10 @@ pub fn rates(args: &Args) -> Result<()> {
             sync_folder(plain_dir.path())
         })
     };
-    args.compare("tier/disk/write", "sequential writes", [&mut save, &mut write])?;
+    let name = |action| format!("tier/disk/{action}{}", pieces.suffix);
+    args.compare(&name("write"), "sequential writes", [&mut save, &mut write])?;
 
-    for (name, is_cold) in [("tier/disk/read", false), ("tier/disk/read-cold", true)] {
+    for (name, is_cold) in [(name("read"), false), (name("read-cold"), true)] {
         if is_cold && cfg!(not(target_os = "linux")) {
             args.report().text(&format!("{name}: skipped, as it needs Linux"));
             continue;
@@ -55,7 +55,7 @@ pub fn rates(args: &Args) -> Result<()> {
                 Ok(bytes.chunks_mut(BATCH_BYTES).try_for_each(|batch| file.read_exact(batch))?)
             })
         };
-        args.compare(name, "sequential reads", [&mut load, &mut read])?;
+        args.compare(&name, "sequential reads", [&mut load, &mut read])?;
     }
     Ok(())
 }

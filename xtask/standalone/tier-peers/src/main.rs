@@ -1,5 +1,6 @@
 //! Benchmarks of the tiers, through `KvCache`. Run them with `cargo xtask bench tier`.
 
+mod cluster;
 mod disk;
 mod host;
 mod plain;
@@ -13,10 +14,25 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use compare::{Report, medians};
+use infermem::Device;
+use infermem::tier::Store;
+
+use crate::rig::Rig;
 
 /// As in Llama 3 8B.
 const PIECE_BYTES: usize = 32 << 10;
 const BLOCK_BYTES: usize = rig::PIECES_A_BLOCK * PIECE_BYTES;
+
+/// A size of piece, and what the names of its comparisons end with.
+#[derive(Clone, Copy)]
+struct Pieces {
+    len_bytes: usize,
+    suffix: &'static str,
+}
+
+/// Llama 3 8B on one device, and one of its four shards.
+const PIECES: [Pieces; 2] =
+    [Pieces { len_bytes: PIECE_BYTES, suffix: "" }, Pieces { len_bytes: 8 << 10, suffix: "-8k" }];
 
 #[derive(Parser)]
 struct Args {
@@ -24,7 +40,7 @@ struct Args {
     dir: PathBuf,
     /// Run one part alone
     only: Option<Part>,
-    /// How many blocks of 2 MiB each sample moves
+    /// How many times 2 MiB each sample moves
     #[arg(long, default_value = "256")]
     blocks: NonZero<usize>,
     /// How many samples each contestant gets
@@ -41,6 +57,7 @@ enum Part {
     Disk,
     Open,
     Remote,
+    Cluster,
 }
 
 /// Gives the seconds of the part of its work that counts.
@@ -49,6 +66,12 @@ type Contestant<'a> = &'a mut dyn FnMut() -> Result<f64>;
 impl Args {
     fn len_bytes(&self) -> usize {
         self.blocks.get() * BLOCK_BYTES
+    }
+
+    /// A cache whose one prompt is all the bytes of a sample.
+    fn rig(&self, store: impl Store, pieces: Pieces) -> Result<Rig> {
+        let num_blocks = self.len_bytes() / (rig::PIECES_A_BLOCK * pieces.len_bytes);
+        Rig::new(&Device::host(), store, num_blocks, pieces.len_bytes)
     }
 
     fn report(&self) -> Report {
@@ -75,9 +98,10 @@ fn main() -> Result<()> {
     let args = Args::parse();
     let parts = args.only.map_or(Part::value_variants().to_vec(), |part| vec![part]);
     parts.into_iter().try_for_each(|part| match part {
-        Part::Host => host::rates(&args),
-        Part::Disk => disk::rates(&args),
+        Part::Host => PIECES.into_iter().try_for_each(|pieces| host::rates(&args, pieces)),
+        Part::Disk => PIECES.into_iter().try_for_each(|pieces| disk::rates(&args, pieces)),
         Part::Open => disk::opening(&args),
         Part::Remote => remote::rates(&args),
+        Part::Cluster => cluster::compare(&args),
     })
 }
