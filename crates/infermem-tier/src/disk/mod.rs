@@ -88,7 +88,8 @@ impl DiskStore {
             if outcome? {
                 return Ok(Some(block));
             } else if is_current {
-                tracing::warn!(dir = ?self.folder.path(), slot = record.slot, "a block on disk is damaged");
+                let (dir, slot) = (self.folder.path(), record.slot);
+                tracing::warn!(?dir, slot, "a block on disk is damaged");
                 return Ok(None);
             }
         }
