@@ -21,6 +21,9 @@ const BATCH_BLOCKS: usize = BATCH_BYTES / BLOCK_BYTES;
 const NUM_ASKED: usize = 30;
 const TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Reads blocks, and gives the number that came back.
+type Get<'a> = &'a mut dyn FnMut(&[Key]) -> Result<usize>;
+
 pub fn compare(args: &Args) -> Result<()> {
     if let Err(error) = infermem_testredis::version() {
         args.report().text(&format!("tier/cluster: skipped: {error}"));
@@ -40,7 +43,7 @@ pub fn compare(args: &Args) -> Result<()> {
     }
     let mut ours = |keys: &[Key]| Ok(store.get(keys, &pool)?.iter().flatten().count());
     let mut theirs = |keys: &[Key]| get(&mut connection, keys);
-    let load = |get: &mut dyn FnMut(&[Key]) -> Result<usize>| {
+    let load = |get: Get<'_>| {
         seconds(|| {
             let num_read: Result<usize> = keys.chunks(BATCH_BLOCKS).map(get).sum();
             ensure!(num_read? == keys.len(), "blocks are missing");
@@ -52,7 +55,7 @@ pub fn compare(args: &Args) -> Result<()> {
 
     let asked = &keys[..NUM_ASKED.min(keys.len())];
     let mut tell = |situation: &str| {
-        let mut clients: [&mut dyn FnMut(&[Key]) -> Result<usize>; 2] = [&mut ours, &mut theirs];
+        let mut clients: [Get<'_>; 2] = [&mut ours, &mut theirs];
         let [ours, theirs] = clients.each_mut().map(|get| {
             let start = Instant::now();
             let outcome = get(asked)
