@@ -7,6 +7,9 @@ use super::format::{CELL_BYTES, Cell, Entry, GROUP_SLOTS, Name, TABLE_BYTES};
 use super::fs::{Access, File, Folder};
 use super::{DiskError, DiskResult};
 
+/// Larger reads make the kernel's readahead erratic when two threads read one file.
+const MAX_READ_BYTES: usize = 512 << 10;
+
 pub(super) struct SlotFile {
     pub(super) name: Name,
     path: PathBuf,
@@ -76,7 +79,12 @@ impl SlotFile {
         entry: &Entry,
         bytes: &mut [u8],
     ) -> DiskResult<bool> {
-        self.call("read", |file| match file.read(self.name.block_offset(slot), bytes) {
+        let read = |file: &dyn File, bytes: &mut [u8]| {
+            let offsets = (self.name.block_offset(slot)..).step_by(MAX_READ_BYTES);
+            let mut parts = offsets.zip(bytes.chunks_mut(MAX_READ_BYTES));
+            parts.try_for_each(|(offset, part)| file.read(offset, part))
+        };
+        self.call("read", |file| match read(file, bytes) {
             Ok(()) => Ok(entry.key.checksum(bytes) == entry.checksum),
             Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Ok(false),
             Err(cause) => Err(cause),
