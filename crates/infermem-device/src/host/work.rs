@@ -6,7 +6,7 @@ use std::{ptr, slice};
 
 use smallvec::SmallVec;
 
-use super::streaming;
+use super::streaming::Streamer;
 use crate::claim::{distinct, give_way, hold, is_inside_claim, with_claim};
 use crate::{Access, Buffer, CopyPiece, CopyRange, Error, HostTask, Result};
 
@@ -15,10 +15,10 @@ use crate::{Access, Buffer, CopyPiece, CopyRange, Error, HostTask, Result};
 const TURN_BYTES: usize = 1 << 20;
 /// A copy of pieces this large in all would only push other bytes out of the CPU's caches.
 const MIN_STREAMED_BYTES: usize = 4 << 20;
-/// Streaming a shorter piece would not earn back its fence.
+/// Streaming a shorter piece would not earn back its share of a fence.
 const MIN_STREAMED_PIECE_BYTES: usize = 4096;
 /// Leaving a claim stalls until streamed stores have reached memory, so a few pieces share one.
-const STREAMED_PIECES_A_CLAIM: usize = 8;
+const STREAMED_PIECES_A_CLAIM: usize = 16;
 
 pub(super) fn upload(src: &[u8], dst: &Buffer) -> Result<()> {
     dst.map_mut(|dst: &mut [u8]| dst[..src.len()].copy_from_slice(src))
@@ -35,18 +35,16 @@ pub(super) fn memset(dst: &Buffer, value: u8) -> Result<()> {
 pub(super) fn copy(
     src: &Buffer,
     dst: &Buffer,
-    mut ranges: impl Iterator<Item = CopyRange>,
+    ranges: impl Iterator<Item = CopyRange>,
 ) -> Result<()> {
     check_mappable([src, dst])?;
     with_claim(&[(src, Access::Read), (dst, Access::Write)], || {
         // SAFETY: both are host memory, and are claimed.
-        ranges.try_for_each(|range| unsafe { copy_claimed(CopyPiece::new(src, dst, range), false) })
+        unsafe { copy_claimed(ranges.map(|range| CopyPiece::new(src, dst, range)), false) }
     })?
 }
 
-pub(super) fn copy_pieces<'a>(
-    mut pieces: impl Iterator<Item = CopyPiece<'a>> + Clone,
-) -> Result<()> {
+pub(super) fn copy_pieces<'a>(pieces: impl Iterator<Item = CopyPiece<'a>> + Clone) -> Result<()> {
     check_mappable(pieces.clone().flat_map(|piece| [piece.src, piece.dst]))?;
     let lens = pieces.clone().map(|piece| piece.range.len_bytes);
     let is_bulk = lens.fold(0, usize::saturating_add) >= MIN_STREAMED_BYTES;
@@ -54,7 +52,7 @@ pub(super) fn copy_pieces<'a>(
         // A conflict is an error here, and must not come midway.
         let allocations = distinct(pieces.clone().flat_map(CopyPiece::touched));
         // SAFETY: all are host memory, and are claimed.
-        let work = || pieces.try_for_each(|piece| unsafe { copy_claimed(piece, is_bulk) });
+        let work = || unsafe { copy_claimed(pieces, is_bulk) };
         return hold(allocations.iter().copied(), work)?;
     }
     let (max_pieces, mut turn_bytes) = (if is_bulk { STREAMED_PIECES_A_CLAIM } else { 1 }, 0);
@@ -81,7 +79,7 @@ fn copy_under_one_claim(pieces: &[CopyPiece<'_>], is_bulk: bool) -> Result<()> {
     let buffers = SmallVec::<[_; 2 * STREAMED_PIECES_A_CLAIM]>::from_iter(buffers);
     check_mappable(buffers.iter().map(|&(buffer, _)| buffer))?;
     // SAFETY: all are host memory, and are claimed.
-    let work = || pieces.iter().try_for_each(|&piece| unsafe { copy_claimed(piece, is_bulk) });
+    let work = || unsafe { copy_claimed(pieces.iter().copied(), is_bulk) };
     with_claim(&buffers, work)?
 }
 
@@ -96,21 +94,29 @@ fn check_mappable<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> Result<(
 ///
 /// # Safety
 ///
-/// Both buffers are mappable, and this thread has claimed them to read and to write.
-unsafe fn copy_claimed(CopyPiece { src, dst, range }: CopyPiece<'_>, is_bulk: bool) -> Result<()> {
-    let CopyRange { src_offset_bytes, dst_offset_bytes, len_bytes } = range;
-    src.check_span(src_offset_bytes, len_bytes)?;
-    dst.check_span(dst_offset_bytes, len_bytes)?;
-    // SAFETY: both spans are inside live host memory, and the claim keeps other users out. The
-    // slices are made only if they are apart.
-    unsafe {
-        let (from, to) = (src.as_ptr().add(src_offset_bytes), dst.as_ptr().add(dst_offset_bytes));
-        let are_apart = from.addr().abs_diff(to.addr()) >= len_bytes;
-        if is_bulk && len_bytes >= MIN_STREAMED_PIECE_BYTES && are_apart {
-            let from = slice::from_raw_parts(from, len_bytes);
-            streaming::copy(from, slice::from_raw_parts_mut(to, len_bytes));
-        } else {
-            ptr::copy(from, to, len_bytes);
+/// All the buffers are mappable, and this thread has claimed them to read and to write.
+unsafe fn copy_claimed<'a>(
+    pieces: impl Iterator<Item = CopyPiece<'a>>,
+    is_bulk: bool,
+) -> Result<()> {
+    let mut streamer = Streamer::default();
+    for CopyPiece { src, dst, range } in pieces {
+        let CopyRange { src_offset_bytes, dst_offset_bytes, len_bytes } = range;
+        src.check_span(src_offset_bytes, len_bytes)?;
+        dst.check_span(dst_offset_bytes, len_bytes)?;
+        // SAFETY: both spans are inside live host memory, and the claim keeps other users out for
+        // as long as the streamer lives. The slices are made only if they are apart.
+        unsafe {
+            let (from, to) =
+                (src.as_ptr().add(src_offset_bytes), dst.as_ptr().add(dst_offset_bytes));
+            streamer.prepare([from.addr(), to.addr()], len_bytes);
+            let are_apart = from.addr().abs_diff(to.addr()) >= len_bytes;
+            if is_bulk && len_bytes >= MIN_STREAMED_PIECE_BYTES && are_apart {
+                let from = slice::from_raw_parts(from, len_bytes);
+                streamer.copy(from, slice::from_raw_parts_mut(to, len_bytes));
+            } else {
+                ptr::copy(from, to, len_bytes);
+            }
         }
     }
     Ok(())
