@@ -97,7 +97,7 @@ fn hits(report: &Value) -> [u64; 2] {
 
 #[rstest]
 #[case::none("0", 0)]
-#[case::overwritten("1024", 0)]
+#[case::too_small_for_the_tail("1024", 768)]
 #[case::large_enough("2048", 1024)]
 #[case::vast("9G", 1024)]
 fn a_host_tier_serves_what_the_pool_has_evicted(#[case] capacity: &str, #[case] expected: u64) {
@@ -143,19 +143,28 @@ fn real_hits(trace: &str, is_lru: bool, num_blocks: usize, host_blocks: usize) -
         .tier(HostStore::new(host_blocks * BLOCK_BYTES));
     let mut cache = if is_lru { builder.policy(kv::Lru) } else { builder }.build().unwrap();
 
+    let settle = |cache: &mut KvCache, now| {
+        cache.advance(now);
+        while cache.is_transferring() {
+            assert!(cache.wait(PATIENCE));
+            cache.advance(now);
+        }
+    };
     let mut tokens = Vec::new();
     for (index, request) in trace::read(file.path()).unwrap().iter().enumerate() {
         request.write_prompt(&mut tokens);
-        cache.advance(request.arrival);
+        settle(&mut cache, request.arrival);
         let sequence = cache.admit(Prompt::new(&tokens)).unwrap();
         while cache.poll_load(&sequence).unwrap().is_pending() {
             assert!(cache.wait(PATIENCE));
         }
-        let generated = vec![trace::generated_token(index); request.output_tokens - 1];
-        for new in [&tokens[cache.num_committed(&sequence).unwrap()..], &generated] {
-            cache.reserve(&sequence, new.len()).unwrap();
-            cache.commit(&sequence, new).unwrap();
-            cache.flush(PATIENCE).unwrap();
+        let new = &tokens[cache.num_committed(&sequence).unwrap()..];
+        cache.reserve(&sequence, new.len()).unwrap();
+        cache.commit(&sequence, new).unwrap();
+        for _ in 1..request.output_tokens {
+            settle(&mut cache, request.arrival);
+            cache.reserve(&sequence, 1).unwrap();
+            cache.commit(&sequence, &[trace::generated_token(index)]).unwrap();
         }
         cache.release(sequence).unwrap();
     }
@@ -166,7 +175,7 @@ fn real_hits(trace: &str, is_lru: bool, num_blocks: usize, host_blocks: usize) -
 #[rstest]
 fn the_simulated_tier_hits_as_a_real_host_store_does(
     #[values("lru", "adaptive")] policy: &str,
-    #[values(45, 70, 150)] host_blocks: usize,
+    #[values(10, 45, 70, 150)] host_blocks: usize,
 ) {
     // Eight conversations, each of which grows by a turn or starts anew.
     let mut rng = fastrand::Rng::with_seed(3);

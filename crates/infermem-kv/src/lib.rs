@@ -57,5 +57,5 @@ pub use crate::{
     prompt::{Adapter, BlockKeys, Media, Prompt},
     sequence::{PinnedPrefix, Sequence, SequenceId},
     shape::{MAX_BLOCK_SIZE, MAX_BLOCKS, MAX_GROUPS, MAX_SEQUENCE_TOKENS},
-    stats::{BlockCounts, Stats},
+    stats::{BlockCounts, HostStats, Stats},
 };

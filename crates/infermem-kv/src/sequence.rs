@@ -210,6 +210,8 @@ pub(crate) struct State {
     pub(crate) hit_tokens: u32,
     /// The blocks of the prompt that were indexed at admission, served or not.
     pub(crate) matched_blocks: u32,
+    /// The run in which those ended. It is not held, so the id may since have become another's.
+    pub(crate) matched_run: NodeId,
     /// How many of the last reserved slots are drafts with recurrent states of their own.
     pub(crate) num_drafts: u32,
     pub(crate) checkpoints: Vec<Checkpoint>,
@@ -261,6 +263,7 @@ impl State {
             awaited_load: None,
             hit_tokens: 0,
             matched_blocks: 0,
+            matched_run: NodeId::ROOT,
             num_drafts: 0,
             checkpoints: Vec::new(),
             retired: Vec::new(),

@@ -12,6 +12,20 @@ pub struct BlockCounts {
     pub held: usize,
 }
 
+/// What [host memory](crate::KvManagerBuilder::host_blocks) holds, and what it has lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HostStats {
+    /// Its size.
+    pub num_blocks: usize,
+    /// Blocks that hold a copy, or are being given one.
+    pub used_blocks: usize,
+    /// Blocks that it dropped to make room, and that the device did not have either.
+    pub evicted_blocks: u64,
+    /// Blocks that the device evicted before they could be copied.
+    pub missed_blocks: u64,
+}
+
 /// What became of every prompt token so far: a hit, or a miss for one of four reasons.
 ///
 /// A sequence is counted once it has committed its prompt, or at its release if it committed only
@@ -27,8 +41,8 @@ pub struct Stats {
     pub cold_tokens: u64,
     /// Cached once, then evicted or expired. A larger pool would have served them.
     pub evicted_tokens: u64,
-    /// Still indexed, but a window's blocks or a recurrent checkpoint were missing, or the prompt
-    /// allowed no longer hit.
+    /// Still indexed, but a window's blocks or a recurrent checkpoint were missing, the prompt
+    /// allowed no longer hit, or the blocks were in host memory and were not loaded.
     pub outside_window_tokens: u64,
     /// In the last block of a prompt whose other blocks had all been seen. Hits are whole blocks,
     /// and the last token is always computed.

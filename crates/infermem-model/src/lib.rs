@@ -36,6 +36,7 @@
 #![forbid(unsafe_code)]
 
 mod array;
+mod block_layout;
 pub mod config;
 mod describe;
 mod error;
@@ -56,9 +57,9 @@ pub use crate::{
     config::HfConfigError,
     error::LayoutError,
     footprint::Footprint,
+    kv::transfer::{BlockPart, ShardPiece},
     layout::KvLayout,
     placement::{Placement, TensorPlace},
-    resharding::{BlockPart, ShardPiece},
     sharding::Sharding,
     span::Span,
     spec::{Layer, LayerSpec},

@@ -3,42 +3,16 @@
 use std::ops::Range;
 
 use crate::{
-    LayoutError, Sharding,
+    BlockPart, LayoutError, ShardPiece, Sharding,
     sharding::{Spread, Tensor},
 };
 
-/// A place in one shard's block of one layer group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub struct BlockPart {
-    /// The shard.
-    pub shard: usize,
-    /// The layer group, as that shard's [placement](Sharding::placement) numbers them.
-    pub group: usize,
-    /// Where it starts among all of the block's bytes.
-    pub offset_bytes: usize,
+fn start_of(tensor: &Tensor, shard: usize) -> BlockPart {
+    BlockPart { shard, group: tensor.place.group, offset_bytes: tensor.place.offset_bytes }
 }
 
-/// One of the [copies](Sharding::pieces_from) between two shardings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct ShardPiece {
-    /// Where the bytes lie in the source.
-    pub from: BlockPart,
-    /// Where they go.
-    pub to: BlockPart,
-    /// How many there are.
-    pub len_bytes: usize,
-}
-
-impl BlockPart {
-    fn start_of(tensor: &Tensor, shard: usize) -> Self {
-        Self { shard, group: tensor.place.group, offset_bytes: tensor.place.offset_bytes }
-    }
-
-    fn after(self, len_bytes: usize) -> Self {
-        Self { offset_bytes: self.offset_bytes + len_bytes, ..self }
-    }
+fn after(part: BlockPart, len_bytes: usize) -> BlockPart {
+    BlockPart { offset_bytes: part.offset_bytes + len_bytes, ..part }
 }
 
 impl Sharding {
@@ -120,10 +94,14 @@ impl Change {
                 let holder = nearest.clamp(holders.start, holders.end - 1);
                 let held = overlap(holder, self.from_shards, num_heads);
                 let end = held.end.min(wanted.end);
-                let from = BlockPart::start_of(source, holder)
-                    .after(row * from_row_bytes + (head - held.start) * head_bytes);
-                let to = BlockPart::start_of(target, shard)
-                    .after(row * to_row_bytes + (head - wanted.start) * head_bytes);
+                let from = after(
+                    start_of(source, holder),
+                    row * from_row_bytes + (head - held.start) * head_bytes,
+                );
+                let to = after(
+                    start_of(target, shard),
+                    row * to_row_bytes + (head - wanted.start) * head_bytes,
+                );
                 push(pieces, ShardPiece { from, to, len_bytes: (end - head) * head_bytes });
                 head = end;
             }
@@ -142,8 +120,8 @@ fn overlap(index: usize, count: usize, other_count: usize) -> Range<usize> {
 /// Adds a copy, as part of the last one if it continues that on both sides.
 fn push(pieces: &mut Vec<ShardPiece>, piece: ShardPiece) {
     if let Some(last) = pieces.last_mut()
-        && last.from.after(last.len_bytes) == piece.from
-        && last.to.after(last.len_bytes) == piece.to
+        && after(last.from, last.len_bytes) == piece.from
+        && after(last.to, last.len_bytes) == piece.to
     {
         last.len_bytes += piece.len_bytes;
     } else {

@@ -168,6 +168,15 @@ impl Sharding {
         gaps
     }
 
+    /// How many shards are left if those that [repeat](Self::first_replica) another in every group
+    /// are not counted.
+    pub fn num_distinct_shards(&self) -> usize {
+        let groups = 0..self.placement().groups().len();
+        let replicas =
+            |shard| Vec::from_iter(groups.clone().map(|group| self.first_replica(group, shard)));
+        std::collections::HashSet::<_>::from_iter((0..self.num_shards).map(replicas)).len()
+    }
+
     /// The lowest shard whose block of `group` is written with the same bytes as that of `shard`,
     /// since the two hold the same heads of every tensor. For a group or a shard that does not exist,
     /// it is `shard`.

@@ -6,8 +6,9 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use infermem::kv::Group;
 
-use super::{Options, Policy, groups::Groups, replay_above};
+use super::{Options, Policy, groups::Groups, replay};
 use crate::{
     model::{Capacity, Model},
     output,
@@ -75,7 +76,7 @@ pub struct Command {
     host_capacity_tokens: Capacity,
     /// The layer groups that share the pool's blocks, such as full,5xwindow:1024. The other kinds
     /// are chunked:TOKENS and recurrent:CHECKPOINT_TOKENS
-    #[arg(long, value_parser = Groups::parse, value_name = "LIST", conflicts_with_all = ["host_capacity_tokens", "model_config"])]
+    #[arg(long, value_parser = Groups::parse, value_name = "LIST", conflicts_with = "model_config")]
     groups: Option<Groups>,
     /// What to evict
     #[arg(long, value_enum, default_value_t = Policy::Adaptive)]
@@ -92,11 +93,9 @@ pub fn run(command: &Command) -> Result<()> {
     let pool = command.capacity_tokens.tokens("--capacity-tokens", model.as_ref())?;
     let host = command.host_capacity_tokens.tokens("--host-capacity-tokens", model.as_ref())?;
     let options = command.traffic.options(command.policy, pool);
-    let (mut kv, host) = match &command.groups {
-        Some(Groups(groups)) => options.caches_for(groups, host)?,
-        None => options.caches(host)?,
-    };
-    let report = replay_above(&mut kv, host, &command.traffic.requests(command.json)?, &options)?;
+    let groups = command.groups.as_ref().map_or(&[Group::Full][..], |Groups(groups)| groups);
+    let mut kv = options.manager_for(groups, host)?;
+    let report = replay(&mut kv, &command.traffic.requests(command.json)?, &options)?;
     let text = if command.json { serde_json::to_string(&report)? } else { report.to_string() };
     output::print(io::stdout(), text)
 }

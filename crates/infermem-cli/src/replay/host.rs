@@ -1,59 +1,58 @@
-//! A host tier that keeps the names of blocks and no bytes, and whose copies take no time.
+//! The copies to and from host memory, as a `KvCache` starts them, but with no bytes.
 
-use anyhow::{Result, ensure};
-use infermem::kv::{KvError, KvManager, Prompt, Sequence, transfer::BlockName};
-use lru::LruCache;
+use std::collections::VecDeque;
 
-/// It is filled, searched and evicted as a `HostStore` is by a `KvCache`.
+use infermem::kv::{KvError, KvManager, Prompt, Sequence, transfer::Offload};
+
 #[derive(Debug)]
-pub struct HostTier {
-    names: LruCache<BlockName, ()>,
-    num_blocks: usize,
+pub(super) struct HostMemory {
+    /// What each of the latest steps began, oldest first.
+    copying: VecDeque<Option<Offload>>,
+    copy_steps: usize,
 }
 
-impl HostTier {
-    /// There is none if the capacity is 0.
-    pub(super) fn new(capacity_tokens: usize, block_size: usize) -> Result<Option<Self>> {
-        let num_blocks = capacity_tokens / block_size;
-        ensure!(
-            capacity_tokens == 0 || num_blocks > 0,
-            "--host-capacity-tokens {capacity_tokens} is less than one block of {block_size}"
-        );
-        Ok((num_blocks > 0).then(|| Self { names: LruCache::unbounded(), num_blocks }))
+impl HostMemory {
+    /// There is none if the manager has no host blocks.
+    pub(super) fn new(kv: &KvManager, copy_steps: usize) -> Option<Self> {
+        (kv.host_stats().num_blocks > 0).then(|| Self { copying: VecDeque::new(), copy_steps })
     }
 
-    /// Lengthens a new sequence's cached prefix by what the tier has.
+    /// Begins this step's copies, and ends those that have had their time.
+    pub(super) fn step(&mut self, kv: &mut KvManager) -> Result<(), KvError> {
+        let offload = kv.begin_offload(usize::MAX);
+        self.run(kv, offload)
+    }
+
+    fn run(&mut self, kv: &mut KvManager, offload: Option<Offload>) -> Result<(), KvError> {
+        self.copying.push_back(offload);
+        if self.copying.len() > self.copy_steps
+            && let Some(offload) = self.copying.pop_front().flatten()
+        {
+            kv.finish_offload(offload, |_| true)?;
+        }
+        Ok(())
+    }
+
+    /// Does what `poll_load` would for a new sequence: waits until host memory has what the sequence
+    /// will evict, and lengthens its cached prefix by what host memory has of its prompt.
     pub(super) fn load(
         &mut self,
         kv: &mut KvManager,
         sequence: &Sequence,
         prompt: Prompt<'_>,
     ) -> Result<(), KvError> {
-        let Some(wanted) = kv.expect_load(sequence, prompt)? else { return Ok(()) };
-        // Backwards, so that a prefix is evicted from its end.
-        for name in wanted.names().iter().rev() {
-            self.names.promote(name);
+        let wanted = kv.expect_load(sequence, prompt)?;
+        while kv.would_lose_blocks(sequence)? {
+            let offload = kv.begin_offload_for(sequence, usize::MAX)?;
+            if offload.is_none() && kv.num_transfers() == 0 {
+                break;
+            }
+            self.run(kv, offload)?;
         }
-        let is_stored = |index: usize| self.names.contains(&wanted.names()[index]);
-        if is_stored(wanted.num_cached()) {
-            let load = kv.begin_load(&wanted, is_stored)?;
+        if let Some(wanted) = wanted {
+            let load = kv.begin_load(&wanted, |_| false)?;
             kv.finish_load(load, |_| Some(0))?;
         }
         kv.stop_loading(sequence).map(drop)
-    }
-
-    /// Takes the blocks that have been committed since the last call.
-    pub(super) fn save(&mut self, kv: &mut KvManager) -> Result<(), KvError> {
-        let Some(lease) = kv.lease_unsaved(0, usize::MAX) else { return Ok(()) };
-        for name in lease.names() {
-            // A block that is there already is not copied again, and so is not used.
-            if !self.names.contains(name) {
-                self.names.put(*name, ());
-            }
-            if self.names.len() > self.num_blocks {
-                self.names.pop_lru();
-            }
-        }
-        Ok(kv.end_lease(lease)?)
     }
 }

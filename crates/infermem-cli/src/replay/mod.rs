@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Result, ensure};
 use infermem::kv::{self, Group, KvError, KvManager, Metadata, Prompt, Sequence, Slots};
 
-use self::host::HostTier;
+use self::host::HostMemory;
 pub use self::{
     command::{Command, Traffic, run},
     report::{Misses, Report},
@@ -61,51 +61,47 @@ impl Options {
     }
 
     pub fn manager(&self) -> Result<KvManager> {
-        Ok(self.caches(0)?.0)
+        self.manager_for(&[Group::Full], 0)
     }
 
-    /// A manager, and the tier below it unless `host_capacity_tokens` is 0.
-    pub fn caches(&self, host_capacity_tokens: usize) -> Result<(KvManager, Option<HostTier>)> {
-        self.caches_for(&[Group::Full], host_capacity_tokens)
-    }
-
-    /// As [`caches`](Self::caches), for a model with these layer groups.
-    pub fn caches_for(
-        &self,
-        groups: &[Group],
-        host_capacity_tokens: usize,
-    ) -> Result<(KvManager, Option<HostTier>)> {
+    /// A manager for a model with these layer groups, with host memory unless its capacity is 0.
+    pub fn manager_for(&self, groups: &[Group], host_capacity_tokens: usize) -> Result<KvManager> {
         self.check()?;
         let Self { capacity_tokens, block_size, .. } = *self;
+        let host_blocks = host_capacity_tokens / block_size;
         ensure!(
-            host_capacity_tokens / block_size <= MAX_HOST_BLOCKS,
+            host_blocks <= MAX_HOST_BLOCKS,
             "--host-capacity-tokens {host_capacity_tokens} is more than {MAX_HOST_BLOCKS} blocks"
         );
-        let host = HostTier::new(host_capacity_tokens, block_size)?;
+        ensure!(
+            host_capacity_tokens == 0 || host_blocks > 0,
+            "--host-capacity-tokens {host_capacity_tokens} is less than one block of {block_size}"
+        );
         let builder = KvManager::builder(capacity_tokens / block_size, block_size)
             .groups(groups.iter().copied())
-            .num_tiers(usize::from(host.is_some()));
+            .host_blocks(host_blocks);
         let builder = match self.policy {
             Policy::Lru => builder.policy(kv::Lru),
             Policy::Adaptive => builder.policy(kv::Adaptive::new()),
         };
-        Ok((builder.build()?, host))
+        Ok(builder.build()?)
     }
 }
 
 /// Replays `requests` in order on a new manager, with up to `options.concurrency` in flight.
 pub fn replay(kv: &mut KvManager, requests: &[Request], options: &Options) -> Result<Report> {
-    replay_above(kv, None, requests, options)
+    replay_delayed(kv, 0, requests, options)
 }
 
-/// As [`replay`], on what [`Options::caches`] gave.
-pub fn replay_above(
+/// As [`replay`], but each copy to host memory ends only `copy_steps` steps after it has begun. A
+/// step is one prompt's prefill, or a token for each running request.
+pub fn replay_delayed(
     kv: &mut KvManager,
-    host: Option<HostTier>,
+    copy_steps: usize,
     requests: &[Request],
     options: &Options,
 ) -> Result<Report> {
-    run_engine(kv, host, None, requests, options)
+    run_engine(kv, copy_steps, None, requests, options)
 }
 
 /// As [`replay`] with full attention, and each prompt's table and slots are written too.
@@ -115,12 +111,12 @@ pub fn replay_prepared(
     options: &Options,
 ) -> Result<Report> {
     let longest = requests.iter().map(|r| r.input_tokens + r.output_tokens).max().unwrap_or(0);
-    run_engine(kv, None, Some((vec![-1; longest], vec![-1; longest])), requests, options)
+    run_engine(kv, 0, Some((vec![-1; longest], vec![-1; longest])), requests, options)
 }
 
 fn run_engine(
     kv: &mut KvManager,
-    host: Option<HostTier>,
+    copy_steps: usize,
     metadata: Option<(Vec<i32>, Vec<i64>)>,
     requests: &[Request],
     options: &Options,
@@ -128,8 +124,8 @@ fn run_engine(
     let mut engine = Engine {
         is_recurrent: kv.groups().iter().any(|group| matches!(group, Group::Recurrent { .. })),
         metadata,
+        host: HostMemory::new(kv, copy_steps),
         kv,
-        host,
         requests,
         options,
         waiting: (0..requests.len()).map(|index| Job::new(index, None)).collect(),
@@ -194,7 +190,7 @@ struct Running {
 
 struct Engine<'a> {
     kv: &'a mut KvManager,
-    host: Option<HostTier>,
+    host: Option<HostMemory>,
     is_recurrent: bool,
     /// Room for a prompt's table and slots, if prompts are to be prepared.
     metadata: Option<(Vec<i32>, Vec<i64>)>,
@@ -233,6 +229,7 @@ impl Engine<'_> {
 
             let start = Instant::now();
             self.kv.advance(request.arrival);
+            self.step()?;
             let prefilled = self.prefill(&mut job)?;
             self.in_manager += start.elapsed();
 
@@ -289,20 +286,23 @@ impl Engine<'_> {
         if let Some(first) = job.first_loaded.filter(|_| !is_resumed) {
             self.host_hit_tokens += cached.saturating_sub(first) as u64;
         }
-        self.save().map(|()| Some(sequence))
+        Ok(Some(sequence))
     }
 
-    fn save(&mut self) -> Result<(), KvError> {
-        self.host.as_mut().map_or(Ok(()), |host| host.save(self.kv))
+    /// What comes before each step.
+    fn step(&mut self) -> Result<(), KvError> {
+        self.host.as_mut().map_or(Ok(()), |host| host.step(self.kv))
     }
 
     /// Decodes until a request finishes. When the pool runs out, the newest request is preempted.
     fn decode(&mut self) -> Result<()> {
         while self.running.iter().all(|running| running.steps_left > 0) && !self.running.is_empty()
         {
+            self.step()?;
             let mut row = 0;
             while let Some(running) = self.running.get_mut(row) {
                 match self.kv.reserve(&running.sequence, 1) {
+                    Err(error) if error.is_retryable() && self.kv.num_transfers() > 0 => row += 1,
                     Err(error) if error.is_retryable() => self.preempt()?,
                     reserved => {
                         reserved?;
@@ -316,7 +316,6 @@ impl Engine<'_> {
                     }
                 }
             }
-            self.save()?;
         }
         for finished in self.running.extract_if(.., |running| running.steps_left == 0) {
             self.kv.release(finished.sequence)?;

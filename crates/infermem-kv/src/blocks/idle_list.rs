@@ -45,12 +45,13 @@ pub(crate) struct IdleLists {
     links: Vec<Link>,
     ends: [Ends; 2],
     len: usize,
+    num_spare: usize,
 }
 
 impl IdleLists {
     pub(crate) fn new(num_ids: usize) -> Self {
         let ends = Ends { oldest: BlockId::NULL, newest: BlockId::NULL };
-        Self { links: vec![UNLISTED; num_ids], ends: [ends; 2], len: 0 }
+        Self { links: vec![UNLISTED; num_ids], ends: [ends; 2], len: 0, num_spare: 0 }
     }
 
     pub(super) fn resize(&mut self, num_ids: usize) {
@@ -64,6 +65,11 @@ impl IdleLists {
         self.len
     }
 
+    pub(crate) fn num_spare(&self) -> usize {
+        self.num_spare
+    }
+
+    #[inline]
     pub(crate) fn home(&self, block: BlockId) -> Option<Home> {
         self.links.get(block.index())?.home
     }
@@ -104,6 +110,7 @@ impl IdleLists {
         let link = &mut self.links[block.index()];
         (link.older, link.newer) = (older, BlockId::NULL);
         self.len += 1;
+        self.num_spare += usize::from(list == Worth::Spare as usize);
     }
 
     pub(super) fn remove(&mut self, block: BlockId) {
@@ -118,6 +125,7 @@ impl IdleLists {
             _ => self.links[newer.index()].older = older,
         }
         self.len -= 1;
+        self.num_spare -= usize::from(list == Worth::Spare as usize);
     }
 
     fn list_of(&self, block: BlockId) -> usize {

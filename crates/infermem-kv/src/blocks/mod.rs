@@ -126,13 +126,6 @@ impl Blocks {
         }
     }
 
-    /// Raises the worth of an indexed window block or checkpoint, in use or not.
-    pub(crate) fn keep(&mut self, block: BlockId) {
-        self.share(block);
-        self.idle.keep(block);
-        self.release(block);
-    }
-
     /// Makes the index an owner of `block`, beside the caller.
     pub(crate) fn enter_index(&mut self, block: BlockId, home: Home) {
         self.further_owners[block.index()] += 1;

@@ -59,8 +59,8 @@ impl LeafQueue {
         matches!(self.queued.get(node.index()), Some(Some(_)))
     }
 
-    /// Queues a leaf, unless it is queued already.
-    pub(crate) fn insert(&mut self, node: NodeId, standing: &Standing) {
+    /// Queues a leaf, unless it is queued already. Only one with no children at all `may_expire`.
+    pub(crate) fn insert(&mut self, node: NodeId, standing: &Standing, may_expire: bool) {
         if self.contains(node) {
             return;
         }
@@ -74,7 +74,7 @@ impl LeafQueue {
         }
         let queued = Queued {
             class: standing.mark.class,
-            expires: standing.highest.expires_micros < u64::MAX,
+            expires: may_expire && standing.highest.expires_micros < u64::MAX,
         };
         if self.classes.len() <= usize::from(queued.class) {
             self.classes.resize_with(usize::from(queued.class) + 1, Class::default);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Index, NodeId, usage};
+use super::{Index, Location, NodeId, usage};
 use crate::{BlockId, blocks::Worth};
 
 impl Index {
@@ -15,18 +15,41 @@ impl Index {
                 self.evict_block(block);
                 continue;
             }
-            let leaf = self.leaves.victim(&self.tree, &*self.policy, usage::micros(self.now));
+            let leaf = self.next_to_evict();
             let tick = leaf.map_or(u64::MAX, |leaf| self.tree[leaf].standing.tick);
             if self.encodings.is_idle_since(tick) {
                 self.encodings.evict_oldest(&mut self.blocks);
             } else if let Some(leaf) = leaf {
-                self.shrink(leaf, wanted);
+                self.evict(leaf, wanted);
             } else {
                 let block = self.blocks.idle.oldest(Worth::Kept);
                 self.evict_block(block.expect("the caller counted the available blocks"));
             }
         }
-        self.evicted_blocks += (self.blocks.free.len() - before) as u64;
+        let num_evicted = self.blocks.free.len() - before;
+        self.evicted_blocks += num_evicted as u64;
+        self.host.margin.evicted_blocks += num_evicted;
+    }
+
+    #[inline]
+    fn next_to_evict(&mut self) -> Option<NodeId> {
+        let leaving = if self.host.is_on() { self.victim(Location::Leaving) } else { None };
+        leaving.or_else(|| self.victim(Location::Device))
+    }
+
+    /// Evicts from a leaf of the device, towards `wanted` free blocks.
+    #[inline]
+    fn evict(&mut self, leaf: NodeId, wanted: usize) {
+        if !self.host.is_on() {
+            return self.shrink(leaf, wanted);
+        }
+        // A leaving run goes whole. Any other gives up no more than it must.
+        let (run, missing) = (&self.tree[leaf], wanted - self.blocks.free.len());
+        let new_end = self.end_after_freeing(leaf, missing);
+        if run.location == Location::Device && new_end > run.start && new_end < run.end {
+            self.split_at(leaf, new_end);
+        }
+        self.evict_from_device(leaf);
     }
 
     /// Moves the clock forward and drops what has expired.
@@ -36,19 +59,27 @@ impl Index {
         }
         self.now = now;
 
-        while let Some(leaf) = self.leaves.expired(usage::micros(now)) {
-            self.settle(leaf);
+        let now = usage::micros(now);
+        for location in [Location::Host, Location::Leaving, Location::Device] {
+            while let Some(leaf) = self.queue(location).expired(now) {
+                self.settle(leaf);
+            }
         }
     }
 
-    /// Drops everything. Nothing may be held.
-    pub(crate) fn clear(&mut self) {
-        let logging = self.events.pause();
-        while let Some(leaf) =
-            self.leaves.victim(&self.tree, &*self.policy, usage::micros(self.now))
-        {
-            self.shrink(leaf, usize::MAX);
+    /// Empties the device, and host memory unless it `keeps_host`. Nothing may be held.
+    pub(crate) fn clear(&mut self, keeps_host: bool) {
+        let (logging, stats) = (self.events.pause(), self.host.stats());
+        self.outbox.clear();
+        while let Some(leaf) = self.next_to_evict() {
+            self.evict(leaf, usize::MAX);
         }
+        while !keeps_host && let Some(leaf) = self.victim(Location::Host) {
+            self.drop_from_host(leaf, usize::MAX);
+        }
+        self.host.margin = Default::default();
+        (self.host.evicted_blocks, self.host.missed_blocks) =
+            (stats.evicted_blocks, stats.missed_blocks);
         self.encodings.evict_if(&mut self.blocks, |_| true);
         self.history.clear(usage::forget(&mut *self.policy));
         self.events.resume_cleared(logging);
@@ -56,16 +87,13 @@ impl Index {
 
     /// If `id` has become an idle leaf, queues it for eviction, less whatever is of no more use.
     pub(super) fn settle(&mut self, id: NodeId) {
-        self.shrink(id, 0);
+        if self.host.is_on() { self.settle_anywhere(id) } else { self.shrink(id, 0) }
     }
 
     /// Evicts from the tail of `id` until `wanted` blocks are free, going on through its ancestors
     /// as long as the policy could not tell them from it.
     fn shrink(&mut self, mut id: NodeId, wanted: usize) {
-        let rank = |index: &Self, id| {
-            let standing = &index.tree[id].standing;
-            (standing.tick, standing.mark.class, standing.highest.level)
-        };
+        let rank = |index: &Self, id| index.tree[id].standing.rank();
         let victim_rank = rank(self, id);
         let now = usage::micros(self.now);
         while self.tree[id].is_idle_leaf() {
@@ -85,7 +113,7 @@ impl Index {
                 self.cut(id, new_end);
             }
             if new_end > start {
-                self.leaves.insert(id, &self.tree[id].standing);
+                self.leaves.insert(id, &self.tree[id].standing, true);
                 if wanted > 0 && rank(self, id) == victim_rank {
                     self.leaves.continue_with(id);
                 }
@@ -117,17 +145,17 @@ impl Index {
     /// Frees the positions of an idle leaf from `new_end` on.
     #[inline]
     pub(super) fn cut(&mut self, id: NodeId, new_end: u32) {
-        let run = &self.tree[id];
-        let kept = (new_end - run.start) as usize;
-        self.idle_positions -= run.len() - kept;
-        for (index, group) in self.shape.groups.iter().enumerate() {
-            let blocks = &self.tree.blocks(id, index)[kept..];
-            if group.keeps_every_block() {
-                self.blocks.free.push_run(blocks);
-            } else {
-                blocks.iter().filter(|b| !b.is_null()).for_each(|&b| self.blocks.leave_index(b));
+        if self.tree[id].location != Location::Host {
+            self.free_device_blocks(id, new_end);
+        }
+        if self.host.is_on() {
+            self.free_host_blocks(id, new_end, |_| true);
+            if new_end == self.tree[id].start {
+                self.relocate(id, Location::Host);
             }
         }
+        let run = &self.tree[id];
+        let kept = (new_end - run.start) as usize;
         if run.standing.tick > 0 {
             let (fingerprints, legacy) =
                 (&self.tree.fingerprints(id)[kept..], run.standing.legacy());
@@ -140,14 +168,43 @@ impl Index {
                 usage::forget(&mut *self.policy),
             );
         }
-        self.events.removed(&self.tree, id, new_end);
         self.tree.shorten(id, new_end);
+    }
+
+    /// Frees the device blocks of an idle run from `position` on. They stay listed.
+    #[inline]
+    pub(super) fn free_device_blocks(&mut self, id: NodeId, position: u32) {
+        let run = &self.tree[id];
+        let kept = (position - run.start) as usize;
+        self.idle_positions -= run.len() - kept;
+        if self.outbox.is_on() {
+            // A block that has expired, or is invalid, is no loss.
+            let is_wanted = !run.standing.highest.has_expired(usage::micros(self.now));
+            for group in 0..self.shape.groups.len() {
+                for &block in &self.tree.blocks(id, group)[kept..] {
+                    self.outbox.evicted(block, is_wanted && self.is_worth_copying(block));
+                }
+            }
+            self.outbox.shortened(&self.tree, id, position);
+        }
+        for (index, group) in self.shape.groups.iter().enumerate() {
+            let blocks = &self.tree.blocks(id, index)[kept..];
+            if group.keeps_every_block() {
+                self.blocks.free.push_run(blocks);
+            } else {
+                blocks.iter().filter(|b| !b.is_null()).for_each(|&b| self.blocks.leave_index(b));
+            }
+        }
+        self.events.removed(&self.tree, id, position);
     }
 
     /// Frees one idle window block or checkpoint.
     pub(super) fn evict_block(&mut self, block: BlockId) {
         let home = self.blocks.idle.home(block).expect("only indexed blocks are idle");
         let group = usize::from(home.group);
+        if self.outbox.is_on() {
+            self.outbox.evicted(block, home.worth == Worth::Kept);
+        }
         self.blocks.leave_index(block);
         self.tree.set_block(home.node, group, home.position, BlockId::NULL);
         self.events.emptied(&self.tree, home.node, group, home.position);

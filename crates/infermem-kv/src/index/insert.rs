@@ -1,6 +1,6 @@
 //! Adding committed blocks to the index.
 
-use super::{Index, MAX_RUN_BLOCKS, NodeId, Standing, Visit, history, usage};
+use super::{Index, Location, MAX_RUN_BLOCKS, NodeId, Standing, Visit, history, usage};
 use crate::{
     BlockId,
     blocks::{Home, Worth},
@@ -12,7 +12,7 @@ use crate::{
 pub(crate) struct Inserted {
     /// The run that now ends the sequence. The caller's hold has moved to it.
     pub(crate) node: NodeId,
-    /// Whether the blocks are new to the index. If so, the caller fills in their ids.
+    /// Whether the blocks are new to the device. If so, the caller fills in their ids.
     pub(crate) is_new: bool,
 }
 
@@ -29,14 +29,20 @@ impl Index {
         let Some((child, end)) = self.tree.follow(last, tokens, keys) else {
             return Inserted { node: self.append(last, tokens, keys, visit), is_new: true };
         };
-        let node = self.hold_prefix(child, end);
+        let node = self.split_at(child, end);
+        let is_new = self.tree[node].location == Location::Host;
+        if is_new {
+            self.revive(node);
+        }
+        self.hold(node);
+        self.recall(node);
         self.tree[last].holds -= 1;
         if visit.known_blocks == self.tree[node].start {
             visit.known_blocks = end;
             visit.previous = self.tree[node].standing.legacy().awaited.or(visit.previous);
         }
         self.reuse(node);
-        Inserted { node, is_new: false }
+        Inserted { node, is_new }
     }
 
     #[inline]
@@ -94,7 +100,6 @@ impl Index {
         let tokens = &tokens[..len * block_size as usize + self.shape.draft_depth as usize];
         self.tree.append(node, tokens, &fingerprints[..len]);
         self.events.stored(&self.tree, node, position, tokens, keys);
-        self.outbox.stored(&self.tree, node, position, tokens, keys.map(|keys| &**keys));
         node
     }
 
@@ -110,7 +115,7 @@ impl Index {
         self.tree.set_block(node, group, position, block);
         self.blocks.enter_index(block, Home { node, group: group as u8, position, worth });
         self.events.filled(&self.tree, node, group, position);
-        self.outbox.listed(node, group, position, &[block]);
+        self.outbox.listed(node, &[block]);
     }
 
     /// Takes over `block`, which holds a group's state after `end` blocks of the path to `node`.
@@ -127,7 +132,10 @@ impl Index {
         if listed.is_null() {
             self.fill(node, group, end - 1, block, worth);
         } else if worth == Worth::Kept {
-            self.blocks.keep(listed);
+            // An idle block changes lists only while it has another owner.
+            self.blocks.share(listed);
+            self.keep(listed);
+            self.blocks.release(listed);
         }
         self.blocks.release(block);
     }

@@ -3,7 +3,7 @@
 //! A run that a sequence holds cannot be freed, so it is marked invalid. No lookup, event or tier
 //! sees it from then on, nothing is added after it, and it has no claim to stay once it is unheld.
 
-use super::{Index, NodeId, Standing, usage};
+use super::{Index, Location, NodeId, Standing, usage};
 use crate::BlockId;
 
 impl Index {
@@ -29,8 +29,7 @@ impl Index {
 
         // A split leaves the second part its id, so that the places still to come stay right.
         for &(id, position) in &places {
-            let head = self.hold_prefix(id, position);
-            self.unhold(head);
+            self.split_at(id, position);
         }
         let firsts =
             Vec::from_iter(places.iter().map(|&(id, at)| self.tree.ancestor_reaching(id, at + 1)));
@@ -45,8 +44,10 @@ impl Index {
         });
 
         for &id in runs.iter().rev() {
-            self.events.removed(&self.tree, id, self.tree[id].start);
-            self.leaves.remove(id);
+            if self.tree[id].location != Location::Host {
+                self.events.removed(&self.tree, id, self.tree[id].start);
+            }
+            self.dequeue(id);
             let run = &mut self.tree[id];
             usage::forget(&mut *self.policy)(run.standing.legacy(), run.len() as u32);
             run.standing = Standing::invalid();

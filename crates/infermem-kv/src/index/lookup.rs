@@ -1,6 +1,6 @@
 //! Finding the longest prefix that is cached and that every group can serve.
 
-use super::{Index, NodeId};
+use super::{Index, Location, NodeId};
 use crate::{BlockId, Group, prompt::Keys};
 
 /// The result of a lookup, in blocks.
@@ -10,6 +10,8 @@ pub(crate) struct Found {
     pub(crate) node: NodeId,
     /// Blocks whose tokens and keys are in the index.
     pub(crate) matched: u32,
+    /// Those of them that are on the device.
+    pub(crate) on_device: u32,
     /// Those of them that can be served.
     pub(crate) hit: u32,
 }
@@ -17,21 +19,56 @@ pub(crate) struct Found {
 impl Index {
     pub(crate) fn lookup(&self, tokens: &[u32], keys: &Keys, max_hit_tokens: usize) -> Found {
         let block_size = self.shape.block_size as usize;
-        let (mut node, mut matched) = (NodeId::ROOT, 0);
-        while matched == self.tree[node].end
-            && let Some(next) =
-                self.tree.follow(node, &tokens[matched as usize * block_size..], keys)
-        {
-            (node, matched) = next;
-        }
-        let mut hit = (matched as usize).min(max_hit_tokens / block_size) as u32;
+        let found = self.follow(NodeId::ROOT, tokens, keys);
+        let mut hit = (found.on_device as usize).min(max_hit_tokens / block_size) as u32;
         loop {
-            hit = self.longest_servable(node, hit);
+            hit = self.longest_servable(found.node, hit);
             match keys.outside_spans(hit, self.shape.block_size) {
-                end if end == hit => return Found { node, matched, hit },
+                end if end == hit => return Found { hit, ..found },
                 end => hit = end,
             }
         }
+    }
+
+    /// Matches a sequence's `tokens` beyond the device's run `node`, which is taken as the hit.
+    #[inline]
+    pub(crate) fn follow(&self, node: NodeId, tokens: &[u32], keys: &Keys) -> Found {
+        let (block_size, hit) = (self.shape.block_size as usize, self.tree[node].end);
+        let mut found = Found { node, matched: hit, on_device: hit, hit };
+        while found.matched == self.tree[found.node].end
+            && let Some(rest) = tokens.get(found.matched as usize * block_size..)
+            && let Some(next) = self.tree.follow(found.node, rest, keys)
+        {
+            (found.node, found.matched) = next;
+            if self.tree[found.node].location != Location::Host {
+                found.on_device = found.matched;
+            }
+        }
+        found
+    }
+
+    /// The first position of `tokens` that the device lacks beyond the run `last`, and a hash of the
+    /// prefix that ends there.
+    pub(crate) fn first_missing(
+        &self,
+        mut last: NodeId,
+        tokens: &[u32],
+        keys: &Keys,
+    ) -> (u32, u32) {
+        let (block_size, mut end) = (self.shape.block_size as usize, self.tree[last].end);
+        let rest = |end: u32| tokens.get(end as usize * block_size..).unwrap_or(&[]);
+        while end == self.tree[last].end
+            && let Some(next) = self.tree.follow(last, rest(end), keys)
+            && self.tree[next.0].location != Location::Host
+        {
+            (last, end) = next;
+        }
+        let known = &self.tree.fingerprints(last)[..(end - self.tree[last].start) as usize];
+        let mut hash = [known.last().copied().unwrap_or(0)];
+        if rest(end).len() >= block_size {
+            super::history::fingerprint(hash[0], keys.at(end).0, rest(end), block_size, &mut hash);
+        }
+        (end, hash[0])
     }
 
     /// The greatest number of blocks, up to `end` on the path to `node`, that every group can

@@ -6,9 +6,12 @@ mod by_cell;
 mod encodings;
 mod evict;
 mod history;
+mod host;
 mod insert;
 mod invalid;
+mod location;
 mod lookup;
+mod offload;
 mod outbox;
 mod parting;
 mod resize;
@@ -19,17 +22,23 @@ use std::time::Duration;
 
 pub(crate) use self::{
     by_cell::ByCell,
+    location::Location,
+    offload::HostCopy,
     tree::{MAX_RUN_BLOCKS, NodeId, Tree},
     usage::{Standing, Visit},
 };
-use self::{encodings::Encodings, history::History, outbox::Outbox, parting::Partings};
-use crate::{EvictionPolicy, blocks::Blocks, events::EventLog, eviction::LeafQueue, shape::Shape};
+use self::{encodings::Encodings, history::History, host::Host, outbox::Outbox, parting::Partings};
+use crate::{
+    BlockId, Event, EvictionPolicy, Medium, blocks::Blocks, events::EventLog, eviction::LeafQueue,
+    shape::Shape,
+};
 
 #[derive(Debug)]
 pub(crate) struct Index {
     pub(crate) shape: Shape,
     pub(crate) tree: Tree,
     pub(crate) blocks: Blocks,
+    pub(crate) host: Host,
     pub(crate) events: EventLog,
     pub(crate) outbox: Outbox,
     pub(crate) evicted_blocks: u64,
@@ -40,7 +49,7 @@ pub(crate) struct Index {
     pub(crate) unwritten: Vec<u32>,
     history: History,
     policy: Box<dyn EvictionPolicy>,
-    /// Positions in the runs that nobody holds. Each has a block for every full-attention group.
+    /// Positions in the device's runs that nobody holds. Each has a block for every full-attention group.
     idle_positions: usize,
     now: Duration,
     /// Counts releases, to order those at one instant.
@@ -53,10 +62,12 @@ impl Index {
         searchable: bool,
         events: bool,
         num_tiers: usize,
+        host_blocks: usize,
         history_tokens: usize,
         policy: Box<dyn EvictionPolicy>,
     ) -> Self {
-        let tree = Tree::new(&shape, searchable);
+        let host = Host::new(if searchable { host_blocks } else { 0 });
+        let tree = Tree::new(&shape, searchable, host.is_on());
         let history_runs = if searchable { history_tokens.div_ceil(tree.run_tokens()) } else { 0 };
         Self {
             blocks: Blocks::new(shape.num_blocks, shape.is_hybrid()),
@@ -72,6 +83,7 @@ impl Index {
             idle_positions: 0,
             now: Duration::ZERO,
             tick: 0,
+            host,
             shape,
             tree,
         }
@@ -107,8 +119,10 @@ impl Index {
                 return;
             }
             self.idle_positions -= node.len();
-            self.leaves.remove(id);
-            id = node.parent;
+            self.host.idle_leaving_blocks -= node.leaving_blocks as usize;
+            let parent = node.parent;
+            self.dequeue(id);
+            id = parent;
         }
     }
 
@@ -122,7 +136,13 @@ impl Index {
                 break;
             }
             self.idle_positions += node.len();
-            id = node.parent;
+            self.host.idle_leaving_blocks += node.leaving_blocks as usize;
+            let parent = node.parent;
+            // Its children may all be leaving the device, or have left.
+            if self.host.is_on() && id != last {
+                self.enqueue(id);
+            }
+            id = parent;
         }
         self.settle(last);
     }
@@ -130,19 +150,48 @@ impl Index {
     /// Holds exactly the first `end` positions of the path to `id`, and gives the run that ends
     /// there.
     pub(crate) fn hold_prefix(&mut self, id: NodeId, end: u32) -> NodeId {
-        let mut id = self.tree.ancestor_reaching(id, end);
-        if end < self.tree[id].end {
-            let tail = id;
-            id = self.tree.split(tail, end);
-            self.events.split(&self.tree, id, tail);
-            self.outbox.split(&self.tree, id, tail, self.shape.groups.len());
-            for (group, _) in self.shape.sparse_groups() {
-                for &block in self.tree.blocks(id, group) {
-                    self.blocks.idle.move_home(block, id);
-                }
+        let id = self.split_at(id, end);
+        self.hold(id);
+        self.recall(id);
+        id
+    }
+
+    /// Gives the run on the path to `id` that ends at `end`, splitting one if need be.
+    pub(crate) fn split_at(&mut self, id: NodeId, end: u32) -> NodeId {
+        let tail = self.tree.ancestor_reaching(id, end);
+        if end >= self.tree[tail].end {
+            return tail;
+        }
+        let head = self.tree.split(tail, end);
+        self.events.split(&self.tree, head, tail);
+        self.outbox.split(&self.tree, head, tail);
+        for (group, _) in self.shape.sparse_groups() {
+            for &block in self.tree.blocks(head, group) {
+                self.blocks.idle.move_home(block, head);
             }
         }
-        self.hold(id);
-        id
+        if self.tree[tail].is_doubled && !std::mem::replace(&mut self.tree[head].is_doubled, true) {
+            self.host.doubled.push_back(head);
+        }
+        head
+    }
+
+    /// Raises the worth of a window block or checkpoint that is in use, if it is indexed.
+    #[inline]
+    pub(crate) fn keep(&mut self, block: BlockId) {
+        self.blocks.idle.keep(block);
+        if let Some(home) = self.blocks.idle.home(block) {
+            self.outbox.kept(home.node, block);
+        }
+    }
+
+    pub(crate) fn log_dropped(&mut self, medium: Medium, mut tags: Vec<u64>) {
+        match self.events.pending.last_mut() {
+            _ if tags.is_empty() => {}
+            Some(Event::Dropped { medium: same, tags: more }) if *same == medium => {
+                more.append(&mut tags);
+            }
+            _ => self.events.pending.push(Event::Dropped { medium, tags }),
+        }
     }
 }

@@ -1,50 +1,50 @@
-//! The indexed blocks that each lower tier has yet to be given.
+//! What each store has yet to be given, or told.
 //!
-//! Waiting here holds nothing: a block that is evicted first is just not saved. So a slow tier
-//! cannot keep blocks from the engine, and a queue never outgrows the pool.
+//! A block is unsaved from when it is indexed until it is handed out. Its run is then marked, and
+//! queued. A marked run is only served after the marked runs before it, so a store always gets a
+//! prompt from its start. Waiting here holds nothing: a block that is evicted first is counted and
+//! not saved, so a slow store cannot keep blocks from the engine.
 
 use std::collections::VecDeque;
 
-use super::{ByCell, NodeId, Tree};
-use crate::{BlockId, BlockKeys, transfer::Digest};
+use super::{Location, NodeId, Tree};
+use crate::{BlockId, transfer::Digest};
 
-/// Where a block was last indexed. The masks have a bit a tier.
-#[derive(Clone, Copy, Debug)]
-struct Note {
-    node: NodeId,
-    position: u32,
-    group: u8,
-    unsaved: u8,
-    queued: u8,
+/// The masks have a bit for each store.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Marks {
+    /// Whether the run may have unsaved blocks.
+    pub(crate) unsaved: u8,
+    /// Whether a sequence has ended at this run since the store last heard of its path.
+    pub(crate) used: u8,
+    /// The digest of the prefix that ends at this position of the run, if a worker has told it.
+    pub(crate) digest: Option<(u32, Digest)>,
 }
 
-/// A block that is in the index now.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Unsaved {
-    pub(crate) block: BlockId,
-    pub(crate) node: NodeId,
-    pub(crate) position: u32,
-    pub(crate) group: usize,
-    pub(crate) digest: Digest,
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Queue {
+    /// Oldest first. A run may be here twice, or no longer be marked.
+    pub(crate) runs: VecDeque<NodeId>,
+    /// The run whose path is partly handed out.
+    pub(crate) current: Option<NodeId>,
+    /// Whether every cached prompt is being checked against the store.
+    pub(crate) is_checking: bool,
+    pub(crate) missed_blocks: u64,
 }
 
-/// With no tiers, it is one untaken branch a run.
+/// With no stores, it is one untaken branch a run.
 #[derive(Debug)]
 pub(crate) struct Outbox {
-    queues: Vec<VecDeque<BlockId>>,
-    /// By block id.
-    notes: Vec<Note>,
-    /// Private blocks have none.
-    digests: ByCell<Option<Digest>>,
+    pub(crate) queues: Vec<Queue>,
+    /// By block id, a bit for each store that has not been given the block.
+    unsaved: Vec<u8>,
+    /// By run.
+    marks: Vec<Marks>,
 }
 
 impl Outbox {
     pub(crate) fn new(num_tiers: usize) -> Self {
-        Self {
-            queues: vec![VecDeque::new(); num_tiers],
-            notes: Vec::new(),
-            digests: ByCell::new(None),
-        }
+        Self { queues: vec![Queue::default(); num_tiers], unsaved: Vec::new(), marks: Vec::new() }
     }
 
     #[inline]
@@ -52,101 +52,159 @@ impl Outbox {
         !self.queues.is_empty()
     }
 
-    /// `node` has grown by `tokens` from `position` on.
+    fn every_tier(&self) -> u8 {
+        ((1u16 << self.queues.len()) - 1) as u8
+    }
+
     #[inline]
-    pub(crate) fn stored(
-        &mut self,
-        tree: &Tree,
-        node: NodeId,
-        position: u32,
-        tokens: &[u32],
-        mut keys: Option<&BlockKeys>,
-    ) {
-        if !self.is_on() {
-            return;
+    pub(crate) fn marks(&mut self, node: NodeId) -> &mut Marks {
+        if self.marks.len() <= node.index() {
+            self.marks.resize(node.index() + 1, Marks::default());
         }
-        let mut digest = self.digests.before(tree, node, position).unwrap_or(Some(Digest::ROOT));
-        let row = self.digests.tail_mut(tree, node, position);
-        let blocks = tokens.windows(tree.key_tokens()).step_by(tree.block_size());
-        for (cell, tokens) in row.iter_mut().zip(blocks) {
-            digest = digest.and_then(|digest| digest.extend(tokens, keys.take()));
-            *cell = digest;
+        &mut self.marks[node.index()]
+    }
+
+    /// The stores that have not been given a listed block.
+    #[inline]
+    pub(crate) fn unsaved(&mut self, block: BlockId) -> &mut u8 {
+        if self.unsaved.len() <= block.index() {
+            self.unsaved.resize(block.index() + 1, 0);
+        }
+        &mut self.unsaved[block.index()]
+    }
+
+    /// `blocks` have been listed in `node`.
+    #[inline]
+    pub(crate) fn listed(&mut self, node: NodeId, blocks: &[BlockId]) {
+        if self.is_on() {
+            self.mark_unsaved(node, blocks, self.every_tier());
         }
     }
 
-    /// `blocks` have been listed in `node` from `position` on.
+    /// `tiers` lack these `blocks` of `node`.
+    pub(crate) fn mark_unsaved(&mut self, node: NodeId, blocks: &[BlockId], tiers: u8) {
+        blocks.iter().for_each(|&block| *self.unsaved(block) |= tiers);
+        self.marks(node).unsaved |= tiers;
+        self.push(node, tiers, VecDeque::push_back);
+    }
+
+    /// A window block or checkpoint of `node` has become worth saving.
     #[inline]
-    pub(crate) fn listed(&mut self, node: NodeId, group: usize, position: u32, blocks: &[BlockId]) {
-        if !self.is_on() {
-            return;
+    pub(crate) fn kept(&mut self, node: NodeId, block: BlockId) {
+        if self.is_on() {
+            let tiers = *self.unsaved(block);
+            self.mark_unsaved(node, &[], tiers);
         }
-        for (position, &block) in (position..).zip(blocks) {
-            let note = Note { node, position, group: group as u8, unsaved: !0, queued: !0 };
-            if self.notes.len() <= block.index() {
-                self.notes.resize(block.index() + 1, Note { unsaved: 0, queued: 0, ..note });
+    }
+
+    /// A sequence has ended at `node`.
+    #[inline]
+    pub(crate) fn used(&mut self, node: NodeId) {
+        if self.is_on() && node != NodeId::ROOT {
+            self.mark_used(node, self.every_tier());
+        }
+    }
+
+    pub(crate) fn mark_used(&mut self, node: NodeId, tiers: u8) {
+        self.marks(node).used |= tiers;
+        self.push(node, tiers, VecDeque::push_back);
+    }
+
+    fn push(&mut self, node: NodeId, tiers: u8, push: fn(&mut VecDeque<NodeId>, NodeId)) {
+        for (tier, queue) in self.queues.iter_mut().enumerate() {
+            if tiers >> tier & 1 == 0 || queue.runs.back() == Some(&node) {
+                continue;
             }
-            let queued = std::mem::replace(&mut self.notes[block.index()], note).queued;
-            let queues = self.queues.iter_mut().enumerate();
-            queues
-                .filter(|(tier, _)| queued >> tier & 1 == 0)
-                .for_each(|(_, queue)| queue.push_back(block));
+            // A store that is down leaves its queue to grow. Only each run's newest entry counts.
+            if queue.runs.len() > 2 * self.marks.len() {
+                let mut is_seen = vec![false; self.marks.len()];
+                let is_new = |id: &NodeId| !std::mem::replace(&mut is_seen[id.index()], true);
+                queue.runs = queue.runs.drain(..).rev().filter(is_new).collect();
+                queue.runs.make_contiguous().reverse();
+            }
+            push(&mut queue.runs, node);
         }
     }
 
     /// `head` has been split off the front of `tail`.
     #[inline]
-    pub(crate) fn split(&mut self, tree: &Tree, head: NodeId, tail: NodeId, num_groups: usize) {
+    pub(crate) fn split(&mut self, tree: &Tree, head: NodeId, tail: NodeId) {
         if !self.is_on() {
             return;
         }
-        self.digests.split(tree, head, tail);
-        for block in (0..num_groups).flat_map(|group| tree.blocks(head, group)) {
-            if let Some(note) = self.notes.get_mut(block.index()) {
-                note.node = head;
+        let marks = self.marks(tail);
+        let digest = marks.digest.take_if(|(end, _)| *end <= tree[head].end);
+        let unsaved = marks.unsaved;
+        *self.marks(head) = Marks { unsaved, used: 0, digest };
+        self.push(head, unsaved, VecDeque::push_front);
+    }
+
+    /// The device is about to evict a listed block.
+    #[inline]
+    pub(crate) fn evicted(&mut self, block: BlockId, is_worth_saving: bool) {
+        let tiers = std::mem::take(self.unsaved(block));
+        if tiers != 0 && is_worth_saving {
+            for (tier, queue) in self.queues.iter_mut().enumerate() {
+                queue.missed_blocks += u64::from(tiers >> tier & 1);
+            }
+        }
+    }
+
+    /// The device is about to lose the positions of `node` from `new_end` on.
+    pub(crate) fn shortened(&mut self, tree: &Tree, node: NodeId, new_end: u32) {
+        let marks = self.marks(node);
+        marks.digest.take_if(|(end, _)| *end > new_end);
+        if new_end == tree[node].start {
+            let (used, parent) = (std::mem::take(marks).used, tree[node].parent);
+            if used != 0 && parent != NodeId::ROOT {
+                self.marks(parent).used |= used;
+                self.push(parent, used, VecDeque::push_front);
             }
         }
     }
 
     /// `block` came from `tier`, so neither that tier nor a lower one needs it.
     pub(crate) fn came_from(&mut self, block: BlockId, tier: usize) {
-        if let Some(note) = self.notes.get_mut(block.index()).filter(|_| tier < self.queues.len()) {
-            note.unsaved &= !(!0 << tier);
+        if tier < self.queues.len() {
+            *self.unsaved(block) &= !(!0 << tier);
         }
     }
 
-    /// `tier` needs every block again.
-    pub(crate) fn requeue(&mut self, tier: usize) {
-        let Some(queue) = self.queues.get_mut(tier) else { return };
-        for (id, note) in (0..).zip(&mut self.notes).skip(1) {
-            queue.extend((note.queued >> tier & 1 == 0).then_some(BlockId(id)));
-            note.queued |= 1 << tier;
-            note.unsaved |= 1 << tier;
+    /// Forgets what is due, without counting it as missed.
+    pub(crate) fn clear(&mut self) {
+        self.unsaved.clear();
+        self.marks.clear();
+        for queue in &mut self.queues {
+            *queue = Queue { missed_blocks: queue.missed_blocks, ..Queue::default() };
         }
     }
 
-    /// Whether `tier` may have a block to come.
+    /// Whether `tier` may have something to come.
     #[inline]
     pub(crate) fn is_pending(&self, tier: usize) -> bool {
-        self.queues.get(tier).is_some_and(|queue| !queue.is_empty())
+        self.queues.get(tier).is_some_and(|it| it.current.is_some() || !it.runs.is_empty())
     }
 
-    /// Takes the oldest block that `tier` lacks and the index still has.
-    pub(crate) fn pop(&mut self, tree: &Tree, tier: usize) -> Option<Unsaved> {
+    /// The run to serve next for `tier`: the one that is partly served, or else what `pop` takes.
+    pub(crate) fn current(
+        &mut self,
+        tree: &Tree,
+        tier: usize,
+        pop: fn(&mut VecDeque<NodeId>) -> Option<NodeId>,
+    ) -> Option<NodeId> {
         loop {
-            let block = self.queues.get_mut(tier)?.pop_front()?;
-            let note = &mut self.notes[block.index()];
-            let is_unsaved = note.unsaved >> tier & 1 == 1;
-            note.queued &= !(1 << tier);
-            note.unsaved &= !(1 << tier);
-            // Eviction does not tell the outbox, so the tree has the last word.
-            let (node, position, group) = (note.node, note.position, usize::from(note.group));
-            if is_unsaved
-                && (tree[node].start..tree[node].end).contains(&position)
-                && !tree[node].standing.is_invalid
-                && tree.block_at(node, group, position) == block
-                && let Some(digest) = self.digests.get(tree, node, position)
+            let queue = self.queues.get_mut(tier)?;
+            let Some(node) = queue.current.take().or_else(|| pop(&mut queue.runs)) else {
+                queue.is_checking = false;
+                return None;
+            };
+            let (run, marks) = (&tree[node], self.marks(node));
+            if (marks.unsaved | marks.used) >> tier & 1 == 1
+                && run.location != Location::Host
+                && !run.standing.is_invalid
             {
-                return Some(Unsaved { block, node, position, group, digest });
+                self.queues[tier].current = Some(node);
+                return Some(node);
             }
         }
     }

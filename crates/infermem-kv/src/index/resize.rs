@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::{Index, NodeId};
+use super::{Index, Location, NodeId};
 use crate::{BlockId, group::Holding};
 
 impl Index {
@@ -14,6 +14,8 @@ impl Index {
             self.evicted_blocks += (self.blocks.free.len() - before) as u64;
         }
         self.shape.num_blocks = self.blocks.resize(num_blocks);
+        // What a change of size takes is no sign of the demand to come.
+        self.host.margin.overdrawn_blocks = 0;
     }
 
     /// Evicts every idle block above `last`, and with a full-attention block all that follows it.
@@ -26,8 +28,9 @@ impl Index {
         }
 
         // Parents come before their children here, and are cut after them.
-        let mut idle: Vec<NodeId> =
-            self.tree.runs().filter(|&id| self.tree[id].holds == 0).collect();
+        let is_idle = |id: &NodeId| self.tree[*id].holds == 0;
+        let is_on_device = |id: &NodeId| self.tree[*id].location != Location::Host;
+        let mut idle = Vec::from_iter(self.tree.runs().filter(is_idle).filter(is_on_device));
         idle.sort_by_key(|&id| self.tree[id].start);
         let mut is_cut = vec![false; idle.iter().map(|id| id.index() + 1).max().unwrap_or(0)];
         let mut cuts = Vec::new();
@@ -49,7 +52,15 @@ impl Index {
         cuts.sort_by_key(|&(_, end)| Reverse(end));
         for (id, end) in cuts {
             // Settling a child may have dropped an expired parent already.
-            if end < self.tree[id].end {
+            if end >= self.tree[id].end {
+                continue;
+            }
+            if self.host.is_on() {
+                if end > self.tree[id].start {
+                    self.split_at(id, end);
+                }
+                self.evict_from_device(id);
+            } else {
                 let rest = if end > self.tree[id].start { id } else { self.tree[id].parent };
                 self.leaves.remove(id);
                 self.cut(id, end);

@@ -17,7 +17,7 @@ use std::{
 use hashbrown::HashTable;
 use smallvec::SmallVec;
 
-use super::Standing;
+use super::{Location, Standing};
 use crate::{
     BlockId, BlockKeys, Media,
     prompt::{Keys, outside_spans},
@@ -54,10 +54,23 @@ pub(crate) struct Node {
     /// Sequences that end here, plus held children.
     pub(crate) holds: u32,
     /// The keys of the first block. Any block with keys starts a run.
-    keys: Option<Arc<BlockKeys>>,
+    pub(crate) keys: Option<Arc<BlockKeys>>,
     pub(crate) standing: Standing,
     /// The length of the prompt of the last sequence to be released from it, or 0.
     pub(crate) prompt_tokens: u32,
+    /// The [weights](Tree::weights) that computed it.
+    weights: u32,
+
+    pub(crate) location: Location,
+    /// Its children at each of the later locations.
+    pub(crate) num_leaving_children: u32,
+    pub(crate) num_host_children: u32,
+    /// What it adds to the count of leaving blocks.
+    pub(crate) leaving_blocks: u32,
+    /// Whether a run after it has been copied to host memory.
+    pub(crate) precedes_copies: bool,
+    /// Whether its id is in the list of runs that may be in both places.
+    pub(crate) is_doubled: bool,
 }
 
 impl Node {
@@ -71,6 +84,28 @@ impl Node {
     pub(crate) fn is_idle_leaf(&self) -> bool {
         self.holds == 0 && self.num_children == 0
     }
+
+    /// Whether all its children are at later locations.
+    #[inline]
+    pub(crate) fn is_leaf_of_its_location(&self) -> bool {
+        self.num_children
+            == match self.location {
+                Location::Device => self.num_leaving_children + self.num_host_children,
+                Location::Leaving => self.num_host_children,
+                Location::Host => 0,
+            }
+    }
+
+    /// Counts a child at `location` in or out.
+    #[inline]
+    fn count_child(&mut self, location: Location, change: i32) {
+        let count = match location {
+            Location::Device => return,
+            Location::Leaving => &mut self.num_leaving_children,
+            Location::Host => &mut self.num_host_children,
+        };
+        *count = count.wrapping_add_signed(change);
+    }
 }
 
 #[derive(Debug)]
@@ -78,6 +113,10 @@ pub(crate) struct Tree {
     block_size: usize,
     draft_depth: usize,
     num_groups: usize,
+    /// The rows of block ids that a run has: one a group, and with host memory as many again.
+    num_rows: usize,
+    /// Numbers the model's weights. Only the runs that these computed are found.
+    pub(crate) weights: u32,
     /// A power of two.
     run_blocks: usize,
     /// False with the prefix cache off: runs then belong to their sequence and its forks alone.
@@ -85,7 +124,7 @@ pub(crate) struct Tree {
     nodes: Vec<Node>,
     vacant: Vec<NodeId>,
     tokens: Vec<u32>,
-    /// For each group, the blocks present. Full-attention groups have all of theirs.
+    /// For each group, the blocks present. On the device, full-attention groups have all of theirs.
     blocks: Vec<BlockId>,
     /// For each block, a hash of the whole prefix. It feeds the history and never selects a block.
     fingerprints: Vec<u32>,
@@ -114,9 +153,10 @@ impl ops::IndexMut<NodeId> for Tree {
 }
 
 impl Tree {
-    pub(crate) fn new(shape: &Shape, searchable: bool) -> Self {
+    pub(crate) fn new(shape: &Shape, searchable: bool, has_host: bool) -> Self {
         let (block_size, num_groups) = (shape.block_size as usize, shape.groups.len());
-        let draft_depth = shape.draft_depth as usize;
+        let (draft_depth, num_rows) =
+            (shape.draft_depth as usize, num_groups << u8::from(has_host));
         let run_blocks =
             1 << (RUN_TOKENS / shape.block_size).clamp(1, MAX_RUN_BLOCKS as u32).ilog2();
         // Room for a full pool of half-full runs, up to 1 GiB of address space. The arenas grow
@@ -127,12 +167,14 @@ impl Tree {
             block_size,
             draft_depth,
             num_groups,
+            num_rows,
+            weights: 0,
             run_blocks,
             searchable,
             nodes: Vec::with_capacity(capacity),
             vacant: Vec::with_capacity(capacity),
             tokens: Vec::with_capacity(capacity * (run_blocks * block_size + draft_depth)),
-            blocks: Vec::with_capacity(capacity * run_blocks * num_groups),
+            blocks: Vec::with_capacity(capacity * run_blocks * num_rows),
             fingerprints: Vec::with_capacity(capacity * run_blocks),
             children: HashTable::with_capacity(capacity.min(1 << 12)),
             hasher: RandomState::new(),
@@ -146,6 +188,11 @@ impl Tree {
 
     pub(crate) fn capacity(&self) -> usize {
         self.nodes.capacity()
+    }
+
+    /// One more than the highest id of a run.
+    pub(crate) fn num_ids(&self) -> usize {
+        self.nodes.len()
     }
 
     #[inline]
@@ -202,7 +249,7 @@ impl Tree {
 
     #[inline]
     fn block_cells(&self, id: NodeId, group: usize) -> Range<usize> {
-        self.cells_in_row(id.index() * self.num_groups + group, &self[id])
+        self.cells_in_row(id.index() * self.num_rows + group, &self[id])
     }
 
     #[inline]
@@ -212,7 +259,7 @@ impl Tree {
 
     /// The run's tokens, and the later ones that its last block depends on.
     #[inline]
-    fn keyed_tokens(&self, id: NodeId) -> &[u32] {
+    pub(crate) fn keyed_tokens(&self, id: NodeId) -> &[u32] {
         &self.tokens[self.token_cells(id)]
     }
 
@@ -251,6 +298,31 @@ impl Tree {
         &mut self.blocks[cells]
     }
 
+    /// The copies in host memory of a group's blocks, if there is host memory.
+    #[inline]
+    pub(crate) fn host_blocks(&self, id: NodeId, group: usize) -> &[BlockId] {
+        self.blocks(id, self.num_groups + group)
+    }
+
+    /// A group's blocks on the device, and their copies in host memory.
+    #[inline]
+    pub(crate) fn both_blocks_mut(
+        &mut self,
+        id: NodeId,
+        group: usize,
+    ) -> (&[BlockId], &mut [BlockId]) {
+        let [device, host] = [group, self.num_groups + group].map(|row| self.block_cells(id, row));
+        let (before, after) = self.blocks.split_at_mut(host.start);
+        (&before[device], &mut after[..host.len()])
+    }
+
+    pub(super) fn relocate(&mut self, id: NodeId, location: Location) {
+        let (parent, was) = (self[id].parent, std::mem::replace(&mut self[id].location, location));
+        self[parent].count_child(was, -1);
+        self[parent].count_child(location, 1);
+    }
+
+    #[inline]
     pub(crate) fn block_at(&self, id: NodeId, group: usize, position: u32) -> BlockId {
         self.blocks(id, group)[(position - self[id].start) as usize]
     }
@@ -315,6 +387,7 @@ impl Tree {
         let is_wanted = |&id: &NodeId| {
             self[id].parent == parent
                 && self[id].keys.as_ref() == keys
+                && self[id].weights == self.weights
                 && !self[id].standing.is_invalid
                 && self.keyed_tokens(id).starts_with(block)
         };
@@ -348,6 +421,9 @@ impl Tree {
         self.tokens[was.end * self.block_size + id.index() * self.draft_depth..][..tokens.len()]
             .copy_from_slice(tokens);
         self[id].end += fingerprints.len() as u32;
+        for row in self.num_groups..self.num_rows {
+            self.blocks_mut(id, row)[was.len()..].fill(BlockId::NULL);
+        }
         if was.is_empty() {
             self.link(id);
         }
@@ -363,6 +439,11 @@ impl Tree {
         (self[head].end, self[head].prompt_tokens) = (position, prompt_tokens);
         self[head].standing.is_junction = false;
         self[head].holds = holds.min(1);
+        (self[head].weights, self[head].location) = (self[id].weights, self[id].location);
+        self[head].precedes_copies = self[id].location != Location::Device;
+        let leaving_blocks = self[id].leaving_blocks * (position - start) / self[id].len() as u32;
+        self[head].leaving_blocks = leaving_blocks;
+        self[id].leaving_blocks -= leaving_blocks;
 
         fn copy<T: Copy>(arena: &mut [T], from: Range<usize>, to: Range<usize>) {
             arena.copy_within(from.start..from.start + to.len(), to.start);
@@ -371,8 +452,8 @@ impl Tree {
         copy(&mut self.tokens, from, to);
         let (from, to) = (self.cells(id), self.cells(head));
         copy(&mut self.fingerprints, from, to);
-        for group in 0..self.num_groups {
-            let (from, to) = (self.block_cells(id, group), self.block_cells(head, group));
+        for row in 0..self.num_rows {
+            let (from, to) = (self.block_cells(id, row), self.block_cells(head, row));
             copy(&mut self.blocks, from, to);
         }
 
@@ -412,22 +493,30 @@ impl Tree {
             keys,
             standing,
             prompt_tokens: 0,
+            weights: self.weights,
+            location: Location::Device,
+            num_leaving_children: 0,
+            num_host_children: 0,
+            leaving_blocks: 0,
+            precedes_copies: false,
+            is_doubled: false,
         };
         if let Some(id) = self.vacant.pop() {
-            self[id] = node;
+            self[id] = Node { is_doubled: self[id].is_doubled, ..node };
             return id;
         }
         self.nodes.push(node);
         let num_cells = self.nodes.len() * self.run_blocks;
         self.tokens.resize(num_cells * self.block_size + self.nodes.len() * self.draft_depth, 0);
-        self.blocks.resize(num_cells * self.num_groups, BlockId::NULL);
+        self.blocks.resize(num_cells * self.num_rows, BlockId::NULL);
         self.fingerprints.resize(num_cells, 0);
         NodeId(self.nodes.len() as u32 - 1)
     }
 
     #[inline]
     fn link(&mut self, id: NodeId) {
-        let parent = self[id].parent;
+        let Node { parent, location, .. } = self[id];
+        self[parent].count_child(location, 1);
         self[parent].num_children += 1;
         if self[parent].heir.is_none() {
             self[parent].heir = NonZeroU32::new(id.0);
@@ -440,7 +529,8 @@ impl Tree {
 
     #[inline]
     fn unlink(&mut self, id: NodeId) {
-        let parent = self[id].parent;
+        let Node { parent, location, .. } = self[id];
+        self[parent].count_child(location, -1);
         self[parent].num_children -= 1;
         if self[parent].heir == NonZeroU32::new(id.0) {
             self[parent].heir = None;

@@ -48,7 +48,15 @@ pub(crate) struct Standing {
     pub(crate) is_invalid: bool,
 }
 
+/// The policy cannot tell apart runs for which this is equal.
+pub(super) type Rank = (u64, u8, u16);
+
 impl Standing {
+    #[inline]
+    pub(super) fn rank(&self) -> Rank {
+        (self.tick, self.mark.class, self.highest.level)
+    }
+
     pub(super) fn new(num_uses: u32) -> Self {
         Self { num_uses, ..Self::default() }
     }
@@ -164,6 +172,7 @@ impl Index {
         let (terms, usual) = (Terms::new(retention, now), Terms::new(Retention::new(), now));
         let prompt_blocks = visit.prompt_tokens / block_size;
         let mut is_last_use = retention.will_not_return;
+        self.outbox.used(last);
 
         let mut id = last;
         while id != NodeId::ROOT {

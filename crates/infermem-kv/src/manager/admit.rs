@@ -125,10 +125,10 @@ impl KvManager {
         let state = &mut self.sequences.states[sequence.slot as usize];
         state.last = index.hold_prefix(found.node, found.hit);
         let last = &mut index.tree[state.last];
-        last.standing.is_junction |= last.num_children > 0;
+        last.standing.is_junction |= last.num_children > 0 && found.on_device == found.matched;
 
         state.rest_at(found.hit * index.shape.block_size);
-        state.is_resumed = is_resumed;
+        (state.is_resumed, state.matched_run) = (is_resumed, found.node);
         state.visit = Visit { prompt_tokens: prompt_tokens as u32, parting, ..Visit::default() };
         state.parting_tokens = index.partings.distance_tokens();
         (state.hit_tokens, state.matched_blocks, state.keys) =
@@ -190,6 +190,6 @@ pub(super) fn hold_sparse_blocks(state: &mut State, index: &mut Index, node: Nod
 fn hold(index: &mut Index, node: NodeId, group: usize, position: u32) -> BlockId {
     let block = index.tree.block_at(node, group, position);
     index.blocks.share(block);
-    index.blocks.idle.keep(block);
+    index.keep(block);
     block
 }

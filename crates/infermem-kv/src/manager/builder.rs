@@ -16,6 +16,7 @@ const HISTORY_POOLS: usize = 32;
 const AMPLE_HISTORY_TOKENS: usize = 28_000_000;
 /// The most history that can be asked for, in blocks.
 const MAX_HISTORY_BLOCKS: usize = crate::MAX_BLOCKS;
+const MAX_HOST_BLOCKS: u32 = 1 << 30;
 
 /// Options for a [`KvManager`].
 ///
@@ -38,6 +39,7 @@ pub struct KvManagerBuilder {
     prefix_cache: bool,
     events: bool,
     num_tiers: usize,
+    host_blocks: usize,
     history_tokens: Option<usize>,
     append_only: bool,
     draft_depth: usize,
@@ -54,6 +56,7 @@ impl KvManagerBuilder {
             prefix_cache: true,
             events: false,
             num_tiers: 0,
+            host_blocks: 0,
             history_tokens: None,
             append_only: false,
             draft_depth: 0,
@@ -87,8 +90,14 @@ impl KvManagerBuilder {
         Self { events, ..self }
     }
 
-    /// How many lower tiers there are to [hand blocks to](KvManager::lease_unsaved), up to
-    /// [`MAX_TIERS`]. Digests are computed only if there are any.
+    /// Blocks of host memory, in which prefixes stay cached once the device has evicted them, under
+    /// the same policy. The engine [copies blocks there](KvManager::begin_offload) and
+    /// [back](KvManager::begin_load). The default is 0, and the most is 2³⁰.
+    pub fn host_blocks(self, host_blocks: usize) -> Self {
+        Self { host_blocks, ..self }
+    }
+
+    /// How many stores there are to [give blocks to](KvManager::begin_save), up to [`MAX_TIERS`].
     pub fn num_tiers(self, num_tiers: usize) -> Self {
         Self { num_tiers, ..self }
     }
@@ -96,7 +105,7 @@ impl KvManagerBuilder {
     /// About how many evicted tokens to remember, so as to tell evicted prefixes from cold ones
     /// and to let the policy learn from them. Each 16 blocks or 256 tokens take about 100 bytes.
     ///
-    /// The default is 32 times the pool, up to 28 million tokens or the size of the pool,
+    /// The default is 32 times the pool with its host memory, up to 28 million tokens or the size of the pool,
     /// whichever is more. The limit is [`MAX_BLOCKS`](crate::MAX_BLOCKS) blocks.
     pub fn history_tokens(self, history_tokens: usize) -> Self {
         Self { history_tokens: Some(history_tokens), ..self }
@@ -132,7 +141,9 @@ impl KvManagerBuilder {
     /// Builds the manager.
     pub fn build(self) -> Result<KvManager, ConfigError> {
         let shape = Shape::new(self.num_blocks, self.block_size, self.draft_depth, self.groups)?;
-        let pool_tokens = self.num_blocks.saturating_mul(self.block_size);
+        ConfigError::check("host_blocks", self.host_blocks, 0, MAX_HOST_BLOCKS)?;
+        let cached_blocks = (self.num_blocks + self.host_blocks).min(MAX_HISTORY_BLOCKS);
+        let pool_tokens = cached_blocks.saturating_mul(self.block_size);
         let history_tokens = self.history_tokens.unwrap_or_else(|| {
             pool_tokens.saturating_mul(HISTORY_POOLS).min(AMPLE_HISTORY_TOKENS).max(pool_tokens)
         });
@@ -149,6 +160,7 @@ impl KvManagerBuilder {
                 self.prefix_cache,
                 self.events,
                 self.num_tiers,
+                self.host_blocks,
                 history_tokens,
                 self.policy,
             ),

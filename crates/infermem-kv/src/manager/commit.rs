@@ -219,7 +219,7 @@ fn index_run(state: &mut State, index: &mut Index, tokens: &[u32]) -> usize {
             if holding == Holding::Prefix {
                 let own = &state.tables[group_index].blocks[start as usize..end as usize];
                 listed.copy_from_slice(own);
-                index.outbox.listed(node, group_index, start, own);
+                index.outbox.listed(node, own);
                 continue;
             }
             listed.fill(BlockId::NULL);
@@ -244,6 +244,13 @@ fn index_block(state: &mut State, index: &mut Index, group_index: usize, positio
         let is_sink = position < index.shape.sink_blocks(group);
         let worth = if is_sink { Worth::Kept } else { Worth::Spare };
         return index.fill(state.last, group_index, position, own, worth);
+    }
+    // A load has taken this very block from the index, as a counted owner.
+    if own == listed {
+        if group.keeps_every_block() {
+            index.blocks.release(own);
+        }
+        return;
     }
     // No table may switch to a block that is not written yet, or away from one that is not.
     if state.is_append_only || state.num_published > 0 || !index.unwritten.is_empty() {
@@ -279,6 +286,9 @@ fn move_windows(state: &mut State, index: &mut Index, landmarks: &Landmarks) {
             let block = std::mem::replace(&mut table.blocks[position as usize], BlockId::NULL);
             if kept.iter().any(|kept| kept.contains(&position)) {
                 index.blocks.idle.keep(block);
+                if let Some(home) = index.blocks.idle.home(block) {
+                    index.outbox.kept(home.node, block);
+                }
             }
             index.blocks.release(block);
         }

@@ -35,6 +35,18 @@ impl KvManager {
         self.invalidate_indexed(&bad, &places);
     }
 
+    /// [Invalidates](Self::invalidate) every block, in host memory too, as when the memory that held
+    /// them is gone. Unlike [`reset`](Self::reset), it works while there are sequences and transfers.
+    pub fn invalidate_all(&mut self) {
+        for slot in self.sequences.live_slots() {
+            let state = &mut self.sequences.states[slot];
+            if state.tables.iter().any(|table| !table.blocks.is_empty()) {
+                limit(state, 0);
+            }
+        }
+        self.index.invalidate(|_| true, &[]);
+    }
+
     /// How many of the sequence's committed tokens owe nothing to an [invalidated](Self::invalidate)
     /// block.
     pub fn num_valid(&self, sequence: &Sequence) -> Result<usize, KvError> {

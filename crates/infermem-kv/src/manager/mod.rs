@@ -15,8 +15,8 @@ use std::{fmt, time::Duration};
 
 pub use self::{builder::KvManagerBuilder, prepare::Step, reserve::Slots};
 use crate::{
-    BlockCopy, BlockCounts, BlockId, ConfigError, Event, Group, KvError, Sequence, SequenceId,
-    Stats, index::Index, sequence::Sequences, transfer::Transfers,
+    BlockCopy, BlockCounts, BlockId, ConfigError, Event, Group, HostStats, KvError, Sequence,
+    SequenceId, Stats, index::Index, sequence::Sequences, transfer::Transfers,
 };
 
 /// Decides which block holds which tokens, and reuses the blocks of any prefix seen before.
@@ -119,6 +119,11 @@ impl KvManager {
         Stats { evicted_blocks: self.index.evicted_blocks, ..self.stats }
     }
 
+    /// What host memory holds, and what it has lost.
+    pub fn host_stats(&self) -> HostStats {
+        self.index.host.stats()
+    }
+
     /// How many of the sequence's tokens have their K and V in place. Right after admission, that
     /// is its cached prefix.
     #[inline]
@@ -168,13 +173,25 @@ impl KvManager {
     /// Forgets everything cached, as is needed when the model's weights change. Every sequence
     /// must have been released, every prefix unpinned, and every [transfer](crate::transfer) ended.
     pub fn reset(&mut self) -> Result<(), KvError> {
+        self.clear(false)
+    }
+
+    /// As [`reset`](Self::reset), but host memory keeps what it has. Give each set of weights a
+    /// number, the first being 0: only what was computed under the present number is found.
+    pub fn switch_weights(&mut self, number: u32) -> Result<(), KvError> {
+        self.clear(true)?;
+        self.index.tree.weights = number;
+        Ok(())
+    }
+
+    fn clear(&mut self, keeps_host: bool) -> Result<(), KvError> {
         self.release_dropped();
         let (num_pins, num_transfers) = (self.num_pins(), self.transfers.len());
         if self.sequences.len() + num_transfers > 0 {
             let num_sequences = self.num_sequences();
             return Err(KvError::InUse { num_sequences, num_pins, num_transfers });
         }
-        self.index.clear();
+        self.index.clear(keeps_host);
         self.transfers = Transfers::new();
         Ok(())
     }

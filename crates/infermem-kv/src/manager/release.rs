@@ -82,7 +82,7 @@ fn keep_ending(state: &mut State, index: &mut Index) {
             Holding::Prefix | Holding::Encoder => {}
             Holding::Window => {
                 let window = &table.blocks[table.first as usize..end as usize];
-                window.iter().for_each(|&block| index.blocks.idle.keep(block));
+                window.iter().for_each(|&block| index.keep(block));
             }
             Holding::State => {
                 let blocks = &index.blocks;

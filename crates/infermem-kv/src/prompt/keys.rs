@@ -120,6 +120,10 @@ impl Keys {
         self.by_block.iter().map(|(_, keys)| &**keys)
     }
 
+    pub(crate) fn by_position(&self) -> impl Iterator<Item = (u32, &BlockKeys)> {
+        self.by_block.iter().map(|(position, keys)| (*position, &**keys))
+    }
+
     #[inline]
     pub(crate) fn encoder_tokens(&self) -> u32 {
         self.encoder.as_ref().map_or(0, |key| key.num_tokens)

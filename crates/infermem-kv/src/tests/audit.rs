@@ -1,6 +1,10 @@
 //! Recounts everything that the manager counts, from scratch.
 
-use crate::{BlockId, KvManager, group::Holding, index::NodeId};
+use crate::{
+    BlockId, KvManager,
+    group::Holding,
+    index::{Location, NodeId},
+};
 
 /// Panics unless every block is in exactly one place and every counter is right.
 pub(super) fn audit(kv: &KvManager) {
@@ -13,6 +17,7 @@ pub(super) fn audit(kv: &KvManager) {
     for state in kv.sequences.live() {
         assert!(state.committed <= state.prepared && state.prepared <= state.reserved);
         let indexed = tree[state.last].end;
+        assert_eq!(tree[state.last].location, Location::Device);
         assert_eq!(
             indexed as usize * kv.block_size() + state.tail.len(),
             state.num_known() as usize
@@ -70,13 +75,16 @@ pub(super) fn audit(kv: &KvManager) {
     for id in tree.runs() {
         let run = &tree[id];
         assert_eq!(tree[run.parent].end, run.start);
-        assert_eq!(index.leaves.contains(id), run.is_idle_leaf());
         assert!(run.standing.is_invalid || !tree[run.parent].standing.is_invalid);
         assert!(run.holds > 0 || !run.standing.is_invalid, "an invalid run outlives its holders");
         children[run.parent.index()] += 1;
         holds[run.parent.index()] += u32::from(run.holds > 0);
         for (group_index, group) in groups.iter().enumerate() {
             for (position, &block) in (run.start..).zip(tree.blocks(id, group_index)) {
+                if run.location == Location::Host {
+                    assert!(block.is_null() && run.holds == 0);
+                    continue;
+                }
                 if group.keeps_every_block() {
                     is_held[block.index()] |= run.holds > 0;
                 } else if block.is_null() {
@@ -120,4 +128,39 @@ pub(super) fn audit(kv: &KvManager) {
     let counts = kv.block_counts();
     assert_eq!(counts.held, is_held.iter().filter(|held| **held).count());
     assert_eq!(counts.free + counts.idle + counts.held, kv.num_blocks());
+    audit_locations(kv);
+}
+
+/// Checks the order of locations along every path, the three queues, and host memory's owners.
+fn audit_locations(kv: &KvManager) {
+    let (tree, host) = (&kv.index.tree, &kv.index.host);
+    let mut children = vec![[0; 3]; tree.num_ids()];
+    let mut owners = vec![0; host.owners().len()];
+    for id in tree.runs() {
+        let run = &tree[id];
+        assert!(tree[run.parent].location as u8 <= run.location as u8);
+        children[run.parent.index()][run.location as usize] += 1;
+        for group in (0..kv.groups().len()).filter(|_| host.is_on()) {
+            tree.host_blocks(id, group).iter().for_each(|block| owners[block.index()] += 1);
+        }
+    }
+    for id in tree.runs() {
+        let (run, children) = (&tree[id], children[id.index()]);
+        assert_eq!([run.num_leaving_children, run.num_host_children], children[1..]);
+        let is_queued = run.holds == 0 && children[run.location as usize] == 0;
+        let queues = [&kv.index.leaves, &host.leaving, &host.leaves];
+        for (location, queue) in queues.into_iter().enumerate() {
+            assert_eq!(queue.contains(id), is_queued && location == run.location as usize);
+        }
+    }
+    let leaving = |is_counted: fn(u32) -> bool| {
+        let runs = tree.runs().filter(|&id| is_counted(tree[id].holds));
+        runs.map(|id| tree[id].leaving_blocks as usize).sum::<usize>()
+    };
+    assert_eq!(host.leaving_counts(), [leaving(|_| true), leaving(|holds| holds == 0)]);
+    let claimed = kv.transfers.claims.values().flat_map(|claim| &claim.host_blocks);
+    claimed.for_each(|block| owners[block.index()] += 1);
+    assert_eq!(owners[1..], host.owners()[1..]);
+    let num_used = owners[1..].iter().filter(|&&count| count > 0).count();
+    assert_eq!(kv.host_stats().used_blocks, num_used);
 }

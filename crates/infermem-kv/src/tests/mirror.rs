@@ -6,7 +6,9 @@ use std::{
 };
 
 use super::model::{least_blocks, needed_tokens};
-use crate::{BlockKeys, EntryId, Event, Group, KvManager, Prompt, prompt::Request};
+use crate::{
+    BlockKeys, EntryId, Event, Group, KvManager, Prompt, index::Location, prompt::Request,
+};
 
 type Name = (Option<EntryId>, Vec<u32>, Option<Arc<BlockKeys>>);
 
@@ -28,6 +30,7 @@ impl Mirror {
         let tree = &kv.index.tree;
         if tree.is_searchable() {
             let valid = tree.runs().filter(|&id| !tree[id].standing.is_invalid);
+            let valid = valid.filter(|&id| tree[id].location != Location::Host);
             assert_eq!(self.len(), valid.map(|id| tree[id].len()).sum::<usize>());
         }
     }
@@ -75,8 +78,8 @@ impl Mirror {
         if needed > kv.num_blocks() { 0 } else { self.longest(kv, prompt) }
     }
 
-    /// The longest prefix that every group can serve, by trying every length.
-    pub(super) fn longest(&self, kv: &KvManager, prompt: Prompt<'_>) -> usize {
+    /// The entries that match `prompt`.
+    fn path(&self, kv: &KvManager, prompt: Prompt<'_>) -> Vec<EntryId> {
         let (block_size, tokens) = (kv.block_size(), prompt.tokens());
         let keys = prompt.keys(&kv.index.shape).unwrap();
         let blocks =
@@ -88,6 +91,23 @@ impl Mirror {
             let Some(&entry) = self.by_name.get(&name) else { break };
             path.push(entry);
         }
+        path
+    }
+
+    /// The blocks of `prompt` that the device has, as indices by position and then by group.
+    pub(super) fn listed(&self, kv: &KvManager, prompt: Prompt<'_>) -> Vec<usize> {
+        let (path, groups) = (self.path(kv, prompt), kv.groups());
+        let has = |index: &usize| {
+            let (entry, group) = (path[index / groups.len()], index % groups.len());
+            groups[group] == Group::Full || self.entries[&entry].1.contains(&group)
+        };
+        (0..path.len() * groups.len()).filter(has).collect()
+    }
+
+    /// The longest prefix that every group can serve, by trying every length.
+    pub(super) fn longest(&self, kv: &KvManager, prompt: Prompt<'_>) -> usize {
+        let (block_size, path) = (kv.block_size(), self.path(kv, prompt));
+        let keys = prompt.keys(&kv.index.shape).unwrap();
         let serves = |len: usize| {
             let mut media = keys.iter().flat_map(BlockKeys::media).filter(|m| m.is_bidirectional());
             !media.any(|media| media.span().start < len && len < media.span().end)

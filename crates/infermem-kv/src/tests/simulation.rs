@@ -110,6 +110,7 @@ impl Engine {
         let num_tiers = rng.usize(..4);
         let (append_only, clears) = (rng.u8(..3) == 0, rng.u8(..4) > 0);
         let builder = builder.num_tiers(num_tiers).append_only(append_only).clear_blocks(clears);
+        let builder = builder.host_blocks(if rng.bool() { rng.usize(..3 * num_blocks) } else { 0 });
         let builder = builder.draft_depth(rng.choice([0, 0, 0, 0, 1, 1, 2, 5]).unwrap());
         let mut kv = if rng.bool() { builder.policy(Lru) } else { builder }.build().unwrap();
         kv.index.tree.limit_runs(rng.choice([1, 2, 4, 16, 16]).unwrap());
@@ -500,5 +501,6 @@ impl Engine {
         self.reset();
         audit(&self.kv);
         assert_eq!(self.kv.block_counts().free, self.kv.num_blocks());
+        assert_eq!(self.kv.host_stats().used_blocks, 0);
     }
 }

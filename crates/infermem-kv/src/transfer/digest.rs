@@ -10,6 +10,7 @@ use crate::BlockKeys;
 ///
 /// It says nothing of the model, so whatever names stored bytes must add that.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Digest([u8; 32]);
 
 impl Digest {
@@ -21,12 +22,12 @@ impl Digest {
         &self.0
     }
 
-    /// That of this prefix and one more block, unless the block is private to one sequence.
-    /// `tokens` include the draft depth's.
+    /// That of this prefix and one more block. `tokens` include the draft depth's, and `keys` are
+    /// from [`encode_keys`].
     ///
     /// Stored blocks are found by these, so what is hashed must never change. Every field has a
     /// fixed size or starts with its length, so no two blocks give the same bytes.
-    pub(crate) fn extend(&self, tokens: &[u32], keys: Option<&BlockKeys>) -> Option<Self> {
+    pub(crate) fn extend(&self, tokens: &[u32], keys: &[u8]) -> Self {
         let mut hasher = Sha256::new_with_prefix(self.0);
         hasher.update((tokens.len() as u32).to_le_bytes());
         for tokens in tokens.chunks(16) {
@@ -34,34 +35,35 @@ impl Digest {
             words.iter_mut().zip(tokens).for_each(|(word, token)| *word = token.to_le());
             hasher.update(bytemuck::cast_slice::<u32, u8>(&words[..tokens.len()]));
         }
-        if let Some(keys) = keys {
-            if keys.is_private() {
-                return None;
-            }
-            let mut field = |tag: u8, bytes: &[u8]| {
-                hasher.update([tag]);
-                hasher.update((bytes.len() as u64).to_le_bytes());
-                hasher.update(bytes);
-            };
-            if let Some(adapter) = keys.adapter() {
-                field(b'A', adapter.name().as_bytes());
-                field(b'W', adapter.digest());
-            }
-            keys.salt().inspect(|salt| field(b'S', salt));
-            for media in keys.media() {
-                let span = [media.span().start, media.span().end];
-                field(b'P', span.map(|at| (at as u64).to_le_bytes()).as_flattened());
-                field(b'M', media.digest());
-                if media.is_bidirectional() {
-                    field(b'B', &[]);
-                }
-                if media.encoder_tokens() > 0 {
-                    field(b'E', &(media.encoder_tokens() as u64).to_le_bytes());
-                }
-            }
-        }
-        Some(Self(hasher.finalize().into()))
+        Self(hasher.chain_update(keys).finalize().into())
     }
+}
+
+/// The bytes that are hashed for keys that are not private.
+pub(super) fn encode_keys(keys: &BlockKeys) -> Vec<u8> {
+    let mut encoded = Vec::new();
+    let mut field = |tag: u8, bytes: &[u8]| {
+        encoded.push(tag);
+        encoded.extend((bytes.len() as u64).to_le_bytes());
+        encoded.extend(bytes);
+    };
+    if let Some(adapter) = keys.adapter() {
+        field(b'A', adapter.name().as_bytes());
+        field(b'W', adapter.digest());
+    }
+    keys.salt().inspect(|salt| field(b'S', salt));
+    for media in keys.media() {
+        let span = [media.span().start, media.span().end];
+        field(b'P', span.map(|at| (at as u64).to_le_bytes()).as_flattened());
+        field(b'M', media.digest());
+        if media.is_bidirectional() {
+            field(b'B', &[]);
+        }
+        if media.encoder_tokens() > 0 {
+            field(b'E', &(media.encoder_tokens() as u64).to_le_bytes());
+        }
+    }
+    encoded
 }
 
 impl fmt::Debug for Digest {

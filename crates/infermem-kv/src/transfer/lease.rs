@@ -1,7 +1,9 @@
 //! Blocks that are being copied out of the pool.
 
-use super::{BlockName, Claim, ClaimId};
-use crate::{BlockId, EntryId, Event, Foreign, KvManager, Medium, OffloadedBlock};
+use std::collections::VecDeque;
+
+use super::{BlockName, Claim, ClaimId, save::take_unsaved};
+use crate::{BlockId, EntryId, Event, Foreign, KvManager, Medium, OffloadedBlock, index::Index};
 
 /// Blocks that keep their contents until [`end_lease`](KvManager::end_lease) consumes this.
 #[derive(Debug)]
@@ -28,30 +30,41 @@ impl Lease {
 
 impl KvManager {
     /// Leases up to `max_blocks` of the cached blocks that `tier` has not been given, oldest first.
+    /// Prefer [`begin_save`](Self::begin_save): this hashes on the caller's thread, and also gives
+    /// window blocks that are unlikely to be hit.
     ///
     /// Each is handed out once for each tier. Until then it can be evicted like any other, so take
     /// only what can be copied at once. There are none while a [published](Self::publish) step is
     /// still to be prepared.
     pub fn lease_unsaved(&mut self, tier: usize, max_blocks: usize) -> Option<Lease> {
-        let (index, mut claim) = (&mut self.index, Claim::default());
+        let mut claim = Claim::default();
         let (mut blocks, mut names, mut entries) = (Vec::new(), Vec::new(), Vec::new());
         while blocks.len() < max_blocks
+            && let index = &mut self.index
             && index.unwritten.is_empty()
-            && let Some(unsaved) = index.outbox.pop(&index.tree, tier)
+            && let Some(node) = index.outbox.current(&index.tree, tier, VecDeque::pop_front)
         {
-            if claim.nodes.last() != Some(&unsaved.node) {
-                index.hold(unsaved.node);
-                claim.nodes.push(unsaved.node);
+            index.outbox.marks(node).used &= !(1 << tier);
+            let listed = take_unsaved(index, tier, node, max_blocks - blocks.len(), |_, _| true);
+            let places = listed.places.clone();
+            let Some(save) = self.save(tier, listed, false, true) else { continue };
+            let (index, digests) = (&mut self.index, save.prefix().digests());
+            let end = places[places.len() - 1].0 + 1;
+            for &(position, group) in &places {
+                let digest = digests[digests.len() - (end - position) as usize];
+                names.push(BlockName { digest, group: group as usize });
+                if index.events.is_on() {
+                    let run = index.tree.ancestor_reaching(node, position + 1);
+                    entries.push(index.events.entry(&index.tree, run, position));
+                }
             }
-            if index.shape.groups[unsaved.group].holding().is_sparse() {
-                index.blocks.share(unsaved.block);
-                claim.blocks.push(unsaved.block);
+            let last = index.tree.ancestor_reaching(node, end);
+            index.outbox.marks(last).digest = digests.last().map(|&digest| (end, digest));
+            blocks.extend_from_slice(save.blocks());
+            if let Some(own) = save.into_claim().and_then(|id| self.transfers.claims.remove(&id)) {
+                claim.nodes.extend(own.nodes);
+                claim.blocks.extend(own.blocks);
             }
-            if index.events.is_on() {
-                entries.push(index.events.entry(&index.tree, unsaved.node, unsaved.position));
-            }
-            blocks.push(unsaved.block);
-            names.push(BlockName { digest: unsaved.digest, group: unsaved.group });
         }
         (!blocks.is_empty()).then(|| Lease {
             id: self.transfers.insert(claim),
@@ -61,17 +74,23 @@ impl KvManager {
         })
     }
 
-    /// False if [`lease_unsaved`](Self::lease_unsaved) is sure to give nothing for `tier`.
-    #[doc(hidden)]
+    /// False if [`begin_save`](Self::begin_save) and [`lease_unsaved`](Self::lease_unsaved) are sure
+    /// to give nothing for `tier`.
     #[inline]
     pub fn may_have_unsaved(&self, tier: usize) -> bool {
         self.index.outbox.is_pending(tier) && self.index.unwritten.is_empty()
     }
 
-    /// Has [`lease_unsaved`](Self::lease_unsaved) hand out every cached block again, for a tier that
-    /// has lost some. It takes time in proportion to the pool.
+    /// Makes every cached block due again, for a tier that has lost some. It takes time in
+    /// proportion to the pool.
     pub fn mark_unsaved(&mut self, tier: usize) {
-        self.index.outbox.requeue(tier);
+        let Index { tree, outbox, shape, .. } = &mut self.index;
+        for id in tree.runs().take_while(|_| tier < outbox.queues.len()).collect::<Vec<_>>() {
+            for group in 0..shape.groups.len() {
+                let blocks = tree.blocks(id, group).iter().filter(|block| !block.is_null());
+                blocks.for_each(|&block| outbox.mark_unsaved(id, &[block], 1 << tier));
+            }
+        }
     }
 
     /// Lets a lease's blocks be reused, once nothing reads them any more.
@@ -82,7 +101,6 @@ impl KvManager {
     }
 
     /// Records an [`Event::Offloaded`], with a tag for each block of `lease`, if events are on.
-    #[doc(hidden)]
     pub fn log_offloaded(
         &mut self,
         medium: Medium,
@@ -100,14 +118,10 @@ impl KvManager {
         }
     }
 
-    /// Records an [`Event::Dropped`], if events are on.
-    #[doc(hidden)]
+    /// Records an [`Event::Dropped`] for blocks that a store has lost, if events are on.
     pub fn log_dropped(&mut self, medium: Medium, tags: impl Iterator<Item = u64>) {
-        if self.index.events.is_on()
-            && let tags = Vec::from_iter(tags)
-            && !tags.is_empty()
-        {
-            self.index.events.pending.push(Event::Dropped { medium, tags });
+        if self.index.events.is_on() {
+            self.index.log_dropped(medium, tags.collect());
         }
     }
 }

@@ -3,12 +3,15 @@
 //! A load has a sequence of its own, the holder, which holds the cached prefix and at the end takes
 //! the new blocks as if it had computed them. The engine's sequence then trades places with it. So
 //! the engine can release or cancel its sequence at any time, and the load never notices.
+//!
+//! The index may have some of the blocks beyond the hit. Those in host memory are loaded from there.
+//! Those on the device, which lacked only a window or a checkpoint to be a hit, are borrowed.
 
-use super::{Claim, ClaimId};
+use super::{Claim, ClaimId, Listing, save::log_offloaded};
 use crate::index::Index;
 use crate::manager::{commit::append_tokens, encoder, release::drop_recurrent_states};
 use crate::sequence::{Phase, State};
-use crate::{BlockId, Foreign, KvError, KvManager, Retention, Sequence, SequenceId};
+use crate::{BlockId, Foreign, KvError, KvManager, Medium, Sequence, SequenceId};
 use crate::{blocks::Worth, group::Holding};
 
 /// The position of cross attention's blocks in a load, which is after all others.
@@ -41,6 +44,12 @@ pub struct Load {
     blocks: Vec<(usize, BlockId)>,
     /// The position and group of each block, in rising order.
     places: Vec<(u32, usize)>,
+    /// The copy in host memory of each block, or null.
+    host_blocks: Vec<BlockId>,
+    /// The blocks that the device had, with their positions and groups.
+    borrowed: Vec<((u32, usize), BlockId)>,
+    /// What the stores call the blocks that came from them, by position in `blocks`.
+    tags: Vec<(Medium, usize, u64)>,
 }
 
 impl Load {
@@ -49,6 +58,19 @@ impl Load {
     pub fn blocks(&self) -> &[(usize, BlockId)] {
         &self.blocks
     }
+
+    /// The block of host memory, counted from 0, that has the bytes for this position in
+    /// [`blocks`](Self::blocks). If there is none, they come from a store or from the transcript.
+    pub fn host_block(&self, position: usize) -> Option<usize> {
+        self.host_blocks.get(position)?.index().checked_sub(1)
+    }
+
+    /// Notes that a store has given the block at this position in [`blocks`](Self::blocks), so that
+    /// finishing the load records an [`Event::Offloaded`](crate::Event::Offloaded) with this tag.
+    /// Routers then hear of what an earlier process stored.
+    pub fn tag(&mut self, position: usize, medium: Medium, tag: u64) {
+        self.tags.extend((position < self.blocks.len()).then_some((medium, position, tag)));
+    }
 }
 
 impl KvManager {
@@ -56,13 +78,15 @@ impl KvManager {
     /// becomes visible, and its sequence gets it if it is still waiting. The rest is freed.
     ///
     /// `source` is given a position in [`Load::blocks`]. It answers `None` unless that block now
-    /// has the right bytes, and otherwise the tier that they came from (anything, for a restore).
+    /// has the right bytes, and otherwise the tier that they came from (anything, for host memory
+    /// or a restore).
     pub fn finish_load(
         &mut self,
         load: Load,
         source: impl Fn(usize) -> Option<usize>,
     ) -> Result<(), Foreign<Box<Load>>> {
-        let Some(Claim { sequence: Some(holder), .. }) = self.transfers.claims.remove(&load.id)
+        let Some(Claim { sequence: Some(holder), nodes, host_blocks, .. }) =
+            self.transfers.claims.remove(&load.id)
         else {
             return Err(Foreign(load.into()));
         };
@@ -70,11 +94,18 @@ impl KvManager {
         let sources = Vec::from_iter((0..load.blocks.len()).map(source));
         let is_whole = sources.iter().all(Option::is_some);
         let start = index.tree[state.last].end;
+        let is_invalid = |&node: &_| index.tree[node].standing.is_invalid;
+        let is_invalid = state.is_invalid || nodes.iter().any(is_invalid);
         let num_tokens = match load.goal {
-            _ if state.is_invalid => state.committed,
+            _ if is_invalid => state.committed,
             Goal::Prefix => {
                 let has = |at, group| {
-                    load.places.binary_search(&(at, group)).is_ok_and(|i| sources[i].is_some())
+                    is_whole
+                        || load.borrowed.binary_search_by_key(&(at, group), |it| it.0).is_ok()
+                        || load
+                            .places
+                            .binary_search(&(at, group))
+                            .is_ok_and(|i| sources[i].is_some())
                 };
                 let whole = start + index.shape.final_blocks(load.tokens.len() as u32);
                 index.shape.longest_served(start, whole, &state.keys, has) * index.shape.block_size
@@ -84,11 +115,15 @@ impl KvManager {
 
         let is_longer = num_tokens > state.committed;
         let mut needed = index.shape.places(num_tokens).filter(|&(at, _)| at >= start).peekable();
-        let (kept, spare): (Vec<_>, Vec<_>) = (load.places.iter().zip(&load.blocks))
-            .map(|(&place, &(_, block))| (place, block))
-            .partition(|(place, _)| {
-                is_longer && (place.0 == ENCODER || needed.next_if_eq(place).is_some())
-            });
+        let loaded = load.places.iter().zip(&load.blocks);
+        let mut kept = Vec::from_iter(loaded.map(|(&place, &(_, block))| (place, block)));
+        if !load.borrowed.is_empty() {
+            kept.extend(&load.borrowed);
+            kept.sort_by_key(|&(place, _)| place);
+        }
+        let spare = Vec::from_iter(kept.extract_if(.., |(place, _)| {
+            !(is_longer && (place.0 == ENCODER || needed.next_if_eq(place).is_some()))
+        }));
         drop(needed);
         spare.into_iter().rev().for_each(|(_, block)| index.blocks.release(block));
         if is_longer {
@@ -101,15 +136,13 @@ impl KvManager {
             match load.goal {
                 Goal::Prefix => {
                     become_a_hit(state, index, start);
-                    for (&(_, block), tier) in load.blocks.iter().zip(sources) {
-                        tier.inspect(|&tier| index.outbox.came_from(block, tier));
-                    }
+                    note_sources(state, index, &load, &sources);
                 }
                 Goal::Sequence => resume(state, index),
             }
         }
 
-        let is_better = is_longer || load.goal == Goal::Prefix && !state.is_invalid;
+        let is_better = is_longer || load.goal == Goal::Prefix && !is_invalid;
         let (waiter, awaited) = (load.waiter.sequence.handle(), Some(load.waiter.number));
         let is_awaited =
             self.sequences.get(&waiter).is_ok_and(|state| state.awaited_load == awaited);
@@ -117,7 +150,7 @@ impl KvManager {
             self.sequences.swap(&waiter, &holder);
             self.sequences.states[waiter.slot as usize].awaited_load = awaited;
         }
-        self.close(holder, Retention::new());
+        self.drop_claim(Claim { sequence: Some(holder), nodes, host_blocks, blocks: Vec::new() });
         Ok(())
     }
 
@@ -129,19 +162,32 @@ impl KvManager {
         Ok(state.committed as usize)
     }
 
-    /// Takes a block for each of `parts`, which has its index, position and group.
+    /// Takes or borrows a block for each of `parts`, which has its index, position and group.
     pub(super) fn take_load(
         &mut self,
         holder: Sequence,
         waiter: Waiter,
         goal: Goal,
         tokens: &[u32],
-        parts: Vec<(usize, u32, usize)>,
+        mut parts: Vec<(usize, u32, usize)>,
+        listing: &Listing,
     ) -> Result<Load, KvError> {
         let is_alone = self.sequences.len() == 2
             && self.transfers.len() == 0
             && self.sequences.get(&waiter.sequence.handle()).is_ok();
         let (start, index) = (self.num_committed(&holder)?, &mut self.index);
+        let mut claim = Claim { sequence: Some(holder), ..Claim::default() };
+        let end = parts.last().map_or(0, |&(_, position, _)| position.saturating_add(1));
+        claim.nodes.extend(listing.hold_on_device(index, end));
+        let mut borrowed = Vec::new();
+        parts.retain(|&(_, position, group)| {
+            let block = listing.on_device(position, group);
+            borrowed.extend((!block.is_null()).then_some(((position, group), block)));
+            block.is_null()
+        });
+        claim.blocks.extend(borrowed.iter().map(|&(_, block)| block));
+        claim.blocks.iter().for_each(|&block| index.blocks.share(block));
+
         let (needed_blocks, available_blocks) = (parts.len(), index.num_available());
         if needed_blocks > available_blocks {
             let (shape, num_blocks) = (&index.shape, index.shape.num_blocks as usize);
@@ -149,28 +195,49 @@ impl KvManager {
             let held_blocks = if is_alone {
                 num_blocks - available_blocks
             } else {
-                shape.places(start as u32).count()
+                shape.places(start as u32).count() + borrowed.len()
             };
             let at_once = needed_blocks + held_blocks;
-            self.close(holder, Retention::new());
+            self.drop_claim(claim);
             return Err(if at_once > num_blocks {
                 KvError::StepTooLarge { needed_blocks: at_once, num_blocks }
             } else {
                 KvError::OutOfBlocks { needed_blocks, available_blocks }
             });
         }
+        let on_host =
+            |&(_, position, group): &(usize, u32, usize)| listing.on_host(position, group);
+        let host_blocks = Vec::from_iter(parts.iter().map(on_host));
+        claim.host_blocks.extend(host_blocks.iter().filter(|block| !block.is_null()));
+        claim.host_blocks.iter().for_each(|&block| index.host.share(block));
         index.make_free(needed_blocks);
         let mut taken = Vec::with_capacity(needed_blocks);
         index.blocks.free.pop_into(needed_blocks, &mut taken);
         let blocks =
             parts.iter().zip(&taken).map(|(&(index, ..), &block)| (index, block)).collect();
         let places = parts.iter().map(|&(_, position, group)| (position, group)).collect();
-        let id = self.transfers.insert(Claim {
-            blocks: taken,
-            sequence: Some(holder),
-            nodes: Vec::new(),
-        });
-        Ok(Load { id, waiter, goal, tokens: tokens[start..].to_vec(), blocks, places })
+        claim.blocks.append(&mut taken);
+        let (id, tokens) = (self.transfers.insert(claim), tokens[start..].to_vec());
+        let tags = Vec::new();
+        Ok(Load { id, waiter, goal, tokens, blocks, places, host_blocks, borrowed, tags })
+    }
+}
+
+/// Spares the stores the blocks that came from them, and tells routers that the stores have those.
+fn note_sources(state: &State, index: &mut Index, load: &Load, sources: &[Option<usize>]) {
+    for (at, (&(_, block), source)) in load.blocks.iter().zip(sources).enumerate() {
+        // Host memory has only what the device had, and so what the stores have been offered.
+        let tier = source.map(|tier| if load.host_block(at).is_some() { 0 } else { tier });
+        tier.inspect(|&tier| index.outbox.came_from(block, tier));
+    }
+    let end = index.tree[state.last].end;
+    for same in
+        load.tags.chunk_by(|a, b| a.0 == b.0).filter(|_| index.events.is_on()).collect::<Vec<_>>()
+    {
+        let tagged = same.iter().map(|&(_, at, tag)| (load.places[at], tag));
+        let mut tagged = Vec::from_iter(tagged.filter(|((position, _), _)| *position < end));
+        tagged.sort_unstable();
+        log_offloaded(index, same[0].0, state.last, &tagged);
     }
 }
 
@@ -221,7 +288,7 @@ fn become_a_hit(state: &mut State, index: &mut Index, start: u32) {
             Holding::Prefix | Holding::Encoder => {}
             Holding::Window => {
                 let window = &table.blocks[table.first as usize..];
-                window.iter().for_each(|&block| index.blocks.idle.keep(block));
+                window.iter().for_each(|&block| index.keep(block));
             }
             Holding::State => {
                 index.blocks.share(table.blocks[0]);

@@ -1,58 +1,68 @@
 //! The bookkeeping of blocks that leave the pool or come back: tiers, swapping and hand-off.
 //!
-//! The manager moves no bytes. It says which blocks to copy and what they are called, and keeps
-//! them from reuse until you say that the copy is over. `KvCache` in the `infermem` crate does all
-//! of this by itself; these verbs are for an engine that owns its memory.
+//! The manager moves no bytes and starts no thread. It says which blocks to copy, and keeps them
+//! from reuse until you say that the copy is over. Most engines leave these verbs to `TieredManager`
+//! in the `infermem-tier` crate, or to `KvCache`.
 //!
 //! | To | Start with | Copy | End with |
 //! |---|---|---|---|
-//! | Fill a tier | [`lease_unsaved`](KvManager::lease_unsaved) | out of a [`Lease`] | [`end_lease`](KvManager::end_lease) |
-//! | Hit in a tier | [`expect_load`](KvManager::expect_load), [`begin_load`](KvManager::begin_load) | into a [`Load`] | [`finish_load`](KvManager::finish_load), [`stop_loading`](KvManager::stop_loading) |
+//! | Fill host memory | [`begin_offload`](KvManager::begin_offload) | out of an [`Offload`] | [`finish_offload`](KvManager::finish_offload) |
+//! | Fill a store | [`begin_save`](KvManager::begin_save) | out of a [`Save`] | [`finish_save`](KvManager::finish_save) |
+//! | Hit in either | [`expect_load`](KvManager::expect_load), [`begin_load`](KvManager::begin_load) | into a [`Load`] | [`finish_load`](KvManager::finish_load), [`stop_loading`](KvManager::stop_loading) |
 //! | Take a sequence out | [`lease_sequence`](KvManager::lease_sequence) | out of a [`Lease`] | [`end_lease`](KvManager::end_lease) |
 //! | Bring a sequence in | [`begin_restore`](KvManager::begin_restore) | into a [`Load`] | as for a hit |
 //!
 //! Every copy must come after the steps that were prepared before it was started.
 //!
 //! ```
-//! use std::collections::HashSet;
 //! use infermem_kv::{KvManager, Prompt};
 //!
-//! let (tokens, mut tier) = ([1, 2, 3, 4, 5], HashSet::new());
-//! let mut kv = KvManager::builder(8, 4).num_tiers(1).build()?;
-//! let seq = kv.admit(Prompt::new(&tokens))?;
-//! kv.reserve(&seq, 5)?;
-//! kv.commit(&seq, &tokens)?;
-//! kv.release(seq)?;
-//! while let Some(lease) = kv.lease_unsaved(0, 64) {
-//!     tier.extend(lease.names().to_vec()); // and copy out of `lease.blocks()`
-//!     kv.end_lease(lease)?;
-//! }
+//! let mut kv = KvManager::builder(2, 4).host_blocks(8).build()?;
+//! // Each prompt pushes the last off the device.
+//! for (token, expected) in [(1, 0), (2, 0), (1, 4)] {
+//!     let tokens = [token; 8];
+//!     let seq = kv.admit(Prompt::new(&tokens))?;
+//!     if let Some(wanted) = kv.expect_load(&seq, Prompt::new(&tokens))? {
+//!         let load = kv.begin_load(&wanted, |_| false)?; // no store has anything
+//!         // Copy `load.host_block(i)` into `load.blocks()[i]`.
+//!         kv.finish_load(load, |_| Some(0))?;
+//!     }
+//!     assert_eq!(kv.stop_loading(&seq)?, expected);
+//!     kv.reserve(&seq, 8 - expected)?;
+//!     kv.commit(&seq, &tokens[expected..])?;
+//!     kv.release(seq)?;
 //!
-//! let mut kv = KvManager::builder(8, 4).num_tiers(1).build()?;
-//! let seq = kv.admit(Prompt::new(&tokens))?;
-//! if let Some(wanted) = kv.expect_load(&seq, Prompt::new(&tokens))? {
-//!     let load = kv.begin_load(&wanted, |index| tier.contains(&wanted.names()[index]))?;
-//!     // Copy `wanted.names()[index]` into `block`, for each of `load.blocks()`.
-//!     kv.finish_load(load, |_| Some(0))?;
-//!     kv.stop_loading(&seq)?;
+//!     if let Some(offload) = kv.begin_offload(64) {
+//!         // Copy each of `offload.blocks()`.
+//!         kv.finish_offload(offload, |_| true)?;
+//!     }
 //! }
-//! assert_eq!(kv.num_committed(&seq)?, 4);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod digest;
+mod layout;
 mod lease;
+mod listing;
 mod load;
+mod offload;
+mod prefix;
+mod save;
 mod transcript;
 mod wanted;
 
 use std::collections::BTreeMap;
 
+use self::listing::Listing;
 pub use self::{
     digest::{BlockName, Digest},
+    layout::{BlockLayout, BlockPart, Resharding, ShardPiece},
     lease::Lease,
     load::Load,
-    transcript::Transcript,
+    offload::Offload,
+    prefix::Prefix,
+    save::Save,
+    transcript::{BlockPlace, Transcript},
     wanted::Wanted,
 };
 use crate::{
@@ -69,6 +79,8 @@ pub(crate) struct Claim {
     pub(crate) nodes: Vec<NodeId>,
     /// Blocks of which it is a counted owner.
     pub(crate) blocks: Vec<BlockId>,
+    /// Host blocks of which it is an owner.
+    pub(crate) host_blocks: Vec<BlockId>,
     pub(crate) sequence: Option<Sequence>,
 }
 
@@ -117,13 +129,14 @@ impl Transfers {
 }
 
 impl KvManager {
-    /// The leases and loads that have not ended. While there are any, a full pool may get room
+    /// The transfers that still hold blocks. While there are any, a full pool may get room
     /// without a preemption.
     pub fn num_transfers(&self) -> usize {
         self.transfers.len()
     }
 
-    fn drop_claim(&mut self, Claim { nodes, blocks, sequence }: Claim) {
+    fn drop_claim(&mut self, Claim { nodes, blocks, host_blocks, sequence }: Claim) {
+        host_blocks.into_iter().for_each(|block| self.index.host.release(block));
         blocks.into_iter().rev().for_each(|block| self.index.blocks.release(block));
         nodes.into_iter().for_each(|node| self.index.unhold(node));
         if let Some(sequence) = sequence {

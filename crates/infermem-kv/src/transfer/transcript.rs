@@ -1,7 +1,8 @@
 //! A whole sequence, to be continued later or elsewhere.
 
 use super::load::{ENCODER, Goal, Waiter};
-use super::{Claim, Era, Lease, Load};
+use super::{Claim, Era, Lease, Listing, Load};
+use crate::group::Holding;
 use crate::manager::encoder;
 use crate::prompt::{Keys, Request};
 use crate::sequence::{Encoding, Phase};
@@ -20,6 +21,19 @@ pub struct Transcript {
     num_blocks: usize,
     /// Whether cross attention's blocks are left out, because they are not written yet.
     needs_encoder: bool,
+}
+
+/// Where one of a [`Transcript`]'s blocks lies in its sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BlockPlace {
+    /// The layer group.
+    pub group: usize,
+    /// Its position, in blocks. A recurrent state has that of the last token, and cross attention
+    /// counts the encoder's tokens.
+    pub position: usize,
+    /// How many of its slots the sequence has written.
+    pub num_tokens: usize,
 }
 
 impl Transcript {
@@ -106,6 +120,21 @@ impl KvManager {
         })
     }
 
+    /// Where each of a transcript's blocks lies, in their order.
+    pub fn places(&self, transcript: &Transcript) -> Vec<BlockPlace> {
+        let (shape, block_size) = (&self.index.shape, self.block_size());
+        let place = |group, position: u32, len: usize| {
+            let (position, before) = (position as usize, position as usize * block_size);
+            BlockPlace { group, position, num_tokens: (len - before).min(block_size) }
+        };
+        let (len, encoded) = (transcript.tokens.len(), transcript.keys.encoder_tokens() as usize);
+        let own = shape.places(len as u32).map(|(position, group)| place(group, position, len));
+        let crossed = shape.groups_held(Holding::Encoder).flat_map(|(group, _)| {
+            (0..shape.encoder_blocks(&transcript.keys)).map(move |at| place(group, at, encoded))
+        });
+        own.chain(crossed).take(transcript.num_blocks).collect()
+    }
+
     /// Starts a sequence that holds what is cached of `transcript`, and takes blocks for the rest.
     ///
     /// If all of them are loaded, the sequence has all the tokens. Otherwise it has just the cached
@@ -147,7 +176,8 @@ impl KvManager {
             let first = index.shape.places(tokens.len() as u32).count();
             parts.extend((first..transcript.num_blocks).map(|index| (index, ENCODER, 0)));
         }
-        match self.take_load(holder, waiter, Goal::Sequence, tokens, parts) {
+        let listing = Listing::new(index, state.last, reusable, keys, false);
+        match self.take_load(holder, waiter, Goal::Sequence, tokens, parts, &listing) {
             Ok(load) => Ok((sequence, load)),
             Err(error) => {
                 self.release(sequence)?;

@@ -1,7 +1,11 @@
-//! A prompt's blocks, as lower tiers would know them.
+//! A prompt that waits for more than the device has of it.
+
+use std::sync::{Arc, OnceLock};
 
 use super::load::{Goal, Waiter};
-use super::{BlockName, Digest, Era, Load};
+use super::{BlockName, Era, Listing, Load, Prefix};
+use crate::group::Holding;
+use crate::index::NodeId;
 use crate::prompt::{Keys, Request};
 use crate::{KvError, KvManager, Prompt, Sequence};
 
@@ -11,22 +15,35 @@ pub struct Wanted {
     era: Era,
     waiter: Waiter,
     request: Request,
-    tokens: Vec<u32>,
+    prefix: Arc<Prefix>,
     keys: Keys,
-    names: Vec<BlockName>,
+    names: OnceLock<Vec<BlockName>>,
+    num_groups: usize,
     num_cached: usize,
+    needs_stores: bool,
 }
 
 impl Wanted {
-    /// The name of every block that could be a hit, by position and then by group. Cross attention
-    /// has names too, but its blocks are never stored or asked for.
-    pub fn names(&self) -> &[BlockName] {
-        &self.names
+    /// Every block that could be a hit. Cross attention's blocks have indices in it too, but are
+    /// never stored or asked for.
+    pub fn prefix(&self) -> &Arc<Prefix> {
+        &self.prefix
     }
 
-    /// How many of the first names were for tokens that the pool already had.
+    /// The name of each block of the [prefix](Self::prefix). The first call hashes the tokens.
+    pub fn names(&self) -> &[BlockName] {
+        let names = |&digest| (0..self.num_groups).map(move |group| BlockName { digest, group });
+        self.names.get_or_init(|| self.prefix.digests().iter().flat_map(names).collect())
+    }
+
+    /// How many of the first blocks were for tokens that the pool already had.
     pub fn num_cached(&self) -> usize {
         self.num_cached
+    }
+
+    /// False if there are no stores, or the device and host memory had all of it between them.
+    pub fn needs_stores(&self) -> bool {
+        self.needs_stores
     }
 }
 
@@ -34,6 +51,8 @@ impl KvManager {
     /// Makes a sequence that has not started wait for more of the `prompt` that it was admitted
     /// with, unless the pool has all of it that can be reused. Until
     /// [`stop_loading`](Self::stop_loading), it can only be released.
+    ///
+    /// With host memory and no stores, it waits only for what the index had at its admission.
     pub fn expect_load(
         &mut self,
         sequence: &Sequence,
@@ -43,30 +62,55 @@ impl KvManager {
         let (keys, request) = (prompt.keys(&self.index.shape)?, Request::from(prompt));
         let depth = self.index.shape.draft_depth as usize;
         let tokens = self.reusable(prompt.tokens(), &keys)?;
-        let tokens = &tokens[..tokens.len().min(request.max_hit_tokens.saturating_add(depth))];
-        let blocks = tokens.windows(block_size + depth).step_by(block_size);
-        let state = self.sequences.get_mut(sequence)?;
+        let (state, index) = (self.sequences.get_mut(sequence)?, &self.index);
         state.check_waiting()?;
+        let mut end = tokens.len().saturating_sub(depth).min(request.max_hit_tokens) / block_size;
+        if index.host.is_on() && !index.outbox.is_on() {
+            end = end.min(state.matched_blocks as usize);
+        }
         let hit = state.committed as usize / block_size;
-        if hit >= blocks.len() || !self.index.tree.is_searchable() {
+        if hit >= end || !index.tree.is_searchable() {
             return Ok(None);
         }
 
-        let tokens = tokens[..blocks.len() * block_size + depth].to_vec();
-        let (mut names, mut digest) = (Vec::with_capacity(blocks.len() * num_groups), Digest::ROOT);
-        for (position, tokens) in (0..).zip(blocks) {
-            let next = digest.extend(tokens, keys.at(position).0.map(|keys| &**keys));
-            digest = next.expect("only truncation makes keys private");
-            names.extend((0..num_groups).map(|group| BlockName { digest, group }));
-        }
+        let tokens = &tokens[..end * block_size + depth];
+        let prefix = Arc::new(Prefix::of_prompt(tokens, &keys, &index.shape));
+        let is_in_memory = || {
+            let listing = Listing::new(index, state.last, tokens, &keys, true);
+            let has = |at, group| listing.has(at, group);
+            index.shape.longest_served(hit as u32, end as u32, &keys, has) == end as u32
+        };
+        let needs_stores =
+            index.outbox.is_on() && !(state.matched_blocks as usize >= end && is_in_memory());
         let waiter = Waiter { sequence: sequence.id(), number: self.transfers.next_number() };
         state.awaited_load = Some(waiter.number);
-        let (era, num_cached) = (self.transfers.era, hit * num_groups);
-        Ok(Some(Wanted { era, waiter, request, tokens, keys, names, num_cached }))
+        let (era, num_cached, names) = (self.transfers.era, hit * num_groups, OnceLock::new());
+        Ok(Some(Wanted {
+            era,
+            waiter,
+            request,
+            prefix,
+            keys,
+            names,
+            num_groups,
+            num_cached,
+            needs_stores,
+        }))
     }
 
-    /// Takes blocks for the longest prefix that the tiers can serve, going on from the pool's hit.
-    /// `is_stored` tells whether some tier has the name with this index.
+    /// A hash of the first block that the device lacks of what is `wanted`, and all before it. It
+    /// takes time only for what the device has beyond the sequence's hit.
+    ///
+    /// Loads for which it is equal would most likely fetch the same blocks, so all but one should wait.
+    pub fn first_missing(&self, wanted: &Wanted) -> u64 {
+        let waiter = self.sequences.get(&wanted.waiter.sequence.handle());
+        let last = waiter.map_or(NodeId::ROOT, |state| state.last);
+        let (position, hash) = self.index.first_missing(last, &wanted.prefix.tokens, &wanted.keys);
+        u64::from(position) << 32 | u64::from(hash)
+    }
+
+    /// Takes blocks for the longest prefix that host memory and the stores can serve, going on from
+    /// the device's hit. `is_stored` tells whether some store has the block with this index.
     ///
     /// The load may be empty. After [`KvError::OutOfBlocks`] it can be tried again.
     pub fn begin_load(
@@ -75,19 +119,29 @@ impl KvManager {
         is_stored: impl Fn(usize) -> bool,
     ) -> Result<Load, KvError> {
         self.transfers.check_era(wanted.era)?;
-        let Wanted { waiter, request, tokens, keys, .. } = wanted;
-        let holder = self.open(*request, tokens, keys.clone());
-        let (shape, start) = (&self.index.shape, self.num_committed(&holder)? / self.block_size());
+        let Wanted { waiter, request, prefix, keys, .. } = wanted;
+        let holder = self.open(*request, &prefix.tokens, keys.clone());
+        let (state, index) = (self.sequences.get_mut(&holder)?, &self.index);
+        let (shape, start) = (&index.shape, index.tree[state.last].end);
+        let listing = Listing::new(index, state.last, &prefix.tokens, keys, true);
         let index_of = |position: u32, group| position as usize * shape.groups.len() + group;
-        let whole = shape.final_blocks(tokens.len() as u32);
-        let end = shape
-            .longest_served(start as u32, whole, keys, |at, group| is_stored(index_of(at, group)));
+        let has = |at, group| listing.has(at, group) || is_stored(index_of(at, group));
+        // Full attention's blocks show how much of the prompt an earlier one had, and so bound the
+        // hit. A checkpoint or a window is kept there, as it is where prompts part on the device.
+        let mut known = prefix.num_positions() as u32;
+        if shape.num_full > 0 {
+            for (group, _) in shape.groups_held(Holding::Prefix) {
+                known = (start..known).find(|&at| !has(at, group)).unwrap_or(known);
+            }
+            state.matched_blocks = state.matched_blocks.max(known);
+        }
+        let end = shape.longest_served(start, known, keys, has);
 
         let num_tokens = end * shape.block_size;
-        let places = shape.places(num_tokens).filter(|&(position, _)| position >= start as u32);
+        let places = shape.places(num_tokens).filter(|&(position, _)| position >= start);
         let parts =
             places.map(|(position, group)| (index_of(position, group), position, group)).collect();
-        let tokens = &tokens[..(num_tokens + shape.draft_depth) as usize];
-        self.take_load(holder, *waiter, Goal::Prefix, tokens, parts)
+        let tokens = &prefix.tokens[..(num_tokens + shape.draft_depth) as usize];
+        self.take_load(holder, *waiter, Goal::Prefix, tokens, parts, &listing)
     }
 }

@@ -74,6 +74,10 @@ impl Tiers {
         self.stored[tier].retain(|name| lot(name) != unlucky);
     }
 
+    pub(super) fn is_in(&self, tier: usize, name: BlockName) -> bool {
+        self.stored[tier].contains(&name)
+    }
+
     pub(super) fn first_with(&self, name: BlockName) -> Option<usize> {
         self.stored.iter().position(|stored| stored.contains(&name))
     }

@@ -1,24 +1,30 @@
 //! The simulation's leases and loads, which stay in flight across its other operations.
 
 mod parking;
+mod saving;
+
+use std::collections::HashMap;
 
 use self::parking::Parked;
 use super::tiers::{blocks_of, longest, needed};
 use super::{Engine, Request, Running};
 use crate::tests::model::Slot;
-use crate::transfer::{BlockName, Lease, Load, Wanted};
+use crate::transfer::{BlockName, Lease, Load, Offload, Save, Wanted};
 use crate::{KvError, Medium, Sequence, SequenceId};
 
 /// What a run must have come across.
-pub(super) const CASES: [&str; 12] = [
+pub(super) const CASES: [&str; 15] = [
     "abandoned load",
+    "borrowed",
     "cancelled",
     "failed restore",
     "hand-off",
+    "host hit",
     "no room",
     "partial load",
     "private restore",
     "released while loading",
+    "repair",
     "restore",
     "saved",
     "stale",
@@ -30,6 +36,8 @@ pub(super) struct Transfers {
     flights: Vec<Flight>,
     waiting: Vec<Waiting>,
     parked: Vec<Parked>,
+    /// What each block of host memory holds.
+    host: HashMap<usize, Vec<Slot>>,
     /// Requests that the pool may have forgotten.
     old: Vec<Request>,
     pub(super) num_resets: usize,
@@ -63,6 +71,8 @@ struct Flight {
 
 enum Kind {
     Save(Lease, usize),
+    Prefix(Save, usize),
+    Offload(Offload),
     Park(Lease, Parked),
     Load(Load, Inbound),
 }
@@ -72,6 +82,8 @@ struct Inbound {
     request: Request,
     /// For each block, its tier and its contents, unless it turns out lost or damaged.
     sources: Vec<Option<(usize, Vec<Slot>)>>,
+    /// The indices of the blocks that the device had beyond the hit.
+    listed: Vec<usize>,
     /// Empty for a restore.
     names: Vec<BlockName>,
     /// The tokens that it would give if no block arrived, and if all did.
@@ -85,7 +97,9 @@ impl Engine {
         let has_room = waiting.len() < 3 && self.running.len() < 8;
         let lens = [self.tiers.len(), flights.len(), waiting.len(), parked.len()];
         let [tier, flight, waiter, parked] = lens.map(|len| self.rng.choice(0..len));
+        let has_host = self.kv.host_stats().num_blocks > 0;
         match self.rng.u8(..100) {
+            _ if has_host && self.rng.u8(..6) == 0 => self.offload(),
             0 => {
                 tier.into_iter().for_each(|tier| self.save_everything(tier));
                 self.finish();
@@ -93,7 +107,7 @@ impl Engine {
             1 if let Some(tier) = tier => self.tiers.decay(tier, &mut self.rng),
             2..8 if let Some(tier) = tier => self.save_everything(tier),
             8..20 if let Some(tier) = tier => _ = self.save(tier),
-            20..38 if tier.is_some() && has_room => self.ask(),
+            20..38 if (tier.is_some() || has_host) && has_room => self.ask(),
             38..44 if let Some(at) = self.rng.choice(0..self.running.len()) => self.park(at),
             44..51 if has_room && let Some(at) = parked => self.restore(at),
             51..74 if let Some(at) = waiter => self.attend(at),
@@ -101,7 +115,9 @@ impl Engine {
             _ if let Some(at) = flight => self.land(at),
             _ => {}
         }
-        assert_eq!(self.kv.num_transfers(), self.transfers.flights.len());
+        let holds =
+            |it: &&Flight| !matches!(&it.kind, Kind::Prefix(save, _) if save.blocks().is_empty());
+        assert_eq!(self.kv.num_transfers(), self.transfers.flights.iter().filter(holds).count());
         for Waiting { sequence, num_tokens, .. } in &self.transfers.waiting {
             assert_eq!(self.kv.num_committed(sequence), Ok(*num_tokens), "not the longest hit");
         }
@@ -129,11 +145,19 @@ impl Engine {
         self.transfers.flights.push(Flight { fence: self.memory.fence(), is_copied: false, kind });
     }
 
+    /// Whether this seed saves with `begin_save`, and not with `lease_unsaved`.
+    fn saves_prefixes(&self) -> bool {
+        !self.seed.is_multiple_of(3)
+    }
+
     fn save(&mut self, tier: usize) -> bool {
+        if self.saves_prefixes() {
+            return self.save_prefix(tier);
+        }
         let (max_blocks, may_have) = (self.rng.usize(1..24), self.kv.may_have_unsaved(tier));
         let Some(lease) = self.kv.lease_unsaved(tier, max_blocks) else { return false };
         assert!(may_have && lease.blocks().len() <= max_blocks);
-        self.kv.log_offloaded(Medium::Host, &lease, 0..);
+        self.kv.log_offloaded(Medium::Disk, &lease, 0..);
         lease.names().iter().for_each(|&name| self.tiers.give(tier, name, true));
         self.take_off(Kind::Save(lease, tier));
         true
@@ -156,7 +180,12 @@ impl Engine {
         let request = self.request();
         let (hit, blocks) =
             (self.mirror.longest(&self.kv, request.prompt()), blocks_of(&self.kv, &request));
-        for index in needed(&self.kv, 0, hit) {
+        // A prefix's spare window blocks are left out, and so is what comes back from host memory.
+        let is_owed = |index: &usize| {
+            let group = self.kv.groups()[index % self.kv.groups().len()];
+            (group.keeps_every_block() || !self.saves_prefixes()) && self.transfers.host.is_empty()
+        };
+        for index in needed(&self.kv, 0, hit).into_iter().filter(is_owed) {
             assert!(self.tiers.was_given(tier, &blocks[index]), "block {index} was never saved");
         }
     }
@@ -177,7 +206,8 @@ impl Engine {
             return self.kv.release(sequence).unwrap();
         };
         let blocks_in = |num_tokens| num_tokens / self.kv.block_size() * self.kv.groups().len();
-        assert_eq!(wanted.names().len(), blocks_in(request.longest_hit(&self.kv)));
+        let most = blocks_in(request.longest_hit(&self.kv));
+        assert!(wanted.names().len() == most || self.tiers.len() == 0);
         assert_eq!(wanted.num_cached(), blocks_in(num_tokens));
         for (&name, slots) in wanted.names().iter().zip(blocks_of(&self.kv, &request)) {
             self.tiers.learn(&self.kv, name, &slots);
@@ -225,19 +255,30 @@ impl Engine {
         let (names, request) = (wanted.names().to_vec(), waiting.request.clone());
         let tiers = Vec::from_iter(names.iter().map(|&name| self.tiers.first_with(name)));
         let is_stored = |index: usize| tiers[index].is_some();
-        let start = self.mirror.longest(&self.kv, request.prompt());
-        let end = longest(&self.kv, &request, start, request.longest_hit(&self.kv), is_stored);
+        let most = names.len() / self.kv.groups().len() * self.kv.block_size();
+        let start = self.mirror.longest(&self.kv, request.prompt().max_hit_tokens(most));
+        let listed = self.mirror.listed(&self.kv, request.prompt());
         let load = match self.attempt(|kv, _| kv.begin_load(wanted, is_stored)) {
             Ok(load) => load,
             Err(error) => return self.check_refusal(&error),
         };
         let indices = Vec::from_iter(load.blocks().iter().map(|&(index, _)| index));
-        assert_eq!(indices, needed(&self.kv, start, end));
-        let source =
-            |index: usize| (tiers[index].unwrap(), self.tiers.contents(names[index]).into());
-        let sources = indices.into_iter().map(|index| Some(source(index))).collect();
+        let on_host = |index| load.host_block(indices.binary_search(&index).ok()?);
+        let has = |index| is_stored(index) || listed.contains(&index) || on_host(index).is_some();
+        let end = longest(&self.kv, &request, start, most, has);
+        let (borrowed, fetched): (Vec<_>, Vec<_>) =
+            needed(&self.kv, start, end).into_iter().partition(|index| listed.contains(index));
+        assert_eq!(indices, fetched);
+        let source = |&index: &usize| match on_host(index) {
+            Some(block) => Some((usize::MAX, self.transfers.host[&block].clone())),
+            None => Some((tiers[index].unwrap(), self.tiers.contents(names[index]).into())),
+        };
+        let sources = indices.iter().map(source).collect();
+        self.see("host hit", indices.iter().any(|&index| on_host(index).is_some()));
+        self.see("borrowed", !borrowed.is_empty());
         let waiter = waiting.sequence.id();
-        self.take_off(Kind::Load(load, Inbound { waiter, request, sources, names, start, end }));
+        let inbound = Inbound { waiter, request, sources, listed, names, start, end };
+        self.take_off(Kind::Load(load, inbound));
         waiting.wanted = None;
     }
 
@@ -260,6 +301,17 @@ impl Engine {
                     self.tiers.learn(&self.kv, name, self.memory.block_after(fence, block));
                     self.tiers.give(*tier, name, self.rng.u8(..64) == 0);
                 }
+            }
+            Kind::Prefix(save, tier) => {
+                let names = saving::names(save, self.kv.groups().len());
+                for (&block, name) in save.blocks().iter().zip(names) {
+                    self.tiers.learn(&self.kv, name, self.memory.block_after(fence, block));
+                    self.tiers.give(*tier, name, self.rng.u8(..64) == 0);
+                }
+            }
+            Kind::Offload(offload) => {
+                let blocks = offload.blocks().collect();
+                self.copy_to_host(fence, blocks);
             }
             Kind::Park(lease, parked) => {
                 let read = |&block| self.memory.block_after(fence, block).to_vec();
@@ -289,19 +341,24 @@ impl Engine {
                 self.transfers.parked.drain(..self.transfers.parked.len().saturating_sub(3));
                 self.transfers.parked.push(parked);
             }
+            Kind::Prefix(save, tier) => self.finish_prefix(save, tier),
+            Kind::Offload(offload) => self.finish_offload(offload),
             Kind::Load(load, inbound) => self.finish_load(load, inbound),
         }
     }
 
     fn finish_load(&mut self, load: Load, inbound: Inbound) {
-        let Inbound { waiter, request, sources, names, start, end } = inbound;
+        let Inbound { waiter, request, sources, listed, names, start, end } = inbound;
         let tier_of = |at: usize| sources[at].as_ref().map(|(tier, _)| *tier);
         let arrivals = load.blocks().iter().enumerate();
         let arrived = Vec::from_iter(arrivals.filter_map(|(at, b)| Some((b.0, tier_of(at)?))));
-        let holders = self.kv.transfers.claims.values().flat_map(|claim| &claim.sequence);
-        let invalid = Vec::from_iter(
-            holders.filter(|it| self.kv.sequences.get(it).unwrap().is_invalid).map(Sequence::id),
-        );
+        let invalid = Vec::from_iter(self.kv.transfers.claims.values().filter_map(|claim| {
+            let holder = claim.sequence.as_ref()?;
+            let is_invalid = |&node: &_| self.kv.index.tree[node].standing.is_invalid;
+            (self.kv.sequences.get(holder).unwrap().is_invalid
+                || claim.nodes.iter().any(is_invalid))
+            .then(|| holder.id())
+        }));
         self.kv.finish_load(load, tier_of).unwrap();
         self.mirror.catch_up(&mut self.kv);
 
@@ -314,9 +371,10 @@ impl Engine {
             self.see(if is_whole { "restore" } else { "failed restore" }, true);
             if is_whole { end } else { start }
         } else {
-            arrived.iter().for_each(|&(index, tier)| self.tiers.came_from(tier, names[index]));
+            let stored = arrived.iter().filter(|(_, tier)| *tier < usize::MAX);
+            stored.for_each(|&(index, tier)| self.tiers.came_from(tier, names[index]));
             let hit = longest(&self.kv, &request, start, end, |index| {
-                arrived.iter().any(|a| a.0 == index)
+                listed.contains(&index) || arrived.iter().any(|a| a.0 == index)
             });
             self.see(if hit == end { "whole load" } else { "partial load" }, hit > start);
             // Others get it too, even if its own sequence has gone, unless its last position has

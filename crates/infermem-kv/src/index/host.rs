@@ -1,0 +1,132 @@
+//! The blocks of host memory: which are free, who else reads them, and how many to copy ahead.
+
+use std::collections::VecDeque;
+
+use super::NodeId;
+use crate::{BlockId, eviction::LeafQueue, stats::HostStats};
+
+/// The margin is never less than this share of both places together, which costs next to no hits.
+const LEAST_MARGIN_DIVISOR: usize = 64;
+/// What the margin has grown shrinks by a factor of e while this many times the pool passes through the device.
+const MARGIN_MEMORY_POOLS: f32 = 8.0;
+
+/// Host blocks are numbered from 1 like the device's, so that [`BlockId::NULL`] can mean none.
+#[derive(Debug)]
+pub(crate) struct Host {
+    num_blocks: usize,
+    free: Vec<BlockId>,
+    /// By id, for the ids that have ever been used. A block's owners are the index and any loads.
+    owners: Vec<u32>,
+    /// The leaves among the runs that are [leaving](super::Location::Leaving) the device.
+    pub(crate) leaving: LeafQueue,
+    /// The leaves among the runs that are only here.
+    pub(crate) leaves: LeafQueue,
+    /// Runs that were hit after they had been copied, and so may be in both places for long.
+    pub(super) doubled: VecDeque<NodeId>,
+    /// The device blocks of the leaving runs, and how many of those no copy holds.
+    pub(super) leaving_blocks: usize,
+    pub(super) idle_leaving_blocks: usize,
+    pub(super) margin: Margin,
+    pub(crate) evicted_blocks: u64,
+    pub(super) missed_blocks: u64,
+}
+
+impl Host {
+    pub(super) fn new(num_blocks: usize) -> Self {
+        Self {
+            num_blocks,
+            free: Vec::new(),
+            owners: vec![0],
+            leaving: LeafQueue::new(0),
+            leaves: LeafQueue::new(0),
+            doubled: VecDeque::new(),
+            leaving_blocks: 0,
+            idle_leaving_blocks: 0,
+            margin: Margin::default(),
+            evicted_blocks: 0,
+            missed_blocks: 0,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_on(&self) -> bool {
+        self.num_blocks > 0
+    }
+
+    pub(crate) fn num_blocks(&self) -> usize {
+        self.num_blocks
+    }
+
+    pub(crate) fn num_free(&self) -> usize {
+        self.free.len() + self.num_blocks + 1 - self.owners.len()
+    }
+
+    /// Takes a block. The caller has checked that one is free.
+    #[inline]
+    pub(super) fn take(&mut self) -> BlockId {
+        let block = self.free.pop().unwrap_or_else(|| {
+            self.owners.push(0);
+            BlockId(self.owners.len() as u32 - 1)
+        });
+        self.share(block);
+        block
+    }
+
+    #[inline]
+    pub(crate) fn share(&mut self, block: BlockId) {
+        self.owners[block.index()] += 1;
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, block: BlockId) {
+        let owners = &mut self.owners[block.index()];
+        *owners -= 1;
+        if *owners == 0 {
+            self.free.push(block);
+        }
+    }
+
+    pub(crate) fn stats(&self) -> HostStats {
+        HostStats {
+            num_blocks: self.num_blocks,
+            used_blocks: self.num_blocks - self.num_free(),
+            evicted_blocks: self.evicted_blocks,
+            missed_blocks: self.missed_blocks,
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn owners(&self) -> &[u32] {
+        &self.owners
+    }
+
+    #[cfg(test)]
+    pub(crate) fn leaving_counts(&self) -> [usize; 2] {
+        [self.leaving_blocks, self.idle_leaving_blocks]
+    }
+}
+
+/// How many of the device's blocks should be ready for reuse at no loss: free, or copied already.
+///
+/// A reservation never waits for a copy, so one that takes more than is ready loses blocks. But a
+/// copied block is in both places, and adds nothing to the capacity. So the margin is small, grows by
+/// whatever the device has to evict unready, and shrinks back slowly.
+#[derive(Debug, Default)]
+pub(super) struct Margin {
+    extra_blocks: f32,
+    /// The blocks that the device has evicted since the last update, and those that were not ready.
+    pub(super) evicted_blocks: usize,
+    pub(super) overdrawn_blocks: usize,
+}
+
+impl Margin {
+    /// Learns from the evictions since the last call, and gives the margin.
+    pub(super) fn update(&mut self, pool_blocks: usize, host_blocks: usize) -> usize {
+        let turnover = std::mem::take(&mut self.evicted_blocks) as f32 / pool_blocks as f32;
+        let most = pool_blocks.min(host_blocks.div_ceil(2));
+        let faded = self.extra_blocks / (1.0 + turnover / MARGIN_MEMORY_POOLS);
+        let overdrawn = std::mem::take(&mut self.overdrawn_blocks) as f32;
+        self.extra_blocks = (faded + overdrawn).min(most as f32);
+        ((pool_blocks + host_blocks) / LEAST_MARGIN_DIVISOR + self.extra_blocks as usize).min(most)
+    }
+}

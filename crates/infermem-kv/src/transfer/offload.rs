@@ -1,0 +1,135 @@
+//! Blocks that are being copied to host memory.
+
+use super::{Claim, ClaimId};
+use crate::index::{HostCopy, Location};
+use crate::{BlockId, Event, Foreign, KvError, KvManager, Medium, OffloadedBlock, Sequence};
+use crate::{group::Holding, sequence::State, shape::Shape};
+
+/// Blocks to copy to [host memory](crate::KvManagerBuilder::host_blocks). They keep their contents
+/// until [`finish_offload`](KvManager::finish_offload) consumes this.
+#[derive(Debug)]
+#[must_use = "an offload holds its blocks until it is finished"]
+pub struct Offload {
+    id: ClaimId,
+    copies: Vec<HostCopy>,
+}
+
+impl Offload {
+    /// Each block to read, and the host block to write, which is counted from 0.
+    pub fn blocks(&self) -> impl ExactSizeIterator<Item = (BlockId, usize)> {
+        self.copies.iter().map(|copy| (copy.on_device, copy.on_host.index() - 1))
+    }
+}
+
+impl KvManager {
+    /// Starts copying about `max_blocks` or fewer of the blocks that the device will evict next.
+    /// Call it once a step.
+    ///
+    /// While host memory has room, that is every idle block. After that it is only a small margin, so
+    /// that the two capacities nearly add up. A reservation never waits for a copy: what it evicts
+    /// uncopied is [counted](crate::HostStats) and lost, and the margin grows by as much.
+    pub fn begin_offload(&mut self, max_blocks: usize) -> Option<Offload> {
+        self.offload(0, max_blocks)
+    }
+
+    /// As [`begin_offload`](Self::begin_offload), for every idle block that host memory can hold, as
+    /// before the pool is shrunk or emptied.
+    pub fn begin_full_offload(&mut self, max_blocks: usize) -> Option<Offload> {
+        self.offload(usize::MAX, max_blocks)
+    }
+
+    /// Whether the rest of a sequence's prompt would evict blocks that host memory is still to get.
+    /// A scheduler that can run other requests meanwhile then calls
+    /// [`begin_offload_for`](Self::begin_offload_for), and lets the sequence wait for the copies.
+    pub fn would_lose_blocks(&self, sequence: &Sequence) -> Result<bool, KvError> {
+        let state = self.sequences.get(sequence)?;
+        Ok(self.index.host.is_on()
+            && !self.index.has_ready(blocks_to_come(state, &self.index.shape)))
+    }
+
+    /// As [`begin_offload`](Self::begin_offload), for all that the rest of a sequence's prompt will
+    /// evict. What host memory has of that prompt is not dropped to make room.
+    pub fn begin_offload_for(
+        &mut self,
+        sequence: &Sequence,
+        max_blocks: usize,
+    ) -> Result<Option<Offload>, KvError> {
+        let (state, index) = (self.sequences.get(sequence)?, &mut self.index);
+        let (wanted, matched) = (blocks_to_come(state, &index.shape), state.matched_run);
+        // If that run has gone since the admission, this spares another for a moment.
+        let is_spared =
+            index.tree[matched].location == Location::Host && index.tree[matched].len() > 0;
+        if is_spared {
+            index.spare(matched);
+        }
+        let offload = self.offload(wanted, max_blocks);
+        if is_spared {
+            self.index.stop_sparing(matched);
+        }
+        Ok(offload)
+    }
+
+    fn offload(&mut self, wanted: usize, max_blocks: usize) -> Option<Offload> {
+        let index = &mut self.index;
+        if !index.host.is_on() || !index.unwritten.is_empty() {
+            return None;
+        }
+        let (nodes, copies) = index.choose_copies(wanted, max_blocks);
+        if copies.is_empty() {
+            return None;
+        }
+        let mut claim = Claim { nodes, ..Claim::default() };
+        if index.shape.is_hybrid() {
+            let originals = copies.iter().map(|copy| copy.on_device);
+            claim.blocks.extend(originals.filter(|&block| index.blocks.idle.home(block).is_some()));
+            claim.blocks.iter().for_each(|&block| index.blocks.share(block));
+        }
+        claim.host_blocks.extend(copies.iter().map(|copy| copy.on_host));
+        Some(Offload { id: self.transfers.insert(claim), copies })
+    }
+
+    /// Ends an offload, once nothing touches its blocks any more. `is_copied` is given a position in
+    /// [`Offload::blocks`], and tells whether that host block now has the right bytes.
+    pub fn finish_offload(
+        &mut self,
+        offload: Offload,
+        is_copied: impl Fn(usize) -> bool,
+    ) -> Result<(), Foreign<Box<Offload>>> {
+        let Some(mut claim) = self.transfers.claims.remove(&offload.id) else {
+            return Err(Foreign(offload.into()));
+        };
+        // The index takes over the host blocks.
+        claim.host_blocks.clear();
+        let (index, mut blocks) = (&mut self.index, Vec::new());
+        for (at, &copy) in offload.copies.iter().enumerate() {
+            if let Some(node) = index.list_copy(copy, is_copied(at))
+                && index.events.is_on()
+            {
+                let entry = index.events.entry(&index.tree, node, copy.position);
+                let (group, tag) = (copy.group as usize, u64::from(copy.on_host.0));
+                blocks.push((copy.position, OffloadedBlock { entry, group, tag }));
+            }
+        }
+        if !blocks.is_empty() {
+            // A router needs each block's parent before the block.
+            blocks.sort_by_key(|&(position, _)| position);
+            let blocks = blocks.into_iter().map(|(_, block)| block).collect();
+            index.events.pending.push(Event::Offloaded { medium: Medium::Host, blocks });
+        }
+        self.drop_claim(claim);
+        Ok(())
+    }
+}
+
+/// About how many more blocks a sequence takes by the end of its prompt, if it goes in small steps.
+fn blocks_to_come(state: &State, shape: &Shape) -> usize {
+    let positions =
+        state.visit.prompt_tokens.saturating_sub(state.reserved).div_ceil(shape.block_size);
+    let of_group = |&group: &crate::Group| match group.holding() {
+        Holding::Prefix => positions,
+        Holding::Window => positions.min(shape.most_behind(group).saturating_add(1)),
+        Holding::State => positions.min(2),
+        Holding::Encoder => positions.min(1) * shape.encoder_blocks(&state.keys),
+    };
+    shape.groups.iter().map(|group| of_group(group) as usize).sum()
+}

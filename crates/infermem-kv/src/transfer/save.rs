@@ -1,0 +1,296 @@
+//! Blocks that are being given to a store, a prompt at a time and from its start.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use super::{Claim, ClaimId, Digest, Prefix};
+use crate::index::{Index, Location, NodeId};
+use crate::{BlockId, Event, Foreign, KvManager, Medium, OffloadedBlock};
+
+/// Some blocks of one prompt, for one store, until [`finish_save`](KvManager::finish_save).
+///
+/// It is either new blocks to store, or a [check](Self::is_check) of a whole prompt.
+#[derive(Debug)]
+#[must_use = "a save holds its blocks until it is finished"]
+pub struct Save {
+    /// Absent if it holds nothing.
+    id: Option<ClaimId>,
+    tier: usize,
+    is_check: bool,
+    prefix: Arc<Prefix>,
+    indices: Vec<u32>,
+    blocks: Vec<BlockId>,
+    /// The prefix's first position, and the run with its last.
+    start: u32,
+    last: NodeId,
+    /// That of the last block, by which to tell whether `last` is still the same run.
+    fingerprint: u32,
+}
+
+impl Save {
+    /// What names the blocks.
+    pub fn prefix(&self) -> &Arc<Prefix> {
+        &self.prefix
+    }
+
+    /// The blocks' indices in the [prefix](Prefix), in rising order.
+    pub fn indices(&self) -> &[u32] {
+        &self.indices
+    }
+
+    /// Where each of them is on the device. A check has none, unless the store
+    /// [must have everything](KvManager::check_all).
+    pub fn blocks(&self) -> &[BlockId] {
+        &self.blocks
+    }
+
+    /// Whether the store should have these blocks already. Once it has taken all earlier saves, ask
+    /// it for them in order, which tells it that they are in use, and store only those that it lacks.
+    pub fn is_check(&self) -> bool {
+        self.is_check
+    }
+}
+
+/// Listed blocks along one path: the position and group of each, in rising order, and its id.
+pub(super) struct Listed {
+    pub(super) last: NodeId,
+    pub(super) places: Vec<(u32, u32)>,
+    pub(super) blocks: Vec<BlockId>,
+}
+
+impl KvManager {
+    /// The next thing to do for a [store](crate::KvManagerBuilder::num_tiers): up to `max_blocks`
+    /// that it lacks, or once a sequence has been released, a check of its prompt.
+    ///
+    /// A store gets only what can be hit: a prompt from its start, and of windows and recurrent
+    /// states those where prompts end or part. If it falls behind, it gets the newest prompts, and
+    /// each to its end. A block that waits its turn can be evicted like any other, and is then
+    /// [counted](Self::num_missed).
+    pub fn begin_save(&mut self, tier: usize, max_blocks: usize) -> Option<Save> {
+        while max_blocks > 0 && self.index.unwritten.is_empty() {
+            let index = &mut self.index;
+            let node = index.outbox.current(&index.tree, tier, VecDeque::pop_back)?;
+            let unsaved = take_unsaved(index, tier, node, max_blocks, Index::is_worth_copying);
+            if !unsaved.blocks.is_empty() {
+                match self.save(tier, unsaved, false, true) {
+                    Some(save) => return Some(save),
+                    None => continue,
+                }
+            }
+            let used = &mut index.outbox.marks(node).used;
+            if std::mem::replace(used, *used & !(1 << tier)) >> tier & 1 == 1 {
+                let holds = index.outbox.queues[tier].is_checking;
+                let whole = list_path(index, node, holds);
+                if let Some(save) = self.save(tier, whole, true, holds) {
+                    return Some(save);
+                }
+            }
+        }
+        None
+    }
+
+    /// Gives nothing if there are no blocks, or they are private to one sequence.
+    pub(super) fn save(
+        &mut self,
+        tier: usize,
+        Listed { last, places, blocks }: Listed,
+        is_check: bool,
+        holds: bool,
+    ) -> Option<Save> {
+        let index = &mut self.index;
+        let (first, end) = (places.first()?.0, places.last()?.0 + 1);
+        let last = index.tree.ancestor_reaching(last, end);
+        let known = index.tree.path(last).find_map(|id| {
+            index.outbox.marks(id).digest.filter(|&(position, _)| position <= first)
+        });
+        let (start, parent) = known.unwrap_or((0, Digest::ROOT));
+        let prefix = Arc::new(Prefix::of_path(index, last, (start, parent), end)?);
+        let num_groups = index.shape.groups.len() as u32;
+        let indices = places.iter().map(|&(at, group)| (at - start) * num_groups + group).collect();
+        let fingerprint =
+            index.tree.fingerprints(last)[(end - 1 - index.tree[last].start) as usize];
+
+        let id = holds.then(|| {
+            index.hold(last);
+            let mut claim = Claim { nodes: vec![last], ..Claim::default() };
+            if index.shape.is_hybrid() {
+                claim
+                    .blocks
+                    .extend(blocks.iter().filter(|&&b| index.blocks.idle.home(b).is_some()));
+                claim.blocks.iter().for_each(|&block| index.blocks.share(block));
+            }
+            self.transfers.insert(claim)
+        });
+        let blocks = if holds { blocks } else { Vec::new() };
+        Some(Save { id, tier, is_check, prefix, indices, blocks, start, last, fingerprint })
+    }
+
+    /// Ends a save, once nothing reads its blocks any more.
+    ///
+    /// `is_due` is given a position in [`Save::indices`], and tells whether that block should be
+    /// offered again: because its turn never came, or a check found it missing. `digest` is the
+    /// prefix's last, which spares the next save the tokens before it.
+    pub fn finish_save(
+        &mut self,
+        save: Save,
+        is_due: impl Fn(usize) -> bool,
+        digest: Option<Digest>,
+    ) -> Result<(), Foreign<Box<Save>>> {
+        let claim = match save.id.map(|id| self.transfers.claims.remove(&id)) {
+            Some(None) => return Err(Foreign(save.into())),
+            claim => claim.flatten(),
+        };
+        let (index, end) = (&mut self.index, save.start + save.prefix.num_positions() as u32);
+        if let Some(mut node) = save.find_last(index) {
+            if let Some(digest) = digest.filter(|_| claim.is_some()) {
+                index.outbox.marks(node).digest = Some((end, digest));
+            }
+            let mut due = Vec::new();
+            for at in (0..save.indices.len()).rev().filter(|&at| is_due(at)) {
+                let (position, group) = save.place(index, at);
+                node = index.tree.ancestor_reaching(node, position + 1);
+                due.push((node, index.tree.block_at(node, group, position)));
+            }
+            for &(node, block) in due.iter().rev().filter(|(_, block)| !block.is_null()) {
+                index.outbox.mark_unsaved(node, &[block], 1 << save.tier);
+            }
+            // The store hears of the prompt again once it has the rest, so that its start is newest.
+            if let Some(&(last, _)) = due.first().filter(|_| claim.is_some()) {
+                index.outbox.mark_used(last, 1 << save.tier);
+            }
+        }
+        claim.into_iter().for_each(|claim| self.drop_claim(claim));
+        Ok(())
+    }
+
+    /// Records an [`Event::Offloaded`] for the blocks of an unfinished `save` that have a tag, if
+    /// events are on. `tag` is given a position in [`Save::indices`].
+    pub fn log_saved(&mut self, medium: Medium, save: &Save, tag: impl Fn(usize) -> Option<u64>) {
+        let index = &mut self.index;
+        let Some(last) = save.find_last(index).filter(|_| index.events.is_on()) else { return };
+        let tagged =
+            (0..save.indices.len()).filter_map(|at| Some((save.place(index, at), tag(at)?)));
+        let tagged = Vec::from_iter(tagged);
+        log_offloaded(index, medium, last, &tagged);
+    }
+
+    /// Queues a check of every cached prompt, the most recently used last. Until those have been
+    /// handed out, each check holds its blocks, so that the store can be given what it lacks at once.
+    /// It takes time in proportion to the pool.
+    pub fn check_all(&mut self, tier: usize) {
+        let Index { tree, outbox, .. } = &mut self.index;
+        let Some(queue) = outbox.queues.get_mut(tier) else { return };
+        queue.is_checking = true;
+        let is_cached =
+            |id: &NodeId| tree[*id].location != Location::Host && !tree[*id].standing.is_invalid;
+        let mut is_last = vec![true; tree.num_ids()];
+        tree.runs().filter(is_cached).for_each(|id| is_last[tree[id].parent.index()] = false);
+        let mut ends =
+            Vec::from_iter(tree.runs().filter(is_cached).filter(|id| is_last[id.index()]));
+        ends.sort_by_key(|&id| (tree[id].holds > 0, tree[id].standing.tick));
+        ends.into_iter().rev().for_each(|id| outbox.mark_used(id, 1 << tier));
+    }
+
+    /// How many blocks the device has evicted before their turn to be saved to `tier`.
+    pub fn num_missed(&self, tier: usize) -> u64 {
+        self.index.outbox.queues.get(tier).map_or(0, |queue| queue.missed_blocks)
+    }
+}
+
+impl Save {
+    fn place(&self, index: &Index, at: usize) -> (u32, usize) {
+        let num_groups = index.shape.groups.len() as u32;
+        (self.start + self.indices[at] / num_groups, (self.indices[at] % num_groups) as usize)
+    }
+
+    /// The run with its last block, if that is still cached on the device.
+    fn find_last(&self, index: &Index) -> Option<NodeId> {
+        let (tree, end) = (&index.tree, self.start + self.prefix.num_positions() as u32);
+        if self.last.index() >= tree.num_ids() || tree[self.last].len() == 0 {
+            return None;
+        }
+        let id = tree.ancestor_reaching(self.last, end);
+        let run = &tree[id];
+        let fingerprint = tree.fingerprints(id).get((end - 1 - run.start) as usize);
+        (fingerprint == Some(&self.fingerprint)
+            && run.location != Location::Host
+            && !run.standing.is_invalid)
+            .then_some(id)
+    }
+
+    /// Gives up its claim, for a [`Lease`](super::Lease) to take over.
+    pub(super) fn into_claim(self) -> Option<ClaimId> {
+        self.id
+    }
+}
+
+/// Records that a store has these blocks of the path to `last`, which come in rising order.
+pub(super) fn log_offloaded(
+    index: &mut Index,
+    medium: Medium,
+    mut last: NodeId,
+    tagged: &[((u32, usize), u64)],
+) {
+    let mut blocks = Vec::with_capacity(tagged.len());
+    for &((position, group), tag) in tagged.iter().rev() {
+        last = index.tree.ancestor_reaching(last, position + 1);
+        let entry = index.events.entry(&index.tree, last, position);
+        blocks.push(OffloadedBlock { entry, group, tag });
+    }
+    blocks.reverse();
+    if !blocks.is_empty() {
+        index.events.pending.push(Event::Offloaded { medium, blocks });
+    }
+}
+
+/// Takes up to `max_blocks` of the unsaved blocks that `is_wanted`, from `node` and the marked runs
+/// just before it, earliest first.
+pub(super) fn take_unsaved(
+    index: &mut Index,
+    tier: usize,
+    node: NodeId,
+    max_blocks: usize,
+    is_wanted: impl Fn(&Index, BlockId) -> bool,
+) -> Listed {
+    let bit = 1 << tier;
+    let is_marked = |id: &NodeId| *id == node || index.outbox.marks(*id).unsaved & bit != 0;
+    let runs = Vec::from_iter(index.tree.path(node).take_while(is_marked));
+    let mut listed = Listed { last: node, places: Vec::new(), blocks: Vec::new() };
+    for &id in runs.iter().rev() {
+        for position in index.tree[id].start..index.tree[id].end {
+            for group in 0..index.shape.groups.len() {
+                let block = index.tree.block_at(id, group, position);
+                if *index.outbox.unsaved(block) & bit == 0 || !is_wanted(index, block) {
+                    continue;
+                }
+                if listed.blocks.len() == max_blocks {
+                    return listed;
+                }
+                *index.outbox.unsaved(block) &= !bit;
+                listed.places.push((position, group as u32));
+                listed.blocks.push(block);
+            }
+        }
+        index.outbox.marks(id).unsaved &= !bit;
+    }
+    listed
+}
+
+/// The blocks on the path to `node` that a store should have. `with_running` adds the windows that
+/// sequences hold now.
+fn list_path(index: &mut Index, node: NodeId, with_running: bool) -> Listed {
+    let (tree, num_groups) = (&index.tree, index.shape.groups.len());
+    let capacity = tree[node].end as usize * index.shape.num_full;
+    let (mut places, mut blocks) = (Vec::with_capacity(capacity), Vec::new());
+    for id in Vec::from_iter(tree.path(node)).into_iter().rev() {
+        for position in tree[id].start..tree[id].end {
+            for group in 0..num_groups {
+                let block = tree.block_at(id, group, position);
+                if index.is_worth_copying(block) || with_running && index.blocks.is_shared(block) {
+                    places.push((position, group as u32));
+                    blocks.extend(with_running.then_some(block));
+                }
+            }
+        }
+    }
+    Listed { last: node, places, blocks }
+}
