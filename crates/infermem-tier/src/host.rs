@@ -10,7 +10,9 @@ use crate::{Block, BlockPool, Key, Medium, Result, Store, lock};
 /// A store in the host's pinned memory, which evicts the block used longest ago.
 ///
 /// It keeps the very blocks that it is given, so a block crosses the bus once each way and is never
-/// copied on the host. The [crate page](crate) has an example.
+/// copied on the host. As a store it repeats what the device has, and several caches can share it.
+/// For one cache, [`TierConfig::host_bytes`](crate::TierConfig::host_bytes) gets more hits from the
+/// same memory, and `KvCache` uses that in place of a `HostStore` that it is given first and by value.
 pub struct HostStore {
     budget_bytes: usize,
     shelf: Mutex<Shelf>,

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use twox_hash::XxHash3_128;
 
 /// Everything that a block's bytes depend on, apart from its tokens: the model's fingerprint and
 /// the layout of its cache. Blocks of different namespaces never share a key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Namespace([u8; 32]);
 
 impl Namespace {
@@ -53,8 +54,7 @@ impl Key {
         &self.0
     }
 
-    /// Its first 64 bits, for uses in which a collision does no harm.
-    #[doc(hidden)]
+    /// Its first 64 bits, by which events name a stored block. A collision there does no harm.
     pub fn tag(&self) -> u64 {
         u64::from_le_bytes(std::array::from_fn(|index| self.0[index]))
     }

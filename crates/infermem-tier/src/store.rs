@@ -3,13 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Block, BlockPool, Key, Result};
 
 /// What a store keeps its blocks in. KV events have the same names for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Medium {
-    /// In this process's memory. Its calls never wait for I/O, and are made on any thread.
+    /// In this process's memory.
     Host,
     /// On a disk of this machine.
     Disk,
@@ -67,9 +69,19 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
         0
     }
 
-    /// The bytes that it takes now, if it knows that without waiting. The engine's thread asks.
+    /// The bytes that it takes now, if it knows that without waiting. It is asked after each other call.
     fn used_bytes(&self) -> Option<u64> {
         None
+    }
+}
+
+impl Medium {
+    pub(crate) fn for_events(self) -> infermem_kv::Medium {
+        match self {
+            Self::Host => infermem_kv::Medium::Host,
+            Self::Disk => infermem_kv::Medium::Disk,
+            Self::Remote => infermem_kv::Medium::Remote,
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Sizing and allocating a cache.
 
-use std::time::Duration;
+use std::{any::Any, sync::Arc, time::Duration};
 
 use crate::{
     BuildError, Device, KvCache, KvLayout, StridedBuffer, adopt,
@@ -8,8 +8,7 @@ use crate::{
     kv::{self, EvictionPolicy, KvManager, KvManagerBuilder},
     model::Placement,
     storage::{Shard, Slab},
-    tier::Store,
-    tiered,
+    tier::{HostStore, Store, TierConfig, TieredManager, Worker},
 };
 
 #[derive(Debug)]
@@ -30,7 +29,14 @@ pub struct KvCacheBuilder {
     max_blocks: Option<usize>,
     streams: Option<Vec<Stream>>,
     manager: KvManagerBuilder,
-    tiered: tiered::Options,
+    /// Absent if the layout is not valid, which `build` reports.
+    config: Option<TierConfig>,
+    /// Of host memory, for all the devices together.
+    host_bytes: Option<usize>,
+    stores: Vec<Arc<dyn Store>>,
+    staging_bytes: usize,
+    /// Whether blocks can ever leave the device.
+    needs_worker: bool,
 }
 
 impl KvCacheBuilder {
@@ -38,13 +44,21 @@ impl KvCacheBuilder {
         let manager = KvManager::builder(0, layout.block_size()).draft_depth(layout.draft_depth());
         Self {
             devices: devices.to_vec(),
+            config: layout.sharding(devices.len()).ok().map(TierConfig::new),
             layout,
             size: None,
             max_blocks: None,
             streams: None,
             manager,
-            tiered: tiered::Options::default(),
+            host_bytes: None,
+            stores: Vec::new(),
+            staging_bytes: TierConfig::DEFAULT_STAGING_BYTES,
+            needs_worker: false,
         }
+    }
+
+    fn configure(self, change: impl FnOnce(TierConfig) -> TierConfig) -> Self {
+        Self { config: self.config.map(change), ..self }
     }
 
     /// Takes as many blocks as fit in this many bytes on each device, the null block included.
@@ -107,43 +121,52 @@ impl KvCacheBuilder {
 
     /// Identifies the model, for tiers and hand-off: any bytes that change whenever its K and V
     /// would. A digest of the weights and the config will do; a name or a path will not.
-    pub fn fingerprint(mut self, fingerprint: &[u8]) -> Self {
-        self.tiered.fingerprint = Some(fingerprint.to_vec());
-        self
+    pub fn fingerprint(self, fingerprint: &[u8]) -> Self {
+        Self { needs_worker: true, ..self }.configure(|it| it.fingerprint(fingerprint))
     }
 
-    /// Adds a tier below those given so far. It gets every block that is cached on the device, and
-    /// serves the prefixes that the device has lost: see [`KvCache::poll_load`].
+    /// For a layout that is one [shard](KvLayout::shard) of a model, which one it is. Its stores need
+    /// that to tell its heads from the other shards'.
+    pub fn rank(self, rank: usize) -> Self {
+        self.configure(|it| it.lone_rank(rank))
+    }
+
+    /// Adds a tier below those given so far, which serves the prefixes that the device has lost: see
+    /// [`KvCache::poll_load`].
+    ///
+    /// A [`HostStore`] that comes first, and by value, becomes [host memory](TierConfig::host_bytes),
+    /// whose capacity adds to the device's. Any other store gets every block that is worth caching.
     pub fn tier(mut self, store: impl Store) -> Self {
-        self.tiered.stores.push(Box::new(store));
-        self
+        if self.host_bytes.is_none()
+            && self.stores.is_empty()
+            && (&store as &dyn Any).is::<HostStore>()
+        {
+            return Self { host_bytes: Some(store.resident_bytes()), ..self };
+        }
+        let medium = store.medium();
+        self.stores.push(Arc::new(store));
+        self.configure(|it| it.store(medium))
     }
 
-    /// How long one call on a tier, or one request's lookup, may take by the engine's clock before
-    /// requests go on without that tier. The default is two seconds.
-    pub fn tier_timeout(mut self, timeout: Duration) -> Self {
-        self.tiered.settings.timeout = timeout;
-        self
+    /// See [`TierConfig::tier_timeout`].
+    pub fn tier_timeout(self, timeout: Duration) -> Self {
+        self.configure(|it| it.tier_timeout(timeout))
     }
 
-    /// How long loading one prefix from the tiers may take in all, by the engine's clock. Its requests
-    /// then go on with what has arrived. The default is ten seconds.
-    pub fn load_timeout(mut self, timeout: Duration) -> Self {
-        self.tiered.load_timeout = Some(timeout);
-        self
+    /// See [`TierConfig::load_timeout`].
+    pub fn load_timeout(self, timeout: Duration) -> Self {
+        self.configure(|it| it.load_timeout(timeout))
     }
 
-    /// The pinned memory, for each device, in which blocks wait for each disk or remote tier. It is
-    /// also the most that such a tier is given in one step. The default is 64 MiB.
-    pub fn staging_bytes(mut self, staging_bytes: usize) -> Self {
-        self.tiered.settings.staging_bytes = staging_bytes;
-        self
+    /// See [`TierConfig::staging_bytes`].
+    pub fn staging_bytes(self, staging_bytes: usize) -> Self {
+        Self { staging_bytes, ..self }
     }
 
     /// Pins this much memory, for each device, to [swap sequences out](KvCache::swap_out) to.
-    pub fn swap_bytes(mut self, swap_bytes: usize) -> Self {
-        self.tiered.swap_bytes = swap_bytes;
-        self
+    pub fn swap_bytes(self, swap_bytes: usize) -> Self {
+        let needs_worker = self.needs_worker || swap_bytes > 0;
+        Self { needs_worker, ..self }.configure(|it| it.swap_bytes(swap_bytes))
     }
 
     /// See [`KvManagerBuilder::policy`].
@@ -183,17 +206,23 @@ impl KvCacheBuilder {
 
     /// Allocates the storage and builds the cache.
     pub fn build(self) -> Result<KvCache, BuildError> {
-        let placement = self.layout.shard(self.devices.len())?.placement()?;
-        let bytes_per_block = placement.bytes_per_block();
+        let sharding = self.layout.sharding(self.devices.len())?;
+        let placement = sharding.placement();
         let streams = check_streams(&self.devices, self.streams)?;
         let (num_blocks, adopted) =
-            self.size.ok_or(BuildError::NoSize)?.resolve(&placement, &streams)?;
-        self.tiered.check()?;
-        let manager = self.manager.num_blocks(num_blocks).groups(placement.groups().to_vec());
-        let manager = manager.num_tiers(self.tiered.stores.len()).build()?;
-
+            self.size.ok_or(BuildError::NoSize)?.resolve(placement, &streams)?;
         let max_blocks =
-            self.max_blocks.map(|max_blocks| max_blocks.clamp(num_blocks, kv::MAX_BLOCKS));
+            self.max_blocks.map(|max_blocks| max_blocks.min(kv::MAX_BLOCKS).max(num_blocks));
+
+        let pool_bytes =
+            max_blocks.unwrap_or(num_blocks).saturating_mul(placement.bytes_per_block());
+        let config = self.config.unwrap_or_else(|| TierConfig::new(sharding.clone()));
+        let mut config = config.staging_bytes(self.staging_bytes.min(pool_bytes));
+        if let Some(host_bytes) = self.host_bytes {
+            config = config.host_bytes(host_bytes / sharding.num_distinct_shards());
+        }
+        let manager = config.configure(self.manager.num_blocks(num_blocks))?.build()?;
+        let manager = TieredManager::new(manager, &config)?;
         if max_blocks.is_some() && !adopted.is_empty() {
             return Err(BuildError::ResizableStorage);
         }
@@ -214,9 +243,16 @@ impl KvCacheBuilder {
         }
         let first_group = |layer| placement.tensors(layer).first().map_or(0, |place| place.group);
         let layer_groups = (0..placement.num_layers()).map(first_group).collect();
-        let most = max_blocks.unwrap_or(num_blocks);
-        let tiered = self.tiered.build(&self.devices, &self.layout, bytes_per_block, most)?;
-        Ok(KvCache { tiered, manager, shards, layer_groups, layout: self.layout, max_blocks })
+        let mut worker =
+            self.stores.into_iter().fold(Worker::builder(&config), |with, store| with.store(store));
+        for (rank, shard) in shards.iter().enumerate() {
+            worker = worker.rank(rank, &shard.stream, shard.buffers());
+        }
+        let worker = self.needs_worker.then(|| worker.build().map(Box::new)).transpose()?;
+        let mut cache =
+            KvCache { worker, manager, shards, layer_groups, layout: self.layout, max_blocks };
+        cache.exchange();
+        Ok(cache)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::{
     device::Stream,
     kv::{BlockId, Event, Foreign, KvManager, Media, PinnedPrefix, Retention, Slots, Step},
     storage::Shard,
-    tiered::Tiered,
+    tier::{TieredManager, Worker},
 };
 
 /// A paged KV cache on one device, or sharded over several for tensor parallelism.
@@ -19,8 +19,8 @@ use crate::{
 #[derive(Debug)]
 pub struct KvCache {
     /// Absent if no block can leave the device.
-    pub(crate) tiered: Option<Box<Tiered>>,
-    pub(crate) manager: KvManager,
+    pub(crate) worker: Option<Box<Worker>>,
+    pub(crate) manager: TieredManager,
     pub(crate) shards: Vec<Shard>,
     pub(crate) layer_groups: Vec<usize>,
     pub(crate) layout: KvLayout,
@@ -102,22 +102,16 @@ impl KvCache {
     /// Sets the clock, as [`KvManager::advance`] does, and moves transfers along without waiting for
     /// any. Call it once a step.
     pub fn advance(&mut self, now: Duration) {
-        self.manager.advance(now);
-        if let Some(tiered) = &mut self.tiered {
-            tiered.forget_dropped(&self.manager);
-            tiered.advance(&mut self.manager, &self.shards, now);
-        }
+        let Some(worker) = &self.worker else { return KvManager::advance(&mut self.manager, now) };
+        worker.mark_seen();
+        self.with_worker(|manager| manager.advance(now));
     }
 
     /// Starts a sequence, which holds its cached prefix. See [`KvManager::admit`].
     ///
     /// With tiers, it also starts to look there, and [`poll_load`](Self::poll_load) comes next.
     pub fn admit(&mut self, prompt: Prompt<'_>) -> Result<Sequence, KvError> {
-        let sequence = self.manager.admit(prompt)?;
-        if let Some(tiered) = &mut self.tiered {
-            tiered.ask(&mut self.manager, &sequence, prompt)?;
-        }
-        Ok(sequence)
+        self.planning(|manager| manager.admit(prompt))
     }
 
     /// Repeats the lookup of a sequence that has not started. See [`KvManager::refresh`].
@@ -130,14 +124,12 @@ impl KvCache {
     /// Adds slots to the next step, all or none. See [`KvManager::reserve`].
     #[inline]
     pub fn reserve(&mut self, sequence: &Sequence, num_slots: usize) -> Result<(), KvError> {
-        let reserve = |manager: &mut KvManager| manager.reserve(sequence, num_slots);
-        reserve(&mut self.manager).or_else(|error| self.retry(error, reserve))
+        self.retrying(|manager| manager.reserve(sequence, num_slots))
     }
 
     /// Reserves with drafts or lookahead. See [`KvManager::reserve_with`].
     pub fn reserve_with(&mut self, sequence: &Sequence, slots: Slots) -> Result<(), KvError> {
-        let reserve = |manager: &mut KvManager| manager.reserve_with(sequence, slots);
-        reserve(&mut self.manager).or_else(|error| self.retry(error, reserve))
+        self.retrying(|manager| manager.reserve_with(sequence, slots))
     }
 
     /// Makes written tokens reusable. See [`KvManager::commit`].
@@ -158,15 +150,14 @@ impl KvCache {
 
     /// Takes blocks with bad bytes out of the index. See [`KvManager::invalidate`].
     ///
-    /// A tier keeps what it has been given, so call this before the next [`advance`](Self::advance).
+    /// A store keeps what it has been given, so call this before the next [`advance`](Self::advance).
     pub fn invalidate(&mut self, blocks: &[BlockId]) {
         self.manager.invalidate(blocks);
     }
 
     /// Frees idle blocks on the device, and leaves the tiers as they are. See [`KvManager::evict_idle`].
     pub fn evict_idle(&mut self, max_blocks: usize) -> usize {
-        self.reap();
-        self.manager.evict_idle(max_blocks)
+        self.with_worker(|manager| manager.evict_idle(max_blocks))
     }
 
     /// Gives back the uncommitted slots. See [`KvManager::rollback`].
@@ -181,8 +172,7 @@ impl KvCache {
 
     /// Branches a sequence, with copy on write. See [`KvManager::fork`].
     pub fn fork(&mut self, sequence: &Sequence) -> Result<Sequence, KvError> {
-        let fork = |manager: &mut KvManager| manager.fork(sequence);
-        fork(&mut self.manager).or_else(|error| self.retry(error, fork))
+        self.retrying(|manager| manager.fork(sequence))
     }
 
     /// Ends a sequence, and cancels its load. See [`KvManager::release`].
@@ -196,8 +186,7 @@ impl KvCache {
         sequence: Sequence,
         retention: Retention,
     ) -> Result<(), Foreign<Sequence>> {
-        self.tiered.iter_mut().for_each(|tiered| tiered.forget(sequence.id()));
-        self.manager.release_with(sequence, retention)
+        self.planning(|manager| manager.release_with(sequence, retention))
     }
 
     /// Keeps a cached prefix from eviction. See [`KvManager::pin`].

@@ -2,7 +2,7 @@
 
 use thiserror::Error;
 
-use crate::{LayoutError, device, kv, tier, wire};
+use crate::{LayoutError, device, kv, tier};
 
 /// A [`KvCache`](crate::KvCache) cannot be built. Whatever was allocated has been freed.
 #[derive(Debug, Error)]
@@ -23,6 +23,9 @@ pub enum BuildError {
     /// There are tiers, but nothing says which model's blocks they hold.
     #[error("tiers need the model's `fingerprint`, and it cannot be empty")]
     NoFingerprint,
+    /// The layout is one [shard](crate::KvLayout::shard) of a model, and nothing says which.
+    #[error("the layout is one shard of a model, so its stores need the cache's `rank` among them")]
+    NoRank,
     /// Nothing says how large the cache is.
     #[error("the cache has no size: give `budget_bytes`, `num_blocks` or `storage`")]
     NoSize,
@@ -95,6 +98,17 @@ pub enum BuildError {
     },
 }
 
+impl From<tier::SetupError> for BuildError {
+    fn from(error: tier::SetupError) -> Self {
+        match error {
+            tier::SetupError::Tier(error) => Self::Tier(error),
+            tier::SetupError::NoFingerprint => Self::NoFingerprint,
+            tier::SetupError::NoRank { .. } => Self::NoRank,
+            other => Self::Tier(tier::Error::store(other)),
+        }
+    }
+}
+
 /// A step could not be prepared. Nothing has changed, so it can be tried again.
 #[derive(Debug, Error)]
 #[non_exhaustive]
@@ -126,83 +140,4 @@ pub enum ResizeError {
     /// A device has no more memory, or its stream has failed.
     #[error(transparent)]
     Device(#[from] device::Error),
-}
-
-/// A sequence could not be swapped or handed off. Nothing has changed.
-#[derive(Debug, Error)]
-#[non_exhaustive]
-pub enum TransferError {
-    /// The manager refused.
-    #[error(transparent)]
-    Manager(#[from] kv::KvError),
-    /// A device failed, or memory ran out.
-    #[error(transparent)]
-    Copy(#[from] tier::Error),
-    /// The cache was not built with [swap space](crate::KvCacheBuilder::swap_bytes) for one block.
-    #[error("the cache has no swap space: build it with `swap_bytes`")]
-    NoSwapSpace,
-    /// The swap space is too full, or too small.
-    #[error(
-        "the sequence has {needed_blocks} blocks, but {free_blocks} of the swap space's {num_blocks} are free"
-    )]
-    #[non_exhaustive]
-    SwapFull {
-        /// The sequence's blocks.
-        needed_blocks: usize,
-        /// The blocks that no swapped sequence has.
-        free_blocks: usize,
-        /// All the blocks of the swap space.
-        num_blocks: usize,
-    },
-    /// Nothing says which model's blocks these are.
-    #[error("the cache has no fingerprint: build it with one, and after a reset use `reset_to`")]
-    NoFingerprint,
-    /// The export has expired, has been read already, or is another cache's.
-    #[error("the export has expired, has been read already, or is another cache's")]
-    Expired,
-    /// The message comes from a cache of another model or layout.
-    #[error("the exporter's {field} is {theirs:?}, but this cache's is {ours:?}")]
-    #[non_exhaustive]
-    Different {
-        /// The first thing that differs.
-        field: &'static str,
-        /// What it is here.
-        ours: String,
-        /// What it is in the message.
-        theirs: String,
-    },
-    /// The message contradicts itself.
-    #[error("the hand-off message is damaged in its {part}")]
-    #[non_exhaustive]
-    Damaged {
-        /// Where.
-        part: &'static str,
-    },
-    /// The message is not one of a hand-off, or is past the limits of the wire format.
-    #[error("bad hand-off message: {0}")]
-    Wire(#[from] wire::Error),
-}
-
-impl TransferError {
-    /// Whether the same call can succeed once other sequences have been released or swapped in.
-    pub fn is_retryable(&self) -> bool {
-        match self {
-            Self::Manager(error) => error.is_retryable(),
-            Self::SwapFull { needed_blocks, num_blocks, .. } => needed_blocks <= num_blocks,
-            _ => false,
-        }
-    }
-}
-
-/// A tier may lack some of what the device has cached.
-#[derive(Debug, Error)]
-#[error("cannot flush the {medium} tier: {cause}")]
-#[non_exhaustive]
-pub struct FlushError {
-    /// The tier's place among those given.
-    pub tier: usize,
-    /// Where it keeps its blocks.
-    pub medium: tier::Medium,
-    /// What went wrong first.
-    pub cause: tier::Error,
 }

@@ -34,7 +34,7 @@
 //! | [`graph`] | Recording launches once and replaying them |
 //! | [`wire`] | msgpack with zero-copy tensors, as vLLM speaks it |
 //! | [`events`] | Telling routers what is cached, as vLLM does |
-//! | [`tier`] | Stores of KV blocks in host memory, on disk and on other machines |
+//! | [`tier`] | Host memory, disks and other machines, and the transfers to and from them |
 //! | `hooks` (a feature) | Seeing the CUDA allocations of any code in the process |
 
 #![forbid(unsafe_code)]
@@ -46,7 +46,7 @@ mod error;
 mod resize;
 mod storage;
 mod tensors;
-mod tiered;
+mod transfers;
 
 pub use infermem_device as device;
 pub use infermem_dtype as dtype;
@@ -61,15 +61,14 @@ pub use infermem_tier as tier;
 pub use infermem_wire as wire;
 
 pub use crate::{
-    adopt::StridedBuffer,
     builder::KvCacheBuilder,
     cache::KvCache,
     device::Device,
     dtype::DType,
-    error::{BuildError, FlushError, PrepareError, ResizeError, TransferError},
+    error::{BuildError, PrepareError, ResizeError},
     kv::{KvError, Metadata, Prompt, Sequence},
     model::{HfConfigError, KvFormat, KvLayout, Layer, LayoutError},
     storage::KvTensor,
     tensors::{TensorCopyError, download_tensor, upload_tensor},
-    tiered::{Export, Swapped},
+    tier::{Export, FlushError, StridedBuffer, Swapped, TransferError},
 };

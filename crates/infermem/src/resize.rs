@@ -42,6 +42,12 @@ impl KvCache {
 
         let num_ids = self.num_storage_blocks();
         self.shards.iter_mut().try_for_each(|shard| shard.expose(num_ids))?;
+        if let Some(worker) = &mut self.worker {
+            for (rank, shard) in self.shards.iter().enumerate() {
+                let outcome = worker.set_buffers(rank, shard.buffers());
+                debug_assert!(outcome.is_ok(), "only the buffers' lengths have changed");
+            }
+        }
         Ok(self.unmap(num_ids) && num_ids == num_blocks + 1)
     }
 

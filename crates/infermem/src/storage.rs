@@ -7,7 +7,6 @@ use crate::{
     device::{self, Buffer, CopyPiece, CopyRange, Reservation, Stream},
     kv::{BlockCopy, BlockId},
     model::{Placement, TensorPlace},
-    tier::internal,
 };
 
 /// What the cache's memory is called in statistics and leak reports.
@@ -86,8 +85,8 @@ pub(crate) struct Slab {
 
 impl Slab {
     pub(crate) fn adopted(theirs: StridedBuffer) -> Self {
-        let StridedBuffer { buffer, block_bytes, stride_bytes } = theirs;
-        Self { buffer, block_bytes, stride_bytes, reservation: None }
+        let (block_bytes, stride_bytes) = (theirs.block_bytes(), theirs.stride_bytes());
+        Self { buffer: theirs.buffer().clone(), block_bytes, stride_bytes, reservation: None }
     }
 
     pub(crate) fn fixed(
@@ -185,19 +184,11 @@ impl Shard {
         Ok(())
     }
 
-    /// The bytes that one block has on this shard.
-    pub(crate) fn block_bytes(&self) -> usize {
-        self.placement.bytes_per_block()
-    }
-
-    /// The buffers, as the tiers take them.
-    pub(crate) fn slabs(&self) -> Vec<internal::Slab> {
-        let describe = |&Slab { ref buffer, block_bytes, stride_bytes, .. }| internal::Slab {
-            buffer: buffer.clone(),
-            block_bytes,
-            stride_bytes,
-        };
-        self.slabs.iter().map(describe).collect()
+    /// The buffers, as the worker takes them.
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = StridedBuffer> {
+        self.slabs
+            .iter()
+            .map(|it| StridedBuffer::new(it.buffer.clone(), it.block_bytes, it.stride_bytes))
     }
 
     /// Queues the copies in all the buffers as one operation.

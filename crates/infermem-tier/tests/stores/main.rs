@@ -5,6 +5,4 @@ mod disk;
 mod host;
 #[cfg(unix)]
 mod kills;
-mod moving;
-mod pinning;
 mod suite;

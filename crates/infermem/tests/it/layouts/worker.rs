@@ -55,6 +55,15 @@ impl Kept {
         }
     }
 
+    fn num_heads(self) -> usize {
+        match self {
+            Self::Kv { heads, .. }
+            | Self::PerToken { heads, .. }
+            | Self::PerBlock { heads, .. } => heads,
+            Self::Latent { .. } => 1,
+        }
+    }
+
     fn tokens_per_entry(self) -> usize {
         match self {
             Self::Kv { .. } | Self::PerToken { .. } => 1,
@@ -158,7 +167,9 @@ impl Model {
                         };
                         let entries = kept.locate(self.format, num_shards, at % BLOCK_SIZE / per);
                         let entry = entries.iter().find(|entry| entry.tensor == number).unwrap();
-                        let seed = hash((shard, owner, index, number, &tokens[..end]));
+                        // Shards that repeat a head compute the same bytes for it.
+                        let head = shard * kept.num_heads() / num_shards;
+                        let seed = hash((head, owner, index, number, &tokens[..end]));
                         let place = format!("layer {layer}'s {} at {at}", tensor.name());
                         for (count, element) in entry.elements.iter().enumerate() {
                             let offset =

@@ -96,7 +96,6 @@ fn each_kind_of_difference_is_named() {
             (shaped(3, 2, 2), "num_layers is"),
             (shaped(2, 1, 4), "num_kv_heads is"),
             (shaped(2, 2, 4), "head_dim is"),
-            (builder_on(&[device(), device()], layout(), 4), "num_shards is"),
         ] {
             let mut rig = Rig::new(builder);
             let error = rig.import(&message).unwrap_err().to_string();

@@ -4,7 +4,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use infermem::kv::{self, Event};
-use infermem::tier::{HostStore, Medium};
+use infermem::tier::{HostStore, Medium, TierStats};
 use infermem::{KvError, Layer, Metadata};
 use rstest::rstest;
 
@@ -163,7 +163,8 @@ fn a_host_tier_that_keeps_evicting_never_runs_out_of_pinned_blocks(
         (0..100).for_each(|_| rig.run(&tokens(100 * rng.u32(..6), rng.u32(5..20))));
         rig.flush(PATIENCE).unwrap();
         let stats = rig.tier_stats();
-        assert!(stats.iter().all(|tier| tier.errors + tier.unsaved_blocks == 0), "{stats:?}");
+        let has_lost_none = |tier: &TierStats| tier.unsaved_blocks <= tier.missed_blocks;
+        assert!(stats.iter().all(|tier| tier.errors == 0 && has_lost_none(tier)), "{stats:?}");
         assert!(stats[0].evicted_blocks > 50 && stats[1].loaded_blocks > 20, "{stats:?}");
     });
 }

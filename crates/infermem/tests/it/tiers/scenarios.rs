@@ -201,7 +201,7 @@ fn a_reset_misses_everywhere_or_says_what_is_in_use() {
         rig.pass(Duration::ZERO);
         assert!(matches!(
             rig.reset(),
-            Err(KvError::InUse { num_sequences: 1, num_transfers: 2, .. })
+            Err(KvError::InUse { num_sequences: 1, num_transfers: 1, .. })
         ));
         drop(hold);
         rig.release(seq).unwrap();

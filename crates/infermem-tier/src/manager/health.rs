@@ -1,36 +1,14 @@
-//! Whether a tier is worth asking, by the engine's clock.
+//! Whether a store or a worker is worth asking, by the engine's clock.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
+
+use crate::plan::Calls;
 
 const FIRST_REST: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_secs(5);
 
-/// What one thread's calls on a store have come to.
-#[derive(Debug, Default)]
-pub(super) struct Calls {
-    started: AtomicU64,
-    ended: AtomicU64,
-    failed: AtomicU64,
-}
-
-impl Calls {
-    pub(super) fn start(&self) {
-        self.started.fetch_add(1, SeqCst);
-    }
-
-    pub(super) fn end(&self, has_failed: bool) {
-        self.failed.fetch_add(has_failed.into(), SeqCst);
-        self.ended.fetch_add(1, SeqCst);
-    }
-
-    pub(super) fn num_failed(&self) -> u64 {
-        self.failed.load(SeqCst)
-    }
-}
-
 /// The engine's view of some [`Calls`]. After a failure they rest, twice as long each time.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Health {
     ended: u64,
     failed: u64,
@@ -43,15 +21,15 @@ pub(super) struct Health {
 }
 
 impl Health {
-    pub(super) fn observe(&mut self, calls: &Calls, now: Duration, timeout: Duration) {
-        let (ended, failed) = (calls.ended.load(SeqCst), calls.num_failed());
+    pub(super) fn observe(&mut self, calls: Calls, now: Duration, timeout: Duration) {
+        let Calls { started, ended, failed } = calls;
         if failed > self.failed {
             self.rest = (2 * self.rest).clamp(FIRST_REST, LONGEST_REST);
             self.rests_until = now.saturating_add(self.rest);
         } else if ended > self.ended && now >= self.rests_until {
             self.rest = Duration::ZERO;
         }
-        let is_busy = calls.started.load(SeqCst) > ended;
+        let is_busy = started > ended;
         let since = self.busy_since.filter(|_| ended == self.ended).unwrap_or(now);
         self.busy_since = is_busy.then_some(since);
         self.is_stuck = is_busy && now.saturating_sub(since) >= timeout;

@@ -1,14 +1,13 @@
 //! The wire message of a hand-off.
 
 use bytes::Bytes;
+use infermem_dtype::DType;
+use infermem_kv::transfer::{BlockLayout, Transcript};
+use infermem_kv::{Adapter, KvError, KvManager, Media, Prompt};
+use infermem_wire::{Decoder, Encoder, Message, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::identity::Identity;
-use crate::kv::transfer::Transcript;
-use crate::kv::{Adapter, KvManager, Media};
-use crate::tier::{Checksum, Key, Namespace};
-use crate::wire::{Decoder, Encoder, Message, Tensor};
-use crate::{DType, KvError, Prompt, TransferError};
+use crate::{Checksum, Namespace, TierConfig, TransferError};
 
 const FORMAT: u32 = 1;
 /// The most of a peer's value that an error repeats.
@@ -33,10 +32,10 @@ struct Envelope {
 
 /// Everything about the sequence but its blocks.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Header {
+pub(crate) struct Header {
     fingerprint: Bytes,
     layout: Vec<(String, String)>,
-    pub(super) tokens: Vec<u32>,
+    pub(crate) tokens: Vec<u32>,
     adapter: Option<(String, Bytes)>,
     salt: Option<Bytes>,
     media: Vec<(usize, usize, Bytes)>,
@@ -47,8 +46,8 @@ pub(super) struct Header {
 }
 
 impl Header {
-    pub(super) fn new(identity: &Identity, transcript: &Transcript) -> Result<Self, TransferError> {
-        let fingerprint = identity.fingerprint.as_ref().ok_or(TransferError::NoFingerprint)?;
+    pub(crate) fn new(config: &TierConfig, transcript: &Transcript) -> Result<Self, TransferError> {
+        let fingerprint = config.fingerprint.as_ref().ok_or(TransferError::NoFingerprint)?;
         if transcript.tokens().is_empty() {
             return Err(KvError::EmptyPrompt.into());
         }
@@ -62,10 +61,10 @@ impl Header {
         }
         Ok(Self {
             fingerprint: bytes(fingerprint),
-            layout: identity
-                .layout
-                .iter()
-                .map(|(name, value)| (name.to_string(), value.clone()))
+            layout: config
+                .describe(&*config.layout)
+                .into_iter()
+                .map(|(name, value)| (name.to_owned(), value))
                 .collect(),
             tokens: transcript.tokens().to_vec(),
             adapter: transcript
@@ -77,7 +76,7 @@ impl Header {
         })
     }
 
-    pub(super) fn transcript(&self, manager: &KvManager) -> Result<Transcript, KvError> {
+    pub(crate) fn transcript(&self, manager: &KvManager) -> Result<Transcript, KvError> {
         let adapter = self.adapter.as_ref().map(|(name, digest)| Adapter::new(name, digest));
         let span = |(index, (start, end, digest)): (usize, &(usize, usize, Bytes))| {
             let (is_bidirectional, encoder_tokens) =
@@ -90,13 +89,13 @@ impl Header {
         manager.transcribe(self.salt.as_deref().into_iter().fold(prompt, Prompt::salt))
     }
 
-    /// The key under which the block with each index is checksummed.
-    pub(super) fn keys(&self) -> impl Fn(usize) -> Key + Send + use<> {
-        let namespace = self.namespace();
-        move |index| namespace.key(&[0; 32], 0, index)
+    /// The number of ranks that the exporter says that it has.
+    pub(crate) fn num_ranks(&self) -> Option<usize> {
+        self.layout.iter().find(|(name, _)| name == "num_shards")?.1.parse().ok()
     }
 
-    fn namespace(&self) -> Namespace {
+    /// That of the keys under which the blocks are checksummed.
+    pub(crate) fn namespace(&self) -> Namespace {
         let tokens = Vec::from_iter(self.tokens.iter().flat_map(|token| token.to_le_bytes()));
         let ends = self.media.iter().flat_map(|&(start, end, _)| [start, end]);
         let spans = Vec::from_iter(ends.flat_map(|at| (at as u64).to_le_bytes()));
@@ -120,7 +119,12 @@ impl Header {
         Bytes::copy_from_slice(self.namespace().as_bytes())
     }
 
-    fn check(&self, identity: &Identity) -> Result<(), TransferError> {
+    /// Checks that the exporter has this config's model, in this `layout`.
+    pub(crate) fn check(
+        &self,
+        config: &TierConfig,
+        layout: &dyn BlockLayout,
+    ) -> Result<(), TransferError> {
         let different = |field, ours: &str, theirs: &str| {
             // Values that agree for longer than a quotation are quoted from where they part.
             let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
@@ -131,15 +135,16 @@ impl Header {
             let [ours, theirs] = [ours, theirs].map(quote);
             Err(TransferError::Different { field, ours, theirs })
         };
-        let fingerprint = identity.fingerprint.as_ref().ok_or(TransferError::NoFingerprint)?;
-        for (index, (name, ours)) in identity.layout.iter().enumerate() {
+        let fingerprint = config.fingerprint.as_ref().ok_or(TransferError::NoFingerprint)?;
+        let layout = config.describe(layout);
+        for (index, (name, ours)) in layout.iter().enumerate() {
             let theirs = self.layout.get(index).filter(|(other, _)| other == name);
             let (_, theirs) = theirs.ok_or(TransferError::Damaged { part: "layout" })?;
             if ours != theirs {
                 return different(name, ours, theirs);
             }
         }
-        if self.layout.len() > identity.layout.len() {
+        if self.layout.len() > layout.len() {
             return Err(TransferError::Damaged { part: "layout" });
         }
         if fingerprint[..] != self.fingerprint {
@@ -155,9 +160,9 @@ fn spell(bytes: &[u8]) -> String {
     std::str::from_utf8(bytes).map_or_else(hex, str::to_owned)
 }
 
-pub(super) fn encode(
+pub(crate) fn encode(
     header: Header,
-    bytes: Vec<u8>,
+    bytes: Bytes,
     checksums: &[Checksum],
 ) -> Result<Message, TransferError> {
     let shape = [checksums.len(), bytes.len() / checksums.len().max(1)];
@@ -166,16 +171,13 @@ pub(super) fn encode(
         digest: header.digest(),
         header,
         checksums: Bytes::copy_from_slice(checksums.as_flattened()),
-        blocks: Tensor::from_bytes(DType::U8, &shape, bytes.into())?,
+        blocks: Tensor::from_bytes(DType::U8, &shape, bytes)?,
     };
     Ok(Encoder::new().encode(&envelope)?)
 }
 
-/// Reads a message that is meant for a cache of this identity.
-pub(super) fn decode(
-    message: &[Bytes],
-    identity: &Identity,
-) -> Result<(Header, Bytes, Vec<Checksum>), TransferError> {
+/// Reads a message, whose header is still to be [checked](Header::check).
+pub(crate) fn decode(message: &[Bytes]) -> Result<(Header, Bytes, Vec<Checksum>), TransferError> {
     let Version { infermem_handoff: format } = Decoder::new().decode(message)?;
     if format != FORMAT {
         let (ours, theirs) = (FORMAT.to_string(), format.to_string());
@@ -185,7 +187,6 @@ pub(super) fn decode(
     if header.digest() != digest {
         return Err(TransferError::Damaged { part: "header" });
     }
-    header.check(identity)?;
     let (checksums, []) = checksums.as_chunks() else {
         return Err(TransferError::Damaged { part: "checksums" });
     };

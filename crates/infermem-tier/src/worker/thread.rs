@@ -1,4 +1,4 @@
-//! Threads that run jobs in order, and the signal by which they wake a waiting engine.
+//! Threads that run work in order, and the signal by which they wake a waiting engine.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -49,28 +49,42 @@ impl Signal {
     }
 }
 
-type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
+type Work<S> = Box<dyn FnOnce(&mut S) + Send>;
 
 /// The queue of a thread that owns an `S`, and ends once every clone of this is gone.
 ///
 /// The queue has no bound of its own: whoever adds to it keeps count.
-pub(super) struct Worker<S = ()>(Sender<Job<S>>);
+pub(super) struct Queue<S = ()>(Sender<Work<S>>);
 
-impl<S> Clone for Worker<S> {
+impl<S> Clone for Queue<S> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<S> Worker<S> {
+impl<S> Queue<S> {
     pub(super) fn run(&self, job: impl FnOnce(&mut S) + Send + 'static) {
-        // The thread outlives its senders. Were it gone, dropping the job would end its ticket.
+        // The thread outlives its senders. Were it gone, dropping the job would end its transfer.
         _ = self.0.send(Box::new(job));
+    }
+
+    /// Runs `turn` until it gives false, and between two turns whatever else has been queued. So a
+    /// short transfer never waits for the whole of a long one.
+    pub(super) fn take_turns(&self, mut turn: impl FnMut(&mut S) -> bool + Send + 'static)
+    where
+        S: 'static,
+    {
+        let queue = self.clone();
+        self.run(move |state| {
+            if turn(state) {
+                queue.take_turns(turn);
+            }
+        });
     }
 }
 
 /// The threads. Dropping this waits for them, but not for ever: one may be stuck in a store.
-pub(super) struct Crew {
+pub(super) struct Threads {
     threads: Vec<JoinHandle<()>>,
     /// Each thread has a clone until it ends. Nothing is ever sent.
     alive: Option<Sender<()>>,
@@ -78,7 +92,7 @@ pub(super) struct Crew {
     signal: Arc<Signal>,
 }
 
-impl Crew {
+impl Threads {
     const PATIENCE: Duration = Duration::from_secs(5);
 
     pub(super) fn new(signal: &Arc<Signal>) -> Self {
@@ -91,12 +105,12 @@ impl Crew {
         }
     }
 
-    pub(super) fn hire<S: Send + 'static>(
+    pub(super) fn spawn<S: Send + 'static>(
         &mut self,
         role: &str,
         mut state: S,
-    ) -> Result<Worker<S>> {
-        let (sender, jobs) = mpsc::channel::<Job<S>>();
+    ) -> Result<Queue<S>> {
+        let (sender, jobs) = mpsc::channel::<Work<S>>();
         let (alive, signal) = (self.alive.clone(), Arc::clone(&self.signal));
         let work = move || {
             for job in jobs {
@@ -109,11 +123,11 @@ impl Crew {
         };
         let thread = thread::Builder::new().name(format!("infermem {role}")).spawn(work);
         self.threads.push(thread.map_err(|cause| Error::Thread(cause.into()))?);
-        Ok(Worker(sender))
+        Ok(Queue(sender))
     }
 }
 
-impl Drop for Crew {
+impl Drop for Threads {
     fn drop(&mut self) {
         self.alive = None;
         match lock(&self.all_ended).recv_timeout(Self::PATIENCE) {

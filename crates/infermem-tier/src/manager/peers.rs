@@ -1,0 +1,142 @@
+//! What the scheduler knows of its workers and their stores, which is what they have reported.
+
+use std::time::Duration;
+
+use super::health::Health;
+use crate::plan::{Calls, Purpose, Report, Status, StoreStatus, TransferId};
+use crate::{TierConfig, TierStats};
+
+#[derive(Clone, Default)]
+struct Peer {
+    /// The first plan that the rank's present worker has had, or will have.
+    first_plan: u64,
+    /// How many plans it is known to have started.
+    next_plan: u64,
+    link: Health,
+    /// Empty unless this is its worker's first rank.
+    status: Status,
+    /// By store and [`Purpose`].
+    health: Vec<[Health; 3]>,
+}
+
+pub(super) struct Peers {
+    /// By rank.
+    peers: Vec<Peer>,
+    /// By store, what the workers that have been replaced did.
+    past: Vec<TierStats>,
+    /// By store and [`Purpose`], whether it was in good health on every worker at the last `advance`.
+    is_good: Vec<[bool; 3]>,
+    /// Whether some worker had then answered no plan for longer than the timeout.
+    pub(super) is_silent: bool,
+}
+
+impl Peers {
+    pub(super) fn new(config: &TierConfig) -> Self {
+        Self {
+            peers: vec![Peer::default(); config.num_ranks],
+            past: config.stores.iter().map(|&medium| TierStats::new(medium)).collect(),
+            is_good: vec![[true; 3]; config.stores.len()],
+            is_silent: false,
+        }
+    }
+
+    /// Takes a report's status, and tells whether it is from the ranks' present worker.
+    pub(super) fn hear(&mut self, report: &mut Report) -> bool {
+        let Some(peers) = self.peers.get_mut(report.ranks.clone()) else { return false };
+        // A new worker that has had no plan yet says 0, and has nothing to end.
+        let is_stale = |peer: &Peer| (1..=peer.first_plan).contains(&report.next_plan);
+        if peers.iter().any(is_stale) {
+            return false;
+        }
+        peers.iter_mut().for_each(|peer| peer.next_plan = peer.next_plan.max(report.next_plan));
+        if let Some((first, status)) = peers.first_mut().zip(report.status.take()) {
+            first.health.resize(status.stores.len(), Default::default());
+            first.status = status;
+        }
+        true
+    }
+
+    pub(super) fn replace(&mut self, rank: usize, num_plans: u64) {
+        let new = Peer { first_plan: num_plans, next_plan: num_plans, ..Peer::default() };
+        let old = std::mem::replace(&mut self.peers[rank], new);
+        for (past, store) in self.past.iter_mut().zip(old.status.stores) {
+            past.add(&TierStats { used_bytes: None, ..store.stats });
+        }
+        self.is_silent = false;
+    }
+
+    /// Judges every worker and store by the engine's clock.
+    pub(super) fn observe(&mut self, num_plans: u64, now: Duration, timeout: Duration) {
+        let was_silent = std::mem::take(&mut self.is_silent);
+        for peer in &mut self.peers {
+            peer.link.observe(
+                Calls { started: num_plans, ended: peer.next_plan, failed: 0 },
+                now,
+                timeout,
+            );
+            self.is_silent |= !peer.link.is_good(now);
+            for (health, store) in peer.health.iter_mut().zip(&peer.status.stores) {
+                health
+                    .iter_mut()
+                    .zip(store.calls)
+                    .for_each(|(it, calls)| it.observe(calls, now, timeout));
+            }
+        }
+        if self.is_silent && !was_silent {
+            tracing::warn!("a worker has stopped reporting, so requests go on without the tiers");
+        }
+        for (store, was_good) in self.is_good.iter_mut().enumerate() {
+            let healths = || self.peers.iter().filter_map(|peer| peer.health.get(store));
+            let is_good =
+                std::array::from_fn(|purpose| healths().all(|it| it[purpose].is_good(now)));
+            if std::mem::replace(was_good, is_good) != is_good {
+                let [finds, reads, writes] = is_good;
+                tracing::debug!(store, finds, reads, writes, "a store's health has changed");
+            }
+        }
+    }
+
+    pub(super) fn is_good(&self, store: usize, purpose: Purpose) -> bool {
+        self.is_good[store][purpose as usize] && !self.is_silent
+    }
+
+    pub(super) fn can_write(&self, store: usize) -> bool {
+        self.is_good(store, Purpose::Write)
+    }
+
+    /// The store, as each worker last reported it.
+    fn statuses(&self, store: usize) -> impl Iterator<Item = &StoreStatus> {
+        self.peers.iter().filter_map(move |peer| peer.status.stores.get(store))
+    }
+
+    /// The most blocks that any worker has in the store's staging memory, unless one has stalled.
+    pub(super) fn staged_blocks(&self, store: usize) -> Option<usize> {
+        let staged = |status: &StoreStatus| (!status.is_stalled).then_some(status.staged_blocks);
+        self.statuses(store).try_fold(0, |most, status| Some(staged(status)?.max(most)))
+    }
+
+    pub(super) fn num_failed_writes(&self, store: usize) -> u64 {
+        self.statuses(store).map(|status| status.calls[Purpose::Write as usize].failed).sum()
+    }
+
+    /// The loads for which some store is being read, perhaps more than once each.
+    pub(super) fn loads_being_read(&self) -> impl Iterator<Item = TransferId> {
+        self.peers
+            .iter()
+            .flat_map(|peer| &peer.status.stores)
+            .flat_map(|store| store.reading_for)
+            .flatten()
+    }
+
+    /// How many copies of different bytes make up a block, summed over the workers.
+    pub(super) fn num_distinct_ranks(&self) -> u64 {
+        self.peers.iter().map(|peer| peer.status.num_distinct_ranks as u64).sum()
+    }
+
+    pub(super) fn stats(&self, store: usize) -> TierStats {
+        let is_healthy = !self.is_silent && !self.is_good[store].contains(&false);
+        let mut stats = TierStats { is_healthy, ..self.past[store] };
+        self.statuses(store).for_each(|status| stats.add(&status.stats));
+        stats
+    }
+}

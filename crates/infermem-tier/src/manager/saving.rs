@@ -1,0 +1,192 @@
+//! Planning the copies to host memory and to the stores.
+//!
+//! A save that fits its store's staging memory holds the device's blocks only while they are copied.
+//! One that does not is a *backlog*: it holds them until the store has made room, and so goes on with
+//! no further call. A backlog takes only a share of the available blocks, and gives way to the engine.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use infermem_kv::transfer::{Offload, Save};
+use infermem_kv::{BlockId, KvError, KvManager};
+
+use super::{Kind, TieredManager, expect_own};
+use crate::plan::{Named, Outcome, Pinned, Task, TransferId};
+
+/// The most that is on its way to host memory at once, from each rank.
+const MAX_OFFLOAD_BYTES: usize = 4 << 30;
+/// Backlogs take at most this share of the blocks that are available without them.
+const BACKLOG_DIVISOR: usize = 4;
+/// A store that has yet to answer checks of this many blocks is given nothing more.
+const MAX_CHECKED_BLOCKS: usize = 1 << 20;
+
+pub(super) struct Saves {
+    stores: Vec<StoreSaves>,
+    /// The blocks of each backlog, and of them all.
+    backlogs: BTreeMap<TransferId, usize>,
+    backlog_blocks: usize,
+    pub(super) offloading_blocks: usize,
+}
+
+#[derive(Clone, Default)]
+struct StoreSaves {
+    /// The saves that hold blocks, and how many those are.
+    holding: VecDeque<TransferId>,
+    held_blocks: usize,
+    checked_blocks: usize,
+    /// Blocks that could not be copied off the device.
+    lost_blocks: u64,
+    /// Tags that the store has lost, each with the first transfer that was planned after that was
+    /// reported. An earlier save may have those blocks, and routers must hear of the save first.
+    dropped: VecDeque<(TransferId, Vec<u64>)>,
+}
+
+impl Saves {
+    pub(super) fn new(num_stores: usize) -> Self {
+        let stores = vec![StoreSaves::default(); num_stores];
+        Self { stores, backlogs: BTreeMap::new(), backlog_blocks: 0, offloading_blocks: 0 }
+    }
+
+    pub(super) fn num_lost(&self, store: usize) -> u64 {
+        self.stores[store].lost_blocks
+    }
+
+    pub(super) fn is_holding(&self, store: usize) -> bool {
+        self.stores[store].held_blocks > 0
+    }
+}
+
+impl TieredManager {
+    pub(super) fn plan_saves(&mut self) {
+        if self.peers.is_silent {
+            return;
+        }
+        self.shed_backlogs(self.kv.num_available_blocks());
+        self.plan_offload(KvManager::begin_offload);
+        for store in 0..self.config.stores.len() {
+            if self.peers.can_write(store) {
+                self.plan_store(store, 0);
+            }
+        }
+    }
+
+    /// Plans what `begin` gives for the room that there is, and tells whether that was anything.
+    pub(super) fn plan_offload(
+        &mut self,
+        begin: impl FnOnce(&mut KvManager, usize) -> Option<Offload>,
+    ) -> bool {
+        let most = (MAX_OFFLOAD_BYTES / self.sizes.block_bytes).max(1);
+        let room = most.saturating_sub(self.saves.offloading_blocks);
+        let Some(offload) = begin(&mut self.kv, room) else { return false };
+        let pinned = |(at, (block, slot)): (u32, (BlockId, usize))| Pinned {
+            at,
+            id: block.index() as u32,
+            slot: slot as u32,
+        };
+        let blocks = Vec::from_iter((0..).zip(offload.blocks()).map(pinned));
+        self.saves.offloading_blocks += blocks.len();
+        self.table.start(Kind::Offload(offload), Task::Offload(blocks));
+        true
+    }
+
+    pub(super) fn end_offload(&mut self, offload: Offload, outcome: Outcome) {
+        let (num_blocks, num_copied) =
+            (offload.blocks().len(), outcome.done.iter().filter(|&&it| it).count());
+        self.saves.offloading_blocks -= num_blocks;
+        self.host.saved_blocks += num_copied as u64;
+        self.host.unsaved_blocks += num_blocks.saturating_sub(num_copied) as u64;
+        expect_own(self.kv.finish_offload(offload, |at| outcome.is_done(at)));
+        if let Some(error) = outcome.error {
+            self.host.errors += 1;
+            self.flush.fail_host(error);
+        }
+    }
+
+    /// Plans the saves that fit the store's staging memory, and then a backlog. That may have at
+    /// least `least_backlog` blocks, however few are available.
+    pub(super) fn plan_store(&mut self, store: usize, least_backlog: usize) {
+        while self.kv.may_have_unsaved(store)
+            && self.saves.stores[store].checked_blocks < MAX_CHECKED_BLOCKS
+            && let Some(staged_blocks) = self.peers.staged_blocks(store)
+        {
+            let (held_blocks, backlog_blocks) =
+                (self.saves.stores[store].held_blocks, self.saves.backlog_blocks);
+            let room = self.sizes.staging_blocks.saturating_sub(staged_blocks + held_blocks);
+            let share = (self.kv.num_available_blocks() + backlog_blocks) / BACKLOG_DIVISOR;
+            let spare =
+                share.saturating_sub(backlog_blocks).max(least_backlog.saturating_sub(held_blocks));
+            let Some(save) = self.kv.begin_save(store, if room > 0 { room } else { spare }) else {
+                return;
+            };
+
+            let ids = Vec::from_iter(save.blocks().iter().map(|block| block.index() as u32));
+            let (num_blocks, indices, is_check) =
+                (ids.len(), save.indices().to_vec(), save.is_check());
+            let own = &mut self.saves.stores[store];
+            own.checked_blocks += if is_check { indices.len() } else { 0 };
+            let blocks =
+                Named { store, namespace: self.namespace, prefix: Arc::clone(save.prefix()) };
+            let task = Task::Save { blocks, indices, ids, is_check };
+            let id = self.table.start(Kind::Save { store, save: Box::new(save) }, task);
+            own.held_blocks += num_blocks;
+            own.holding.extend((num_blocks > 0).then_some(id));
+            if num_blocks > 0 && (room == 0 || is_check) {
+                self.saves.backlogs.insert(id, num_blocks);
+                self.saves.backlog_blocks += num_blocks;
+            }
+        }
+    }
+
+    pub(super) fn end_save(&mut self, id: TransferId, store: usize, save: Save, outcome: &Outcome) {
+        let (own, num_blocks) = (&mut self.saves.stores[store], save.blocks().len());
+        own.held_blocks -= num_blocks;
+        own.checked_blocks -= if save.is_check() { save.indices().len() } else { 0 };
+        own.holding.binary_search(&id).ok().inspect(|&at| _ = own.holding.remove(at));
+        self.saves.backlog_blocks -= self.saves.backlogs.remove(&id).unwrap_or(0);
+        if let Some(error) = outcome.error.as_ref().filter(|_| num_blocks > 0) {
+            own.lost_blocks += (0..num_blocks).filter(|&at| !outcome.is_done(at)).count() as u64;
+            self.flush.fail_store(store, error.clone());
+        }
+        if !outcome.tags.is_empty() {
+            let tag = |at: usize| {
+                let found = outcome.tags.binary_search_by_key(&at, |&(at, _)| at as usize).ok();
+                found.filter(|_| outcome.is_done(at)).map(|found| outcome.tags[found].1)
+            };
+            self.kv.log_saved(self.config.stores[store].for_events(), &save, tag);
+        }
+        // What a device has failed to copy would most likely fail again.
+        let is_due = |at| outcome.error.is_none() && !outcome.is_done(at);
+        expect_own(self.kv.finish_save(save, is_due, outcome.digest));
+    }
+
+    /// Tells routers what the stores have lost, once they have heard of every earlier save.
+    pub(super) fn log_dropped(&mut self, dropped: Vec<(usize, Vec<u64>)>) {
+        for (store, tags) in dropped {
+            self.saves.stores[store].dropped.push_back((self.table.next_id, tags));
+        }
+        for (own, medium) in self.saves.stores.iter_mut().zip(&self.config.stores) {
+            let oldest = own.holding.front().copied().unwrap_or(TransferId::MAX);
+            while let Some((_, tags)) = own.dropped.pop_front_if(|(before, _)| *before <= oldest) {
+                self.kv.log_dropped(medium.for_events(), tags.into_iter());
+            }
+        }
+    }
+
+    /// After a lack of blocks, cancels every backlog.
+    #[cold]
+    pub(super) fn make_way(&mut self, error: &KvError) {
+        if error.is_retryable() {
+            self.shed_backlogs(0);
+        }
+    }
+
+    /// Cancels the newest backlogs, until they hold at most `max_blocks`.
+    pub(super) fn shed_backlogs(&mut self, max_blocks: usize) {
+        while self.saves.backlog_blocks > max_blocks
+            && let Some((id, num_blocks)) = self.saves.backlogs.pop_last()
+        {
+            self.saves.backlog_blocks -= num_blocks;
+            self.table.cancel(id, "the engine needs its blocks");
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! How far one transfer has got on this worker.
+
+use std::sync::{Arc, Mutex};
+
+use super::mover::{Direction, Move, Mover, Source};
+use crate::plan::{Outcome, TransferId};
+use crate::{Error, Result, lock};
+
+/// The outcomes that have yet to be reported.
+pub(super) type Ended = Arc<Mutex<Vec<(TransferId, Outcome)>>>;
+
+/// A transfer ends once it has no [`Part`] left. One that copies also ends once it is cancelled and
+/// no copy is under way, whatever a store is doing.
+pub(super) struct Job {
+    id: TransferId,
+    state: Mutex<State>,
+    ended: Ended,
+}
+
+struct State {
+    num_parts: usize,
+    /// Copies that touch the device's blocks right now.
+    num_copies: usize,
+    may_copy: bool,
+    is_cancelled: bool,
+    /// Absent once it is cancelled, so that a part stuck in a store keeps no device memory alive.
+    source: Option<Source>,
+    /// Absent once it has ended.
+    outcome: Option<Outcome>,
+}
+
+impl Job {
+    /// Starts a job that copies `num_blocks` of `source`, if it has one, and gives its first part.
+    pub(super) fn start(
+        id: TransferId,
+        num_blocks: usize,
+        source: Option<Result<Source>>,
+        ended: &Ended,
+    ) -> Part {
+        let may_copy = source.is_some();
+        let (source, error) =
+            source.transpose().map_or_else(|error| (None, Some(error)), |it| (it, None));
+        let is_cancelled = error.is_some();
+        let outcome = Some(Outcome { done: vec![false; num_blocks], error, ..Outcome::default() });
+        let state = State { num_parts: 1, num_copies: 0, may_copy, is_cancelled, source, outcome };
+        Part(Arc::new(Self { id, state: state.into(), ended: Arc::clone(ended) }))
+    }
+
+    /// Lets no further copy start.
+    pub(super) fn cancel(&self) {
+        self.change(|state| state.is_cancelled = true);
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = lock(&self.state);
+        let result = change(&mut state);
+        let is_stopped = state.may_copy && state.is_cancelled;
+        if state.num_copies == 0 && (state.num_parts == 0 || is_stopped) {
+            // Before the scheduler can hear of the end, and shrink the pool.
+            state.source = None;
+            lock(&self.ended).extend(state.outcome.take().map(|outcome| (self.id, outcome)));
+        }
+        result
+    }
+}
+
+/// A thread's share in a job.
+pub(super) struct Part(Arc<Job>);
+
+impl Part {
+    pub(super) fn job(&self) -> &Arc<Job> {
+        &self.0
+    }
+
+    pub(super) fn id(&self) -> TransferId {
+        self.0.id
+    }
+
+    pub(super) fn is_cancelled(&self) -> bool {
+        lock(&self.0.state).is_cancelled
+    }
+
+    /// Adds to the outcome, unless the job has ended.
+    pub(super) fn report(&self, add: impl FnOnce(&mut Outcome)) {
+        lock(&self.0.state).outcome.as_mut().map(add);
+    }
+
+    pub(super) fn fail(&self, error: Error) {
+        tracing::warn!(transfer = self.id(), %error, "a transfer has failed");
+        self.report(|outcome| _ = outcome.error.get_or_insert(error));
+    }
+
+    /// Makes `moves`, which are the transfer's blocks at `places`, and tells whether it did.
+    pub(super) fn copy(
+        &self,
+        mover: &Mover,
+        direction: Direction,
+        places: impl IntoIterator<Item = u32>,
+        moves: &[Move],
+    ) -> bool {
+        let Some((copying, source)) = self.begin_copy() else { return false };
+        let copied = mover.copy(&source, direction, moves);
+        drop(source);
+        copying.end(places, copied)
+    }
+
+    /// As [`copy`](Self::copy), but it does not wait. `end` hears whether the copy was made, and the
+    /// job has a part until `end` has returned.
+    pub(super) fn start_copy(
+        &self,
+        mover: &mut Mover,
+        direction: Direction,
+        places: Vec<u32>,
+        moves: Vec<Move>,
+        end: impl FnOnce(bool) + Send + 'static,
+    ) {
+        let Some((copying, source)) = self.begin_copy() else {
+            drop(moves);
+            return end(false);
+        };
+        let part = self.clone();
+        mover.start(source, direction, moves, move |copied| {
+            end(copying.end(places, copied));
+            drop(part);
+        });
+    }
+
+    /// Counts one more copy, unless the job is cancelled.
+    fn begin_copy(&self) -> Option<(Copying, Source)> {
+        let source = self.0.change(|state| {
+            let source = state.source.clone().filter(|_| !state.is_cancelled)?;
+            state.num_copies += 1;
+            Some(source)
+        })?;
+        Some((Copying(self.clone()), source))
+    }
+}
+
+impl Clone for Part {
+    fn clone(&self) -> Self {
+        lock(&self.0.state).num_parts += 1;
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl Drop for Part {
+    fn drop(&mut self) {
+        self.0.change(|state| state.num_parts -= 1);
+    }
+}
+
+/// A copy that may touch the device's blocks until this is dropped.
+struct Copying(Part);
+
+impl Copying {
+    fn end(self, places: impl IntoIterator<Item = u32>, copied: Result<()>) -> bool {
+        let mark = |outcome: &mut Outcome| {
+            places.into_iter().for_each(|at| outcome.done[at as usize] = true)
+        };
+        copied.map(|()| self.0.report(mark)).map_err(|error| self.0.fail(error)).is_ok()
+    }
+}
+
+impl Drop for Copying {
+    fn drop(&mut self) {
+        self.0.0.change(|state| state.num_copies -= 1);
+    }
+}

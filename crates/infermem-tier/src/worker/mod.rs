@@ -1,0 +1,237 @@
+//! Moving bytes, for the ranks of one process.
+//!
+//! A worker decides nothing and reads no engine's clock. Each transfer of a plan becomes a [`Job`],
+//! whose parts are queued on these threads:
+//!
+//! | Threads | What they do |
+//! |---|---|
+//! | Two [`Mover`]s | Copy between the devices and pinned memory, one each way |
+//! | For each store: find, write, and two to read | Call the store, and hash the names of its blocks |
+//! | For each store: feed | Waits for room in the store's staging memory, and has the mover fill it |
+//!
+//! No copy to or from the devices' blocks ever waits for a store. So a store that hangs
+//! holds some pinned memory and nothing else, and a cancelled job ends as soon as the devices do.
+
+mod builder;
+mod handoff;
+mod job;
+mod load;
+mod lookup;
+mod mover;
+mod pinned;
+mod ranks;
+mod save;
+mod staging;
+mod store;
+mod thread;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use infermem_device::Stream;
+
+pub use self::builder::WorkerBuilder;
+use self::{
+    job::{Ended, Job, Part},
+    load::Reader,
+    mover::{Mover, Source},
+    pinned::Slots,
+    ranks::Ranks,
+    store::WatchedStore,
+    thread::{Queue, Signal, Threads},
+};
+use crate::plan::{Plan, Report, Status, Task, TransferId};
+use crate::{BlockPool, PlanError, SetupError, StridedBuffer, TierConfig, lock};
+
+/// What the threads share.
+struct Shared {
+    ranks: Ranks,
+    stores: Vec<WatchedStore>,
+    slots: Slots,
+    /// One for each rank. They are sized so that no taker finds one empty.
+    pools: Vec<BlockPool>,
+    batch_blocks: usize,
+    /// The batch of a load from host memory.
+    host_batch_blocks: usize,
+}
+
+/// The queues of one store's threads.
+struct StoreQueues {
+    find: Queue,
+    read: Vec<Queue<Reader>>,
+    feed: Queue,
+    write: Queue,
+}
+
+/// Runs a [`TieredManager`](crate::TieredManager)'s plans on one rank's buffers, or on those of
+/// several ranks in one process. The [crate page](crate) has an example.
+///
+/// Only [`wait`](Self::wait) blocks. Dropping a worker stops its transfers, and waits for its copies.
+pub struct Worker {
+    config: u64,
+    /// Each rank's stream and buffers.
+    memory: Vec<(Stream, Arc<[StridedBuffer]>)>,
+    shared: Arc<Shared>,
+    queues: Vec<StoreQueues>,
+    to_host: Queue<Mover>,
+    to_device: Queue<Mover>,
+    /// Absent before the first plan.
+    next_plan: Option<u64>,
+    wants_tags: bool,
+    jobs: HashMap<TransferId, Arc<Job>>,
+    ended: Ended,
+    /// The last that was reported.
+    status: Status,
+    signal: Arc<Signal>,
+    seen: AtomicU64,
+    // Last, since the threads end only once their queues are dropped.
+    _threads: Threads,
+}
+
+impl Worker {
+    /// Starts building a worker for the scheduler that has this config.
+    pub fn builder(config: &TierConfig) -> WorkerBuilder {
+        WorkerBuilder::new(config.clone())
+    }
+
+    /// Starts and stops the plan's transfers. Each comes after all that is on the ranks' streams now.
+    ///
+    /// Give a worker every plan, and start plans and queue steps in the order in which the manager
+    /// made them. A plan that is refused changes nothing.
+    pub fn start(&mut self, plan: &Plan) -> Result<(), PlanError> {
+        if plan.config != self.config {
+            return Err(PlanError::OtherConfig);
+        }
+        match self.next_plan {
+            None if !plan.is_fresh_start => return Err(PlanError::NewWorker),
+            Some(expected) if expected != plan.number => {
+                return Err(PlanError::OutOfOrder { number: plan.number, expected });
+            }
+            _ => self.next_plan = Some(plan.number + 1),
+        }
+        self.wants_tags = plan.wants_tags && self.shared.ranks.range.start == 0;
+
+        let mut source = None;
+        for (id, task) in &plan.started {
+            let source = (task.num_blocks() > 0).then(|| {
+                source.get_or_insert_with(|| Source::new(&self.memory, &plan.copies)).clone()
+            });
+            let part = Job::start(*id, task.num_blocks(), source, &self.ended);
+            self.jobs.insert(*id, Arc::clone(part.job()));
+            self.run(*id, task, part);
+        }
+        plan.cancelled.iter().filter_map(|id| self.jobs.get(id)).for_each(|job| job.cancel());
+        if !plan.is_empty() && !lock(&self.ended).is_empty() {
+            // No thread will tell of a transfer that has ended here.
+            self.signal.raise();
+        }
+        Ok(())
+    }
+
+    fn run(&self, id: TransferId, task: &Task, part: Part) {
+        match task.clone() {
+            Task::Find { blocks, num_cached } => self.find(part, blocks, num_cached),
+            Task::Load { from_host, from_stores } => {
+                self.load_from_host(part.clone(), from_host);
+                from_stores
+                    .into_iter()
+                    .for_each(|(named, blocks)| self.load(part.clone(), named, blocks));
+            }
+            Task::Offload(blocks) => self.offload(part, blocks),
+            Task::Save { blocks, indices, ids, is_check } => {
+                self.save(part, blocks, indices, ids, is_check);
+            }
+            Task::Sync { store } => self.sync(part, store),
+            Task::Clear { store } => self.clear(part, store),
+            Task::SwapOut(blocks) => self.swap_out(part, blocks, id),
+            Task::SwapIn { blocks, out } => self.swap_in(part, blocks, out),
+            Task::Export { blocks, namespace } => self.export(part, blocks, namespace),
+            Task::Import(import) => self.import(part, import),
+        }
+    }
+
+    /// What has ended since the last call. Send one for each plan, even if nothing has: a worker that
+    /// is not heard from counts as stuck.
+    pub fn poll(&mut self) -> Report {
+        let ended = std::mem::take(&mut *lock(&self.ended));
+        ended.iter().for_each(|(id, _)| drop(self.jobs.remove(id)));
+
+        // After the outcomes, so that the statistics cover them.
+        let (mut has_changed, mut dropped) = (self.status.num_distinct_ranks == 0, Vec::new());
+        for (index, (store, last)) in
+            self.shared.stores.iter().zip(&mut self.status.stores).enumerate()
+        {
+            has_changed |= store.update(last);
+            let tags = store.take_dropped();
+            dropped.extend((self.wants_tags && !tags.is_empty()).then_some((index, tags)));
+        }
+        self.status.num_distinct_ranks = self.shared.slots.num_distinct_ranks();
+        Report {
+            config: self.config,
+            ranks: self.shared.ranks.range.clone(),
+            next_plan: self.next_plan.unwrap_or(0),
+            ended,
+            status: has_changed.then(|| self.status.clone()),
+            dropped,
+        }
+    }
+
+    /// Sleeps until some transfer has got further since this or [`mark_seen`](Self::mark_seen) was last
+    /// called, and tells whether that was within `timeout`.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let has_changed = self.signal.wait(self.seen.load(Relaxed), timeout);
+        self.mark_seen();
+        has_changed
+    }
+
+    /// As [`wait`](Self::wait), but in place of sleeping it has the context's waker woken, once and
+    /// from another thread. Only the latest waker is kept.
+    pub fn poll_wait(&self, context: &mut Context<'_>) -> Poll<()> {
+        if !self.signal.poll(self.seen.load(Relaxed), context.waker()) {
+            return Poll::Pending;
+        }
+        self.mark_seen();
+        Poll::Ready(())
+    }
+
+    /// Has [`wait`](Self::wait) ignore all that has happened so far. Poll after it.
+    pub fn mark_seen(&self) {
+        self.seen.store(self.signal.count(), Relaxed);
+    }
+
+    /// Gives a rank other buffers for the transfers from now on, as after its pool has been resized.
+    pub fn set_buffers(
+        &mut self,
+        rank: usize,
+        buffers: impl IntoIterator<Item = StridedBuffer>,
+    ) -> Result<(), SetupError> {
+        let (ranks, block_bytes) = (&self.shared.ranks.range, self.shared.pools[0].block_bytes());
+        if !ranks.contains(&rank) {
+            return Err(SetupError::WrongRank { rank, expected: ranks.clone() });
+        }
+        let (stream, old) = &mut self.memory[rank - ranks.start];
+        *old = builder::check_buffers(stream, buffers.into_iter().collect(), block_bytes)?;
+        Ok(())
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.jobs.values().for_each(|job| job.cancel());
+        self.shared.stores.iter().for_each(|store| store.staging.wake());
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let stores = Vec::from_iter(self.shared.stores.iter().map(|watched| &watched.store));
+        f.debug_struct("Worker")
+            .field("ranks", &self.shared.ranks.range)
+            .field("stores", &stores)
+            .finish_non_exhaustive()
+    }
+}
