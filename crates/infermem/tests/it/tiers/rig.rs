@@ -4,17 +4,17 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use infermem::device::{Buffer, Stream, StreamMode};
 use infermem::kv::Lru;
-use infermem::tier::Store;
+use infermem::tier::{Key, Store};
 use infermem::wire::Message;
 use infermem::{
     DType, Device, KvCache, KvCacheBuilder, KvError, KvLayout, Layer, Metadata, Prompt, Sequence,
 };
 
-use super::store::TestStore;
+use super::store::{Call, TestStore};
 use crate::device;
 
 /// Nothing takes this long unless a wake-up is lost.
@@ -33,6 +33,11 @@ pub const RECURRENT: [Layer; 2] = [Layer::Recurrent { state_bytes: 48 }, Layer::
 
 pub fn tokens(first: u32, len: u32) -> Vec<u32> {
     (first..first + len).collect()
+}
+
+/// A prompt whose warm hit is `num_blocks` blocks, and which shares no token with one of another `number`.
+pub fn prompt_of(number: usize, num_blocks: usize) -> Vec<u32> {
+    tokens(1 + (number << 16) as u32, (num_blocks * BLOCK_SIZE + 1) as u32)
 }
 
 pub fn layout() -> KvLayout {
@@ -64,6 +69,7 @@ pub struct Rig {
     /// Of the requests from now on.
     pub salt: &'static [u8],
     now: Duration,
+    is_dry: bool,
 }
 
 impl Deref for Rig {
@@ -82,7 +88,13 @@ impl DerefMut for Rig {
 
 impl Rig {
     pub fn new(builder: KvCacheBuilder) -> Self {
-        Self { cache: builder.build().unwrap(), salt: b"", now: Duration::ZERO }
+        Self { cache: builder.build().unwrap(), salt: b"", now: Duration::ZERO, is_dry: false }
+    }
+
+    /// An engine that neither writes nor checks bytes, which takes long for long prompts. Its layout
+    /// can be any.
+    pub fn dry(builder: KvCacheBuilder) -> Self {
+        Self { is_dry: true, ..Self::new(builder) }
     }
 
     pub fn over(store: &Arc<impl Store>, num_blocks: usize) -> Self {
@@ -108,6 +120,27 @@ impl Rig {
                 return outcome;
             }
             assert!(self.wait(PATIENCE), "nothing woke the engine");
+        }
+    }
+
+    /// The loop of an engine whose store is stepped by hand. It ends with the keys of a call that the
+    /// store holds, or else once `is_over`. The clock stands still.
+    pub fn until_held(
+        &mut self,
+        store: &TestStore,
+        call: Call,
+        mut is_over: impl FnMut(&mut KvCache) -> bool,
+    ) -> Option<Vec<Key>> {
+        let start = Instant::now();
+        loop {
+            self.cache.advance(self.now);
+            let held = store.held(call);
+            if held.is_some() || is_over(&mut self.cache) {
+                return held;
+            }
+            assert!(start.elapsed() < PATIENCE, "no {call:?} came");
+            // The start of a call wakes nobody.
+            self.wait(Duration::from_millis(1));
         }
     }
 
@@ -174,6 +207,50 @@ impl Rig {
         self.release(seq).unwrap();
     }
 
+    /// As [`scribble`](Self::scribble), even where some groups take fewer blocks than others. The pool
+    /// must be a multiple of the groups.
+    pub fn displace(&mut self) {
+        self.settle();
+        let mut others = Vec::new();
+        while self.num_available_blocks() > 0 {
+            // A sequence of one block takes one of every group.
+            let num_blocks = if self.groups().len() == 1 { self.num_available_blocks() } else { 1 };
+            let (seq, zeros) = (self.ask(&[0]), vec![0; num_blocks * self.layout().block_size()]);
+            self.reserve(&seq, zeros.len()).unwrap();
+            self.launch(&seq, &zeros, 0);
+            others.push(seq);
+        }
+        others.into_iter().for_each(|seq| self.release(seq).unwrap());
+        assert_eq!(self.block_counts().free, self.num_blocks());
+    }
+
+    /// Writes this byte to every tensor, whoever holds its blocks.
+    pub fn fill(&self, byte: u8) {
+        for shard in 0..self.num_shards() {
+            let layers = 0..self.layout().layers().len();
+            for tensor in layers.flat_map(|layer| self.tensors(shard, layer)) {
+                self.stream(shard).unwrap().memset(tensor.buffer(), byte).unwrap();
+            }
+        }
+    }
+
+    /// Runs a prompt in steps of `step_tokens`, and calls `after_step` after each.
+    pub fn run_in_steps(
+        &mut self,
+        tokens: &[u32],
+        step_tokens: usize,
+        mut after_step: impl FnMut(&mut Self),
+    ) {
+        let seq = self.ask(tokens);
+        let mut end = self.loaded(&seq, tokens);
+        while end < tokens.len() {
+            end = tokens.len().min(end + step_tokens);
+            self.compute(&seq, &tokens[..end]);
+            after_step(self);
+        }
+        self.release(seq).unwrap();
+    }
+
     /// Computes the rest of `tokens`, waiting for transfers if they are in the way.
     pub fn compute(&mut self, seq: &Sequence, tokens: &[u32]) {
         while let Err(error) = self.try_compute(seq, tokens) {
@@ -225,6 +302,9 @@ impl Rig {
         start: usize,
         visit: impl Fn(&Stream, &Buffer, Vec<(usize, Vec<u8>)>),
     ) {
+        if self.is_dry {
+            return;
+        }
         let layers = self.layout().layers().iter().enumerate();
         for (shard, (layer, kind)) in
             (0..self.num_shards()).flat_map(|shard| layers.clone().map(move |layer| (shard, layer)))

@@ -30,15 +30,32 @@ pub enum Fault {
 
 pub const HANG: Fault = Fault::HangAfter(0);
 
+#[derive(Debug)]
+struct Stored {
+    /// How many blocks were stored before it.
+    number: usize,
+    checksum: Checksum,
+    bytes: Vec<u8>,
+}
+
 #[derive(Debug, Default)]
 struct State {
-    /// In the order in which they were first put.
-    blocks: Vec<(Key, Checksum, Vec<u8>)>,
+    blocks: HashMap<Key, Stored>,
+    num_stored: usize,
+    drops_bytes: bool,
     faults: HashMap<Call, Fault>,
-    hanging: Vec<Call>,
+    /// The calls that have yet to get past their fault, with their keys.
+    hanging: Vec<(Call, Vec<Key>)>,
     /// The keys that each kind of call has been given, or for a flush the calls.
     counts: HashMap<Call, usize>,
     num_durable: usize,
+}
+
+impl State {
+    fn held(&self, call: Call) -> Option<&[Key]> {
+        let (_, keys) = self.hanging.iter().find(|(other, _)| *other == call)?;
+        (self.faults.get(&call) == Some(&HANG)).then_some(keys)
+    }
 }
 
 #[derive(Debug)]
@@ -57,6 +74,13 @@ impl TestStore {
         Self::new(Medium::Disk)
     }
 
+    /// A disk that keeps only keys, so that it can be given more than fits in memory.
+    pub fn without_bytes() -> Arc<Self> {
+        let store = Self::disk();
+        store.state().drops_bytes = true;
+        store
+    }
+
     pub fn set(&self, call: Call, fault: Fault) {
         self.state().faults.insert(call, fault);
         self.changed.notify_all();
@@ -69,11 +93,41 @@ impl TestStore {
 
     /// Waits until a call is held, and is not about to be let through.
     pub fn await_hang(&self, call: Call) {
-        let is_moving = |state: &mut State| {
-            !state.hanging.contains(&call) || state.faults.get(&call) != Some(&HANG)
-        };
+        let is_moving = |state: &mut State| state.held(call).is_none();
         let waited = self.changed.wait_timeout_while(self.state(), PATIENCE, is_moving).unwrap().1;
         assert!(!waited.timed_out(), "no {call:?} came");
+    }
+
+    /// The keys of a call that is held, and is not about to be let through.
+    pub fn held(&self, call: Call) -> Option<Vec<Key>> {
+        self.state().held(call).map(<[Key]>::to_vec)
+    }
+
+    /// Waits until it has this many blocks.
+    pub fn await_len(&self, len: usize) {
+        let is_short = |state: &mut State| state.blocks.len() < len;
+        let state = self.changed.wait_timeout_while(self.state(), PATIENCE, is_short).unwrap().0;
+        let num_blocks = state.blocks.len();
+        drop(state);
+        assert!(num_blocks >= len, "only {num_blocks} of {len} blocks came");
+    }
+
+    /// In the order in which they were put.
+    pub fn keys(&self) -> Vec<Key> {
+        let state = self.state();
+        let mut keys = Vec::from_iter(state.blocks.keys().copied());
+        keys.sort_by_key(|key| state.blocks[key].number);
+        keys
+    }
+
+    /// The bytes of all its blocks.
+    pub fn bytes(&self) -> Vec<u8> {
+        self.state().blocks.values().flat_map(|block| &block.bytes).copied().collect()
+    }
+
+    /// Loses blocks, and tells nobody.
+    pub fn forget(&self, keys: impl IntoIterator<Item = Key>) {
+        keys.into_iter().for_each(|key| _ = self.state().blocks.remove(&key));
     }
 
     pub fn len(&self) -> usize {
@@ -90,7 +144,9 @@ impl TestStore {
     }
 
     pub fn damage(&self, index: usize) {
-        self.state().blocks.get_mut(index).into_iter().for_each(|(.., bytes)| bytes[0] ^= 1);
+        if let Some(&key) = self.keys().get(index) {
+            self.state().blocks.entry(key).and_modify(|block| block.bytes[0] ^= 1);
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -98,13 +154,16 @@ impl TestStore {
     }
 
     /// Gives the state, or nothing if the call is to answer nonsense.
-    fn enter(&self, call: Call, num_keys: usize) -> Result<Option<MutexGuard<'_, State>>> {
+    fn enter(&self, call: Call, keys: &[Key]) -> Result<Option<MutexGuard<'_, State>>> {
         let mut state = self.state();
-        *state.counts.entry(call).or_default() += num_keys;
-        state.hanging.push(call);
+        *state.counts.entry(call).or_default() +=
+            if matches!(call, Call::Flush | Call::Clear) { 1 } else { keys.len() };
+        let entry = (call, keys.to_vec());
+        state.hanging.push(entry.clone());
         self.changed.notify_all();
         state = self.changed.wait_while(state, |s| s.faults.get(&call) == Some(&HANG)).unwrap();
-        state.hanging.retain(|&other| other != call);
+        let place = state.hanging.iter().position(|other| *other == entry).unwrap();
+        state.hanging.remove(place);
         match state.faults.get_mut(&call) {
             Some(Fault::HangAfter(left)) => *left -= 1,
             Some(Fault::Fail) => return Err(Error::store("no space left")),
@@ -126,49 +185,61 @@ impl Store for TestStore {
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {
-        let Some(state) = self.enter(Call::Contains, keys.len())? else {
+        let Some(state) = self.enter(Call::Contains, keys)? else {
             return Ok(vec![true; if keys.len().is_multiple_of(2) { 1000 } else { 1 }]);
         };
-        Ok(keys.iter().map(|key| state.blocks.iter().any(|block| block.0 == *key)).collect())
+        Ok(keys.iter().map(|key| state.blocks.contains_key(key)).collect())
     }
 
     fn get(&self, keys: &[Key], pool: &BlockPool) -> Result<Vec<Option<Block>>> {
-        let Some(mut state) = self.enter(Call::Get, keys.len())? else {
+        let Some(mut state) = self.enter(Call::Get, keys)? else {
             let too_large = BlockPool::new(pool.device(), pool.block_bytes() + 1, 1)?;
             return Ok(vec![Some(too_large.take()?)]);
         };
-        state.blocks.retain(|(key, sum, bytes)| !keys.contains(key) || key.checksum(bytes) == *sum);
-        let read = |(.., bytes): &(Key, Checksum, Vec<u8>)| {
+        for key in keys {
+            if state
+                .blocks
+                .get(key)
+                .is_some_and(|block| key.checksum(&block.bytes) != block.checksum)
+            {
+                state.blocks.remove(key);
+            }
+        }
+        let read = |Stored { bytes, .. }: &Stored| {
             let block = pool.take().expect("the pinned pool never runs dry");
             block.write(|block| block.copy_from_slice(bytes)).map(|()| block)
         };
-        let find = |key: &Key| state.blocks.iter().find(|block| block.0 == *key);
-        keys.iter().map(|key| find(key).map(read).transpose()).collect()
+        keys.iter().map(|key| state.blocks.get(key).map(read).transpose()).collect()
     }
 
     fn put(&self, blocks: &[(Key, Block)], evicted: &mut Vec<Key>) -> Result<()> {
-        let Some(mut state) = self.enter(Call::Put, blocks.len())? else {
+        let keys = Vec::from_iter(blocks.iter().map(|(key, _)| *key));
+        let Some(mut state) = self.enter(Call::Put, &keys)? else {
             evicted.push(Key::from_bytes([7; 32]));
             return Ok(());
         };
         for (key, block) in blocks {
-            let bytes = block.read(<[u8]>::to_vec)?;
-            if state.blocks.iter().all(|block| block.0 != *key) {
-                state.blocks.push((*key, key.checksum(&bytes), bytes));
-            }
+            let (checksum, bytes) = match state.drops_bytes {
+                true => Default::default(),
+                false => block.read(|bytes| (key.checksum(bytes), bytes.to_vec()))?,
+            };
+            let number = state.num_stored;
+            state.blocks.entry(*key).or_insert(Stored { number, checksum, bytes });
+            state.num_stored += 1;
         }
+        self.changed.notify_all();
         Ok(())
     }
 
     fn flush(&self) -> Result<()> {
-        if let Some(mut state) = self.enter(Call::Flush, 1)? {
+        if let Some(mut state) = self.enter(Call::Flush, &[])? {
             state.num_durable = state.blocks.len();
         }
         Ok(())
     }
 
     fn clear(&self) -> Result<()> {
-        self.enter(Call::Clear, 1)?.into_iter().for_each(|mut state| state.blocks.clear());
+        self.enter(Call::Clear, &[])?.into_iter().for_each(|mut state| state.blocks.clear());
         Ok(())
     }
 }
