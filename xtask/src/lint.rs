@@ -20,7 +20,7 @@ pub fn run() -> Result<()> {
     cargo("doc --workspace --locked --all-features --no-deps --document-private-items")
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;
-    cargo("test --locked --package xtask layering").run()?;
+    cargo("test --locked --package xtask -- layering hidden::").run()?;
     for entry in fs::read_dir(root().join("xtask/standalone"))? {
         let name = entry?.file_name();
         let name = name.to_string_lossy();

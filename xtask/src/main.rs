@@ -13,6 +13,8 @@ mod demo;
 mod features;
 mod first_token;
 mod fuzz;
+#[cfg(test)]
+mod hidden;
 mod install;
 #[cfg(test)]
 mod layering;
