@@ -39,6 +39,7 @@ pub struct TierReport {
     saved_blocks: u64,
     saved_bytes: u64,
     unsaved_blocks: u64,
+    missed_blocks: u64,
     evicted_blocks: u64,
     errors: u64,
 }
@@ -57,6 +58,7 @@ impl From<TierStats> for TierReport {
             saved_blocks: stats.saved_blocks,
             saved_bytes: stats.saved_bytes,
             unsaved_blocks: stats.unsaved_blocks,
+            missed_blocks: stats.missed_blocks,
             evicted_blocks: stats.evicted_blocks,
             errors: stats.errors,
         }
