@@ -35,6 +35,9 @@ pub(crate) struct LeafQueue {
     oldest_places: Vec<u32>,
     youngest_places: Vec<u32>,
     expiring_places: Vec<u32>,
+    /// The newest leaf and its key, which are not in its class yet. Eviction mostly goes on with the parent of the
+    /// run that it has just taken, and that run then never has to enter the heaps.
+    newest: Option<(NodeId, u64)>,
     /// The last choice, which stands until the queue changes or the choice grows stale.
     victim: Option<NodeId>,
     chosen_micros: u64,
@@ -49,6 +52,7 @@ impl LeafQueue {
             oldest_places: Vec::with_capacity(num_nodes),
             youngest_places: Vec::with_capacity(num_nodes),
             expiring_places: Vec::with_capacity(num_nodes),
+            newest: None,
             victim: None,
             chosen_micros: 0,
         }
@@ -76,18 +80,23 @@ impl LeafQueue {
             class: standing.mark.class,
             expires: may_expire && standing.highest.expires_micros < u64::MAX,
         };
-        if self.classes.len() <= usize::from(queued.class) {
-            self.classes.resize_with(usize::from(queued.class) + 1, Class::default);
-        }
-        let class = &mut self.classes[usize::from(queued.class)];
-        let key = u64::from(standing.highest.level) << TICK_BITS | standing.tick;
-        class.oldest.insert(key, node, &mut self.oldest_places);
-        class.youngest.insert(key ^ TICK_MASK, node, &mut self.youngest_places);
         if queued.expires {
             self.expiring.insert(standing.highest.expires_micros, node, &mut self.expiring_places);
         }
+        self.rank_newest();
+        self.newest = Some((node, u64::from(standing.highest.level) << TICK_BITS | standing.tick));
         self.queued[node.index()] = Some(queued);
         self.victim = None;
+    }
+
+    fn rank_newest(&mut self) {
+        let Some((node, key)) = self.newest.take() else { return };
+        let class = usize::from(self.queued[node.index()].map_or(0, |queued| queued.class));
+        if self.classes.len() <= class {
+            self.classes.resize_with(class + 1, Class::default);
+        }
+        self.classes[class].oldest.insert(key, node, &mut self.oldest_places);
+        self.classes[class].youngest.insert(key ^ TICK_MASK, node, &mut self.youngest_places);
     }
 
     /// Takes a node out of the queue, if it is there.
@@ -96,9 +105,11 @@ impl LeafQueue {
         let Some(queued) = self.queued.get_mut(node.index()).and_then(Option::take) else {
             return;
         };
-        let class = &mut self.classes[usize::from(queued.class)];
-        class.oldest.remove(node, &mut self.oldest_places);
-        class.youngest.remove(node, &mut self.youngest_places);
+        if self.newest.take_if(|(newest, _)| *newest == node).is_none() {
+            let class = &mut self.classes[usize::from(queued.class)];
+            class.oldest.remove(node, &mut self.oldest_places);
+            class.youngest.remove(node, &mut self.youngest_places);
+        }
         if queued.expires {
             self.expiring.remove(node, &mut self.expiring_places);
         }
@@ -125,6 +136,7 @@ impl LeafQueue {
     ) -> Option<NodeId> {
         if self.victim.is_none() || now_micros - self.chosen_micros > STALE_MICROS {
             self.chosen_micros = now_micros;
+            self.rank_newest();
             let ends = self
                 .classes
                 .iter()

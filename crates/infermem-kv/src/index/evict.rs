@@ -180,9 +180,10 @@ impl Index {
         if self.outbox.is_on() {
             // A block that has expired, or is invalid, is no loss.
             let is_wanted = !run.standing.highest.has_expired(usage::micros(self.now));
-            for group in 0..self.shape.groups.len() {
+            let has_unsaved = is_wanted && self.outbox.marks(id).unsaved != 0;
+            for group in (0..self.shape.groups.len()).take_while(|_| has_unsaved) {
                 for &block in &self.tree.blocks(id, group)[kept..] {
-                    self.outbox.evicted(block, is_wanted && self.is_worth_copying(block));
+                    self.outbox.evicted(block, self.is_worth_copying(block));
                 }
             }
             self.outbox.shortened(&self.tree, id, position);

@@ -23,7 +23,7 @@ use std::time::Duration;
 pub(crate) use self::{
     by_cell::ByCell,
     location::Location,
-    offload::HostCopy,
+    offload::HostCopies,
     tree::{MAX_RUN_BLOCKS, NodeId, Tree},
     usage::{Standing, Visit},
 };

@@ -8,15 +8,34 @@ use crate::{BlockId, blocks::Worth};
 /// Copies start once the margin is short by this share of itself, so that they come in batches.
 const BATCHES_IN_MARGIN: usize = 16;
 
-/// One device block to copy to host memory.
+/// The device blocks to copy to host memory.
+#[derive(Debug, Default)]
+pub(crate) struct HostCopies {
+    /// The rows of held runs that have them, in order.
+    pub(crate) rows: Vec<Row>,
+    /// Each block on the device, and its block in host memory.
+    pub(crate) blocks: Vec<(BlockId, BlockId)>,
+}
+
+/// Some of one group's blocks in one run.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct HostCopy {
-    /// A held run on whose path the block lies.
+pub(crate) struct Row {
     pub(crate) node: NodeId,
-    pub(crate) position: u32,
     pub(crate) group: u32,
-    pub(crate) on_device: BlockId,
-    pub(crate) on_host: BlockId,
+    /// The run's first position when it was chosen, and a bit for each block from there on.
+    start: u32,
+    mask: u32,
+}
+
+impl Row {
+    pub(crate) fn positions(self) -> impl Iterator<Item = u32> {
+        let mut mask = self.mask;
+        std::iter::from_fn(move || {
+            let offset = (mask != 0).then(|| mask.trailing_zeros())?;
+            mask &= mask - 1;
+            Some(self.start + offset)
+        })
+    }
 }
 
 impl Index {
@@ -37,29 +56,28 @@ impl Index {
         &mut self,
         wanted: usize,
         max_blocks: usize,
-    ) -> (Vec<NodeId>, Vec<HostCopy>) {
+    ) -> (Vec<NodeId>, HostCopies) {
         let margin =
             self.host.margin.update(self.shape.num_blocks as usize, self.host.num_blocks());
         let is_short = self.num_ready() + margin / BATCHES_IN_MARGIN < margin;
         let target = wanted.max(if is_short { margin } else { 0 });
-        let (mut runs, num_blocks) = self.choose_runs(target, max_blocks);
+        let (runs, num_blocks) = self.choose_runs(target, max_blocks);
         // Making room may drop what follows a run, which must not take the run with it.
-        runs.iter().for_each(|&id| self.hold(id));
-        let mut copies = Vec::with_capacity(num_blocks);
-        let mut unneeded = Vec::new();
-        runs.retain(|&id| {
-            let before = copies.len();
-            self.plan_copies(id, &mut copies);
-            unneeded.extend((copies.len() == before).then_some(id));
-            copies.len() > before
-        });
+        runs.iter().for_each(|&(id, _)| self.hold(id));
+        let mut copies = HostCopies { rows: Vec::new(), blocks: Vec::with_capacity(num_blocks) };
+        let (mut held, mut unneeded) = (Vec::new(), Vec::new());
+        for (id, num_uncopied) in runs {
+            let before = copies.blocks.len();
+            self.plan_copies(id, num_uncopied, &mut copies);
+            if copies.blocks.len() > before { held.push(id) } else { unneeded.push(id) }
+        }
         unneeded.into_iter().for_each(|id| self.unhold(id));
-        (runs, copies)
+        (held, copies)
     }
 
     /// Marks runs as leaving until `target` blocks are ready, and further while host memory has
-    /// free room. Gives them, each after its children, and how many blocks they have to copy.
-    fn choose_runs(&mut self, target: usize, max_blocks: usize) -> (Vec<NodeId>, usize) {
+    /// free room. Gives them, each after its children and with its blocks to copy, and the sum of those.
+    fn choose_runs(&mut self, target: usize, max_blocks: usize) -> (Vec<(NodeId, usize)>, usize) {
         let (mut runs, mut total) = (Vec::new(), 0);
         while total < max_blocks
             && (self.num_ready() < target || total < self.host.num_free())
@@ -80,7 +98,7 @@ impl Index {
             self.host.idle_leaving_blocks += num_blocks;
             self.enqueue(parent);
             self.continue_with(parent, Location::Device, rank);
-            runs.push(id);
+            runs.push((id, num_uncopied));
             total += num_uncopied;
         }
         (runs, total)
@@ -106,27 +124,32 @@ impl Index {
     }
 
     /// Takes host blocks for a leaving run, from its start, unless what they hold is worth more.
-    fn plan_copies(&mut self, id: NodeId, copies: &mut Vec<HostCopy>) {
-        if !self.make_room_for(id, self.count_worth_copying(id).1) {
+    fn plan_copies(&mut self, id: NodeId, num_uncopied: usize, copies: &mut HostCopies) {
+        if !self.make_room_for(id, num_uncopied) {
             return;
         }
-        let (parent, start, end) = (self.tree[id].parent, self.tree[id].start, self.tree[id].end);
+        let (parent, start) = (self.tree[id].parent, self.tree[id].start);
         self.tree[parent].precedes_copies = true;
-        for position in start..end {
-            for group in 0..self.shape.groups.len() {
-                let on_device = self.tree.block_at(id, group, position);
-                let copy = self.tree.host_blocks(id, group)[(position - start) as usize];
-                if !copy.is_null() || !self.is_worth_copying(on_device) {
-                    continue;
+        let (num_groups, before) = (self.shape.groups.len(), copies.blocks.len());
+        let has_room = self.host.num_free() >= num_uncopied;
+        let len = if has_room { usize::MAX } else { self.host.num_free() / num_groups };
+        for group in 0..num_groups {
+            let pairs = self.tree.blocks(id, group).iter().zip(self.tree.host_blocks(id, group));
+            let mut mask = 0;
+            for (offset, (&original, copy)) in pairs.enumerate().take(len) {
+                if copy.is_null() && self.is_worth_copying(original) {
+                    mask |= 1 << offset;
+                    copies.blocks.push((original, self.host.take()));
                 }
-                if self.host.num_free() == 0 {
-                    self.host.missed_blocks += 1;
-                    continue;
-                }
-                let (group, on_host) = (group as u32, self.host.take());
-                copies.push(HostCopy { node: id, position, group, on_device, on_host });
             }
+            copies.rows.extend((mask != 0).then_some(Row {
+                node: id,
+                group: group as u32,
+                start,
+                mask,
+            }));
         }
+        self.host.missed_blocks += num_uncopied.saturating_sub(copies.blocks.len() - before) as u64;
     }
 
     /// Frees `wanted` host blocks, or as many as it can. It stops, and gives false, if the next to
@@ -181,25 +204,38 @@ impl Index {
         self.continue_with(rest, Location::Host, rank);
     }
 
-    /// Lists a finished copy beside its original, and gives the run that has them. A copy that is
-    /// of no more use is freed.
+    /// Lists the finished copies of a row beside their originals, and tells `listed` the run and the
+    /// position of each. `copies` gives the two blocks and whether the copy was made. One that is of
+    /// no more use is freed.
     #[inline]
-    pub(crate) fn list_copy(&mut self, copy: HostCopy, is_copied: bool) -> Option<NodeId> {
-        let HostCopy { position, on_device, on_host, .. } = copy;
+    pub(crate) fn list_copies(
+        &mut self,
+        row: Row,
+        copies: &mut impl Iterator<Item = ((BlockId, BlockId), bool)>,
+        mut listed: impl FnMut(NodeId, u32, BlockId),
+    ) {
+        let (mut positions, group) = (row.positions().peekable(), row.group as usize);
         // The run may have been split, and a window block evicted and computed again, meanwhile.
-        let id = self.tree.ancestor_reaching(copy.node, position + 1);
-        let (offset, is_invalid) =
-            ((position - self.tree[id].start) as usize, self.tree[id].standing.is_invalid);
-        let (originals, copies) = self.tree.both_blocks_mut(id, copy.group as usize);
-        if !is_copied || is_invalid || originals[offset] != on_device || !copies[offset].is_null() {
-            self.host.release(on_host);
-            return None;
+        while let Some(&first) = positions.peek() {
+            let id = self.tree.ancestor_reaching(row.node, first + 1);
+            let run = &mut self.tree[id];
+            let (start, end, is_valid) = (run.start, run.end, !run.standing.is_invalid);
+            if run.location == Location::Device && !std::mem::replace(&mut run.is_doubled, true) {
+                self.host.doubled.push_back(id);
+            }
+            let (originals, cells) = self.tree.both_blocks_mut(id, group);
+            while let Some(position) = positions.next_if(|&position| position < end)
+                && let Some(((original, copy), is_copied)) = copies.next()
+            {
+                let offset = (position - start) as usize;
+                if is_copied && is_valid && originals[offset] == original && cells[offset].is_null()
+                {
+                    cells[offset] = copy;
+                    listed(id, position, copy);
+                } else {
+                    self.host.release(copy);
+                }
+            }
         }
-        copies[offset] = on_host;
-        let run = &mut self.tree[id];
-        if run.location == Location::Device && !std::mem::replace(&mut run.is_doubled, true) {
-            self.host.doubled.push_back(id);
-        }
-        Some(id)
     }
 }

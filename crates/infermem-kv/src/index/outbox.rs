@@ -5,10 +5,12 @@
 //! prompt from its start. Waiting here holds nothing: a block that is evicted first is counted and
 //! not saved, so a slow store cannot keep blocks from the engine.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use super::{Location, NodeId, Tree};
-use crate::{BlockId, transfer::Digest};
+use crate::BlockId;
+use crate::transfer::{ClaimId, Digest, Prefix};
 
 /// The masks have a bit for each store.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,8 +19,8 @@ pub(crate) struct Marks {
     pub(crate) unsaved: u8,
     /// Whether a sequence has ended at this run since the store last heard of its path.
     pub(crate) used: u8,
-    /// The digest of the prefix that ends at this position of the run, if a worker has told it.
-    pub(crate) digest: Option<(u32, Digest)>,
+    /// Whether the outbox has a digest for it.
+    has_digest: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -27,6 +29,8 @@ pub(crate) struct Queue {
     pub(crate) runs: VecDeque<NodeId>,
     /// The run whose path is partly handed out.
     pub(crate) current: Option<NodeId>,
+    /// The whole path to that run, if the save with this claim has it. The check that follows shares it.
+    pub(crate) whole_path: Option<(ClaimId, NodeId, Arc<Prefix>)>,
     /// Whether every cached prompt is being checked against the store.
     pub(crate) is_checking: bool,
     pub(crate) missed_blocks: u64,
@@ -40,11 +44,18 @@ pub(crate) struct Outbox {
     unsaved: Vec<u8>,
     /// By run.
     marks: Vec<Marks>,
+    /// For some runs, a position in the run and the digest of the prefix that ends there.
+    digests: HashMap<u32, (u32, Digest)>,
 }
 
 impl Outbox {
     pub(crate) fn new(num_tiers: usize) -> Self {
-        Self { queues: vec![Queue::default(); num_tiers], unsaved: Vec::new(), marks: Vec::new() }
+        Self {
+            queues: vec![Queue::default(); num_tiers],
+            unsaved: Vec::new(),
+            marks: Vec::new(),
+            digests: HashMap::new(),
+        }
     }
 
     #[inline]
@@ -64,6 +75,19 @@ impl Outbox {
         &mut self.marks[node.index()]
     }
 
+    #[inline]
+    pub(crate) fn digest(&mut self, node: NodeId) -> Option<(u32, Digest)> {
+        self.marks(node).has_digest.then(|| self.digests[&node.0])
+    }
+
+    pub(crate) fn set_digest(&mut self, node: NodeId, digest: Option<(u32, Digest)>) {
+        self.marks(node).has_digest = digest.is_some();
+        match digest {
+            Some(digest) => self.digests.insert(node.0, digest),
+            None => self.digests.remove(&node.0),
+        };
+    }
+
     /// The stores that have not been given a listed block.
     #[inline]
     pub(crate) fn unsaved(&mut self, block: BlockId) -> &mut u8 {
@@ -71,6 +95,18 @@ impl Outbox {
             self.unsaved.resize(block.index() + 1, 0);
         }
         &mut self.unsaved[block.index()]
+    }
+
+    /// Notes that a store, given by its bit, is handed `blocks`, unless it has had some of them.
+    #[inline]
+    pub(crate) fn take_all(&mut self, blocks: &[BlockId], bit: u8) -> bool {
+        let is_unsaved =
+            |block: &BlockId| self.unsaved.get(block.index()).is_some_and(|it| it & bit != 0);
+        let are_all = blocks.iter().all(is_unsaved);
+        if are_all {
+            blocks.iter().for_each(|block| self.unsaved[block.index()] &= !bit);
+        }
+        are_all
     }
 
     /// `blocks` have been listed in `node`.
@@ -83,7 +119,10 @@ impl Outbox {
 
     /// `tiers` lack these `blocks` of `node`.
     pub(crate) fn mark_unsaved(&mut self, node: NodeId, blocks: &[BlockId], tiers: u8) {
-        blocks.iter().for_each(|&block| *self.unsaved(block) |= tiers);
+        if let Some(&highest) = blocks.iter().max() {
+            self.unsaved(highest);
+            blocks.iter().for_each(|block| self.unsaved[block.index()] |= tiers);
+        }
         self.marks(node).unsaved |= tiers;
         self.push(node, tiers, VecDeque::push_back);
     }
@@ -132,10 +171,12 @@ impl Outbox {
         if !self.is_on() {
             return;
         }
-        let marks = self.marks(tail);
-        let digest = marks.digest.take_if(|(end, _)| *end <= tree[head].end);
-        let unsaved = marks.unsaved;
-        *self.marks(head) = Marks { unsaved, used: 0, digest };
+        let unsaved = self.marks(tail).unsaved;
+        *self.marks(head) = Marks { unsaved, ..Marks::default() };
+        if let Some(digest) = self.digest(tail).filter(|&(end, _)| end <= tree[head].end) {
+            self.set_digest(tail, None);
+            self.set_digest(head, Some(digest));
+        }
         self.push(head, unsaved, VecDeque::push_front);
     }
 
@@ -152,10 +193,11 @@ impl Outbox {
 
     /// The device is about to lose the positions of `node` from `new_end` on.
     pub(crate) fn shortened(&mut self, tree: &Tree, node: NodeId, new_end: u32) {
-        let marks = self.marks(node);
-        marks.digest.take_if(|(end, _)| *end > new_end);
+        if self.digest(node).is_some_and(|(end, _)| end > new_end) {
+            self.set_digest(node, None);
+        }
         if new_end == tree[node].start {
-            let (used, parent) = (std::mem::take(marks).used, tree[node].parent);
+            let (used, parent) = (std::mem::take(self.marks(node)).used, tree[node].parent);
             if used != 0 && parent != NodeId::ROOT {
                 self.marks(parent).used |= used;
                 self.push(parent, used, VecDeque::push_front);
@@ -174,6 +216,7 @@ impl Outbox {
     pub(crate) fn clear(&mut self) {
         self.unsaved.clear();
         self.marks.clear();
+        self.digests.clear();
         for queue in &mut self.queues {
             *queue = Queue { missed_blocks: queue.missed_blocks, ..Queue::default() };
         }

@@ -59,7 +59,7 @@ impl KvManager {
                 }
             }
             let last = index.tree.ancestor_reaching(node, end);
-            index.outbox.marks(last).digest = digests.last().map(|&digest| (end, digest));
+            index.outbox.set_digest(last, digests.last().map(|&digest| (end, digest)));
             blocks.extend_from_slice(save.blocks());
             if let Some(own) = save.into_claim().and_then(|id| self.transfers.claims.remove(&id)) {
                 claim.nodes.extend(own.nodes);

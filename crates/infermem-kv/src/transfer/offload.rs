@@ -1,7 +1,7 @@
 //! Blocks that are being copied to host memory.
 
 use super::{Claim, ClaimId};
-use crate::index::{HostCopy, Location};
+use crate::index::{HostCopies, Location};
 use crate::{BlockId, Event, Foreign, KvError, KvManager, Medium, OffloadedBlock, Sequence};
 use crate::{group::Holding, sequence::State, shape::Shape};
 
@@ -11,13 +11,13 @@ use crate::{group::Holding, sequence::State, shape::Shape};
 #[must_use = "an offload holds its blocks until it is finished"]
 pub struct Offload {
     id: ClaimId,
-    copies: Vec<HostCopy>,
+    copies: HostCopies,
 }
 
 impl Offload {
     /// Each block to read, and the host block to write, which is counted from 0.
     pub fn blocks(&self) -> impl ExactSizeIterator<Item = (BlockId, usize)> {
-        self.copies.iter().map(|copy| (copy.on_device, copy.on_host.index() - 1))
+        self.copies.blocks.iter().map(|&(original, copy)| (original, copy.index() - 1))
     }
 }
 
@@ -75,16 +75,16 @@ impl KvManager {
             return None;
         }
         let (nodes, copies) = index.choose_copies(wanted, max_blocks);
-        if copies.is_empty() {
+        if copies.blocks.is_empty() {
             return None;
         }
         let mut claim = Claim { nodes, ..Claim::default() };
         if index.shape.is_hybrid() {
-            let originals = copies.iter().map(|copy| copy.on_device);
+            let originals = copies.blocks.iter().map(|&(original, _)| original);
             claim.blocks.extend(originals.filter(|&block| index.blocks.idle.home(block).is_some()));
             claim.blocks.iter().for_each(|&block| index.blocks.share(block));
         }
-        claim.host_blocks.extend(copies.iter().map(|copy| copy.on_host));
+        claim.host_blocks.extend(copies.blocks.iter().map(|&(_, copy)| copy));
         Some(Offload { id: self.transfers.insert(claim), copies })
     }
 
@@ -100,20 +100,25 @@ impl KvManager {
         };
         // The index takes over the host blocks.
         claim.host_blocks.clear();
-        let (index, mut blocks) = (&mut self.index, Vec::new());
-        for (at, &copy) in offload.copies.iter().enumerate() {
-            if let Some(node) = index.list_copy(copy, is_copied(at))
-                && index.events.is_on()
-            {
-                let entry = index.events.entry(&index.tree, node, copy.position);
-                let (group, tag) = (copy.group as usize, u64::from(copy.on_host.0));
-                blocks.push((copy.position, OffloadedBlock { entry, group, tag }));
-            }
+        let (index, mut listed) = (&mut self.index, Vec::new());
+        let has_events = index.events.is_on();
+        let mut copies = offload.copies.blocks.iter().copied().zip((0..).map(is_copied));
+        for &row in &offload.copies.rows {
+            index.list_copies(row, &mut copies, |node, position, copy| {
+                if has_events {
+                    listed.push((position, node, row.group as usize, u64::from(copy.0)));
+                }
+            });
         }
-        if !blocks.is_empty() {
+        if !listed.is_empty() {
             // A router needs each block's parent before the block.
-            blocks.sort_by_key(|&(position, _)| position);
-            let blocks = blocks.into_iter().map(|(_, block)| block).collect();
+            listed.sort_by_key(|&(position, ..)| position);
+            let block = |(position, node, group, tag)| OffloadedBlock {
+                entry: index.events.entry(&index.tree, node, position),
+                group,
+                tag,
+            };
+            let blocks = listed.into_iter().map(block).collect();
             index.events.pending.push(Event::Offloaded { medium: Medium::Host, blocks });
         }
         self.drop_claim(claim);

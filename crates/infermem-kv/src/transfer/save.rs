@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use super::{Claim, ClaimId, Digest, Prefix};
-use crate::index::{Index, Location, NodeId};
+use crate::index::{Index, Location, MAX_RUN_BLOCKS, NodeId};
 use crate::{BlockId, Event, Foreign, KvManager, Medium, OffloadedBlock};
 
 /// Some blocks of one prompt, for one store, until [`finish_save`](KvManager::finish_save).
@@ -98,12 +98,24 @@ impl KvManager {
     ) -> Option<Save> {
         let index = &mut self.index;
         let (first, end) = (places.first()?.0, places.last()?.0 + 1);
+        let is_used = index.outbox.marks(last).used >> tier & 1 == 1;
+        let is_check_next = is_used && !is_check && index.tree[last].end == end;
         let last = index.tree.ancestor_reaching(last, end);
-        let known = index.tree.path(last).find_map(|id| {
-            index.outbox.marks(id).digest.filter(|&(position, _)| position <= first)
+        let shared = index.outbox.queues[tier].whole_path.take().filter(|(claim, node, prefix)| {
+            // While the save holds the run, its path cannot have changed.
+            self.transfers.claims.contains_key(claim)
+                && (*node, prefix.num_positions()) == (last, end as usize)
         });
-        let (start, parent) = known.unwrap_or((0, Digest::ROOT));
-        let prefix = Arc::new(Prefix::of_path(index, last, (start, parent), end)?);
+        let (start, prefix) = match shared {
+            Some((.., prefix)) => (0, prefix),
+            None => {
+                let mut path = index.tree.path(last).take_while(|_| !is_check_next && first > 0);
+                let known =
+                    path.find_map(|id| index.outbox.digest(id).filter(|&(at, _)| at <= first));
+                let (start, parent) = known.unwrap_or((0, Digest::ROOT));
+                (start, Arc::new(Prefix::of_path(index, last, (start, parent), end)?))
+            }
+        };
         let num_groups = index.shape.groups.len() as u32;
         let indices = places.iter().map(|&(at, group)| (at - start) * num_groups + group).collect();
         let fingerprint =
@@ -120,6 +132,9 @@ impl KvManager {
             }
             self.transfers.insert(claim)
         });
+        if let Some(claim) = id.filter(|_| is_check_next && start == 0) {
+            index.outbox.queues[tier].whole_path = Some((claim, last, Arc::clone(&prefix)));
+        }
         let blocks = if holds { blocks } else { Vec::new() };
         Some(Save { id, tier, is_check, prefix, indices, blocks, start, last, fingerprint })
     }
@@ -142,7 +157,7 @@ impl KvManager {
         let (index, end) = (&mut self.index, save.start + save.prefix.num_positions() as u32);
         if let Some(mut node) = save.find_last(index) {
             if let Some(digest) = digest.filter(|_| claim.is_some()) {
-                index.outbox.marks(node).digest = Some((end, digest));
+                index.outbox.set_digest(node, Some((end, digest)));
             }
             let mut due = Vec::new();
             for at in (0..save.indices.len()).rev().filter(|&at| is_due(at)) {
@@ -255,7 +270,22 @@ pub(super) fn take_unsaved(
     let is_marked = |id: &NodeId| *id == node || index.outbox.marks(*id).unsaved & bit != 0;
     let runs = Vec::from_iter(index.tree.path(node).take_while(is_marked));
     let mut listed = Listed { last: node, places: Vec::new(), blocks: Vec::new() };
+    let (is_one_row, num_runs) =
+        (index.shape.groups.len() == 1 && index.shape.num_full == 1, runs.len());
+    listed.places.reserve(max_blocks.min(num_runs * MAX_RUN_BLOCKS));
+    listed.blocks.reserve(listed.places.capacity());
     for &id in runs.iter().rev() {
+        let (run, row) = (&index.tree[id], index.tree.blocks(id, 0));
+        // The usual run, of full attention and all new, goes whole.
+        if is_one_row
+            && row.len() <= max_blocks - listed.blocks.len()
+            && index.outbox.take_all(row, bit)
+        {
+            listed.places.extend((run.start..run.end).map(|position| (position, 0)));
+            listed.blocks.extend_from_slice(row);
+            index.outbox.marks(id).unsaved &= !bit;
+            continue;
+        }
         for position in index.tree[id].start..index.tree[id].end {
             for group in 0..index.shape.groups.len() {
                 let block = index.tree.block_at(id, group, position);
@@ -280,6 +310,10 @@ pub(super) fn take_unsaved(
 fn list_path(index: &mut Index, node: NodeId, with_running: bool) -> Listed {
     let (tree, num_groups) = (&index.tree, index.shape.groups.len());
     let capacity = tree[node].end as usize * index.shape.num_full;
+    if num_groups == 1 && index.shape.num_full == 1 && !with_running {
+        let places = (0..tree[node].end).map(|position| (position, 0)).collect();
+        return Listed { last: node, places, blocks: Vec::new() };
+    }
     let (mut places, mut blocks) = (Vec::with_capacity(capacity), Vec::new());
     for id in Vec::from_iter(tree.path(node)).into_iter().rev() {
         for position in tree[id].start..tree[id].end {

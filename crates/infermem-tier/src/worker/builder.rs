@@ -13,7 +13,7 @@ use crate::{BlockPool, SetupError, Store, StridedBuffer, TierConfig};
 /// Blocks move in batches of about this size: large enough for a bus or a disk, and small enough
 /// that reading one overlaps with copying the last.
 pub(super) const BATCH_BYTES: usize = 8 << 20;
-const MAX_BATCH_BLOCKS: usize = 256;
+const MAX_BATCH_BLOCKS: usize = 2048;
 /// The batch of a load from host memory to an accelerator. There is no reading to overlap with, and
 /// a batch of 8 MiB would take the bus little longer than its thirty calls take the driver.
 const HOST_BATCH_BYTES: usize = 64 << 20;
@@ -104,8 +104,7 @@ impl WorkerBuilder {
         let pools = devices.iter().enumerate().map(pool).collect::<Result<Vec<_>, _>>()?;
         let slots = Slots::new(&pools, sources, sizes.host_blocks, sizes.swap_blocks)?;
 
-        let signal = Arc::default();
-        let (mut threads, mut queues) = (Threads::new(&signal), Vec::new());
+        let (mut threads, mut queues) = (Threads::new(), Vec::new());
         for store in &stores {
             let name = |role| format!("{} {role}", store.medium());
             let reader = |number| {
@@ -127,6 +126,7 @@ impl WorkerBuilder {
             config: config.digest(),
             memory,
             shared: Arc::new(Shared {
+                news: Arc::default(),
                 ranks,
                 stores,
                 slots,
@@ -140,9 +140,7 @@ impl WorkerBuilder {
             next_plan: None,
             wants_tags: false,
             jobs: HashMap::new(),
-            ended: Arc::default(),
             status: Status { num_distinct_ranks: 0, stores: status },
-            signal,
             seen: AtomicU64::new(0),
             _threads: threads,
         })

@@ -3,18 +3,23 @@
 use std::sync::{Arc, Mutex};
 
 use super::mover::{Direction, Move, Mover, Source};
+use super::thread::Signal;
 use crate::plan::{Outcome, TransferId};
 use crate::{Error, Result, lock};
 
-/// The outcomes that have yet to be reported.
-pub(super) type Ended = Arc<Mutex<Vec<(TransferId, Outcome)>>>;
+/// What the worker has yet to report, and how it is told that there is some.
+#[derive(Default)]
+pub(super) struct News {
+    pub(super) ended: Mutex<Vec<(TransferId, Outcome)>>,
+    pub(super) signal: Signal,
+}
 
 /// A transfer ends once it has no [`Part`] left. One that copies also ends once it is cancelled and
 /// no copy is under way, whatever a store is doing.
 pub(super) struct Job {
     id: TransferId,
     state: Mutex<State>,
-    ended: Ended,
+    news: Arc<News>,
 }
 
 struct State {
@@ -35,7 +40,7 @@ impl Job {
         id: TransferId,
         num_blocks: usize,
         source: Option<Result<Source>>,
-        ended: &Ended,
+        news: &Arc<News>,
     ) -> Part {
         let may_copy = source.is_some();
         let (source, error) =
@@ -43,7 +48,7 @@ impl Job {
         let is_cancelled = error.is_some();
         let outcome = Some(Outcome { done: vec![false; num_blocks], error, ..Outcome::default() });
         let state = State { num_parts: 1, num_copies: 0, may_copy, is_cancelled, source, outcome };
-        Part(Arc::new(Self { id, state: state.into(), ended: Arc::clone(ended) }))
+        Part(Arc::new(Self { id, state: state.into(), news: Arc::clone(news) }))
     }
 
     /// Lets no further copy start.
@@ -55,10 +60,13 @@ impl Job {
         let mut state = lock(&self.state);
         let result = change(&mut state);
         let is_stopped = state.may_copy && state.is_cancelled;
-        if state.num_copies == 0 && (state.num_parts == 0 || is_stopped) {
+        let is_over = state.num_copies == 0 && (state.num_parts == 0 || is_stopped);
+        if let Some(outcome) = state.outcome.take_if(|_| is_over) {
             // Before the scheduler can hear of the end, and shrink the pool.
             state.source = None;
-            lock(&self.ended).extend(state.outcome.take().map(|outcome| (self.id, outcome)));
+            drop(state);
+            lock(&self.news.ended).push((self.id, outcome));
+            self.news.signal.raise();
         }
         result
     }

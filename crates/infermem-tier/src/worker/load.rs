@@ -77,6 +77,8 @@ impl Reading {
         let parts =
             Vec::from_iter(batch.iter().flat_map(|block| ranks.parts(&self.named, block.index)));
         let Ok(found) = store.get(reader.number, self.part.id(), &parts, pools) else {
+            // The load may have ended already, but the store's health is news too.
+            self.shared.news.signal.raise();
             return false;
         };
 
@@ -123,6 +125,7 @@ impl Reading {
                 stats.loaded_blocks += num_parts;
                 stats.loaded_bytes += num_parts * shared.pools[0].block_bytes() as u64;
             });
+            shared.news.signal.raise();
             drop(done);
         };
         let copy = move |mover: &mut Mover| {

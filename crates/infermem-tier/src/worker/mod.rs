@@ -36,19 +36,20 @@ use infermem_device::Stream;
 
 pub use self::builder::WorkerBuilder;
 use self::{
-    job::{Ended, Job, Part},
+    job::{Job, News, Part},
     load::Reader,
     mover::{Mover, Source},
     pinned::Slots,
     ranks::Ranks,
     store::WatchedStore,
-    thread::{Queue, Signal, Threads},
+    thread::{Queue, Threads},
 };
 use crate::plan::{Plan, Report, Status, Task, TransferId};
 use crate::{BlockPool, PlanError, SetupError, StridedBuffer, TierConfig, lock};
 
 /// What the threads share.
 struct Shared {
+    news: Arc<News>,
     ranks: Ranks,
     stores: Vec<WatchedStore>,
     slots: Slots,
@@ -83,10 +84,8 @@ pub struct Worker {
     next_plan: Option<u64>,
     wants_tags: bool,
     jobs: HashMap<TransferId, Arc<Job>>,
-    ended: Ended,
     /// The last that was reported.
     status: Status,
-    signal: Arc<Signal>,
     seen: AtomicU64,
     // Last, since the threads end only once their queues are dropped.
     _threads: Threads,
@@ -120,15 +119,11 @@ impl Worker {
             let source = (task.num_blocks() > 0).then(|| {
                 source.get_or_insert_with(|| Source::new(&self.memory, &plan.copies)).clone()
             });
-            let part = Job::start(*id, task.num_blocks(), source, &self.ended);
+            let part = Job::start(*id, task.num_blocks(), source, &self.shared.news);
             self.jobs.insert(*id, Arc::clone(part.job()));
             self.run(*id, task, part);
         }
         plan.cancelled.iter().filter_map(|id| self.jobs.get(id)).for_each(|job| job.cancel());
-        if !plan.is_empty() && !lock(&self.ended).is_empty() {
-            // No thread will tell of a transfer that has ended here.
-            self.signal.raise();
-        }
         Ok(())
     }
 
@@ -157,7 +152,7 @@ impl Worker {
     /// What has ended since the last call. Send one for each plan, even if nothing has: a worker that
     /// is not heard from counts as stuck.
     pub fn poll(&mut self) -> Report {
-        let ended = std::mem::take(&mut *lock(&self.ended));
+        let ended = std::mem::take(&mut *lock(&self.shared.news.ended));
         ended.iter().for_each(|(id, _)| drop(self.jobs.remove(id)));
 
         // After the outcomes, so that the statistics cover them.
@@ -183,7 +178,7 @@ impl Worker {
     /// Sleeps until some transfer has got further since this or [`mark_seen`](Self::mark_seen) was last
     /// called, and tells whether that was within `timeout`.
     pub fn wait(&self, timeout: Duration) -> bool {
-        let has_changed = self.signal.wait(self.seen.load(Relaxed), timeout);
+        let has_changed = self.shared.news.signal.wait(self.seen.load(Relaxed), timeout);
         self.mark_seen();
         has_changed
     }
@@ -191,7 +186,7 @@ impl Worker {
     /// As [`wait`](Self::wait), but in place of sleeping it has the context's waker woken, once and
     /// from another thread. Only the latest waker is kept.
     pub fn poll_wait(&self, context: &mut Context<'_>) -> Poll<()> {
-        if !self.signal.poll(self.seen.load(Relaxed), context.waker()) {
+        if !self.shared.news.signal.poll(self.seen.load(Relaxed), context.waker()) {
             return Poll::Pending;
         }
         self.mark_seen();
@@ -200,7 +195,7 @@ impl Worker {
 
     /// Has [`wait`](Self::wait) ignore all that has happened so far. Poll after it.
     pub fn mark_seen(&self) {
-        self.seen.store(self.signal.count(), Relaxed);
+        self.seen.store(self.shared.news.signal.count(), Relaxed);
     }
 
     /// Gives a rank other buffers for the transfers from now on, as after its pool has been resized.

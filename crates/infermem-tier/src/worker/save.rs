@@ -27,7 +27,7 @@ impl Route {
             mover.after_batches(move || {
                 writer.run(move |()| {
                     work(&shared);
-                    shared.stores[store].staging.wake();
+                    shared.release_room(store, 0);
                 });
             });
         });
@@ -42,7 +42,15 @@ struct Room {
 
 impl Drop for Room {
     fn drop(&mut self) {
-        self.route.shared.stores[self.route.store].staging.release(self.num_blocks);
+        self.route.shared.release_room(self.route.store, self.num_blocks);
+    }
+}
+
+impl Shared {
+    /// Tells a store's feed thread and the scheduler that the store has got further.
+    fn release_room(&self, store: usize, num_blocks: usize) {
+        self.stores[store].staging.release(num_blocks);
+        self.news.signal.raise();
     }
 }
 

@@ -3,14 +3,15 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Condvar, Mutex};
 use std::task::Waker;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::{Error, Result, lock};
 
-/// Counts the moments at which something ended.
+/// Counts the moments at which there was news for the scheduler: a transfer has ended, a batch has
+/// been loaded, or a store has made room. Each wake costs the engine's thread a system call.
 #[derive(Debug, Default)]
 pub(super) struct Signal {
     count: AtomicU64,
@@ -27,10 +28,10 @@ impl Signal {
     pub(super) fn raise(&self) {
         let mut guard = lock(&self.waker);
         self.count.fetch_add(1, SeqCst);
-        self.changed.notify_all();
         let waker = guard.take();
-        // Waking runs the engine's code, which may poll again at once.
+        // Whoever is woken takes the lock at once.
         drop(guard);
+        self.changed.notify_all();
         waker.into_iter().for_each(Waker::wake);
     }
 
@@ -89,20 +90,14 @@ pub(super) struct Threads {
     /// Each thread has a clone until it ends. Nothing is ever sent.
     alive: Option<Sender<()>>,
     all_ended: Mutex<Receiver<()>>,
-    signal: Arc<Signal>,
 }
 
 impl Threads {
     const PATIENCE: Duration = Duration::from_secs(5);
 
-    pub(super) fn new(signal: &Arc<Signal>) -> Self {
+    pub(super) fn new() -> Self {
         let (alive, all_ended) = mpsc::channel();
-        Self {
-            threads: Vec::new(),
-            alive: Some(alive),
-            all_ended: all_ended.into(),
-            signal: Arc::clone(signal),
-        }
+        Self { threads: Vec::new(), alive: Some(alive), all_ended: all_ended.into() }
     }
 
     pub(super) fn spawn<S: Send + 'static>(
@@ -111,13 +106,12 @@ impl Threads {
         mut state: S,
     ) -> Result<Queue<S>> {
         let (sender, jobs) = mpsc::channel::<Work<S>>();
-        let (alive, signal) = (self.alive.clone(), Arc::clone(&self.signal));
+        let alive = self.alive.clone();
         let work = move || {
             for job in jobs {
                 if catch_unwind(AssertUnwindSafe(|| job(&mut state))).is_err() {
                     tracing::error!("a transfer panicked, and its blocks count as missing");
                 }
-                signal.raise();
             }
             drop((state, alive));
         };
