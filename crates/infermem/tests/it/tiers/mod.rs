@@ -3,6 +3,7 @@
 mod device_faults;
 mod engines;
 mod flushing;
+mod full_tiers;
 pub mod handoff;
 mod heads;
 mod loading;
@@ -13,6 +14,7 @@ mod ranks;
 pub mod rig;
 mod scenarios;
 mod shelf;
+mod slow_stores;
 mod store;
 mod store_faults;
 mod swapping;
