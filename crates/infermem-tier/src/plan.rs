@@ -207,6 +207,8 @@ pub(crate) struct Outcome {
     /// were not.
     pub(crate) done: Vec<bool>,
     pub(crate) error: Option<Error>,
+    /// Whether the store has answered a check. If not, `done` says nothing.
+    pub(crate) is_answered: bool,
     /// The last of a save's prefix.
     pub(crate) digest: Option<Digest>,
     /// The first rank's tag for some of the blocks, each with its place in `done`.
@@ -225,6 +227,7 @@ impl Outcome {
         self.done.truncate(other.done.len());
         self.done.iter_mut().zip(other.done).for_each(|(ours, theirs)| *ours &= theirs);
         self.error = self.error.take().or(other.error);
+        self.is_answered &= other.is_answered;
         self.digest = self.digest.or(other.digest);
         self.tags.append(&mut other.tags);
         self.rows.append(&mut other.rows);

@@ -104,14 +104,14 @@ impl KvCache {
     pub fn advance(&mut self, now: Duration) {
         let Some(worker) = &self.worker else { return KvManager::advance(&mut self.manager, now) };
         worker.mark_seen();
-        self.with_worker(|manager| manager.advance(now));
+        self.between_exchanges(|manager| manager.advance(now));
     }
 
     /// Starts a sequence, which holds its cached prefix. See [`KvManager::admit`].
     ///
     /// With tiers, it also starts to look there, and [`poll_load`](Self::poll_load) comes next.
     pub fn admit(&mut self, prompt: Prompt<'_>) -> Result<Sequence, KvError> {
-        self.planning(|manager| manager.admit(prompt))
+        self.then_start(|manager| manager.admit(prompt))
     }
 
     /// Repeats the lookup of a sequence that has not started. See [`KvManager::refresh`].
@@ -157,7 +157,7 @@ impl KvCache {
 
     /// Frees idle blocks on the device, and leaves the tiers as they are. See [`KvManager::evict_idle`].
     pub fn evict_idle(&mut self, max_blocks: usize) -> usize {
-        self.with_worker(|manager| manager.evict_idle(max_blocks))
+        self.between_exchanges(|manager| manager.evict_idle(max_blocks))
     }
 
     /// Gives back the uncommitted slots. See [`KvManager::rollback`].
@@ -186,7 +186,7 @@ impl KvCache {
         sequence: Sequence,
         retention: Retention,
     ) -> Result<(), Foreign<Sequence>> {
-        self.planning(|manager| manager.release_with(sequence, retention))
+        self.then_start(|manager| manager.release_with(sequence, retention))
     }
 
     /// Keeps a cached prefix from eviction. See [`KvManager::pin`].

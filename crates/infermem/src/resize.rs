@@ -10,7 +10,8 @@ impl KvCache {
     /// pages back to the device. It cannot finish while a sequence holds one of those blocks, or a
     /// graph or a clone holds a buffer from [`tensors`](Self::tensors): call it again in each
     /// step, after the releases and before the reservations, which would reuse those blocks. Take
-    /// the tensors anew after any call, since their length changes.
+    /// the tensors anew after any call, since their length changes. To keep what is evicted in host
+    /// memory, [`flush`](Self::flush) first.
     ///
     /// ```
     /// use infermem::{DType, Device, KvCache, KvLayout};

@@ -1,5 +1,5 @@
 //! The verbs for tiers, swapping and hand-off. Each is the [`TieredManager`]'s, with plans and
-//! reports passed straight to and from the worker. Only `wait` and `flush` wait.
+//! reports passed straight to and from the worker. Only `wait`, `flush` and `reset_to` wait.
 
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -10,6 +10,8 @@ use crate::tier::{TierStats, TieredManager};
 use crate::{
     Export, FlushError, KvCache, KvError, Sequence, Swapped, TransferError, wire::Message,
 };
+
+const OFFLOAD_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl KvCache {
     /// Gives the manager the worker's reports, and the worker the manager's plans, until neither has
@@ -29,7 +31,7 @@ impl KvCache {
     }
 
     /// Makes a call that needs no news of the worker, and has the worker start what it has planned.
-    pub(crate) fn planning<T>(&mut self, call: impl FnOnce(&mut TieredManager) -> T) -> T {
+    pub(crate) fn then_start<T>(&mut self, call: impl FnOnce(&mut TieredManager) -> T) -> T {
         let outcome = call(&mut self.manager);
         if let Some(worker) = &mut self.worker {
             let started = worker.start(&self.manager.take_transfers());
@@ -39,7 +41,7 @@ impl KvCache {
     }
 
     /// Makes a call between two exchanges.
-    pub(crate) fn with_worker<T>(&mut self, call: impl FnOnce(&mut TieredManager) -> T) -> T {
+    pub(crate) fn between_exchanges<T>(&mut self, call: impl FnOnce(&mut TieredManager) -> T) -> T {
         self.exchange();
         let outcome = call(&mut self.manager);
         self.exchange();
@@ -56,8 +58,8 @@ impl KvCache {
             .or_else(|error| if self.exchange() { call(&mut self.manager) } else { Err(error) })
     }
 
-    /// As [`with_worker`](Self::with_worker), for a call that takes blocks.
-    fn taking_blocks<T, E>(
+    /// As [`between_exchanges`](Self::between_exchanges), for a call that takes blocks.
+    fn between_exchanges_retrying<T, E>(
         &mut self,
         call: impl Fn(&mut TieredManager) -> Result<T, E>,
     ) -> Result<T, E> {
@@ -96,17 +98,17 @@ impl KvCache {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn poll_load(&mut self, sequence: &Sequence) -> Result<Poll<usize>, KvError> {
-        self.taking_blocks(|manager| manager.poll_load(sequence))
+        self.between_exchanges_retrying(|manager| manager.poll_load(sequence))
     }
 
     /// Lets a sequence go on at once with the tokens that it has, and tells how many those are.
     pub fn cancel_load(&mut self, sequence: &Sequence) -> Result<usize, KvError> {
-        self.planning(|manager| manager.cancel_load(sequence))
+        self.then_start(|manager| manager.cancel_load(sequence))
     }
 
     /// Whether blocks are on their way to or from the device, or waiting for a tier that is in good
-    /// health. An engine with nothing to run calls [`wait`](Self::wait) and
-    /// [`advance`](Self::advance) until this is false.
+    /// health. An engine with nothing to run calls [`advance`](Self::advance) and then
+    /// [`wait`](Self::wait), until this is false.
     pub fn is_transferring(&self) -> bool {
         self.manager.is_transferring()
     }
@@ -142,23 +144,33 @@ impl KvCache {
     /// is given everything again, so a flush can be retried.
     pub fn flush(&mut self, timeout: Duration) -> Result<(), FlushError> {
         let start = Instant::now();
-        self.with_worker(TieredManager::start_flush);
+        self.between_exchanges(TieredManager::start_flush);
         while self.manager.is_flushing() && start.elapsed() < timeout {
             self.wait(timeout.saturating_sub(start.elapsed()));
             self.exchange();
         }
-        self.with_worker(|manager| manager.finish_flush(timeout))
+        self.between_exchanges(|manager| manager.finish_flush(timeout))
     }
 
     /// Forgets everything cached, in the tiers too. See [`TieredManager::reset`].
     pub fn reset(&mut self) -> Result<(), KvError> {
-        self.taking_blocks(TieredManager::reset)
+        self.between_exchanges_retrying(TieredManager::reset)
     }
 
     /// Goes on with the weights of another fingerprint. See [`TieredManager::reset_to`].
+    ///
+    /// It first waits, for up to ten seconds, until host memory has the blocks that are on the device.
     pub fn reset_to(&mut self, fingerprint: &[u8]) -> Result<(), TransferError> {
         self.worker.as_ref().ok_or(TransferError::NoFingerprint)?;
-        self.taking_blocks(|manager| manager.reset_to(fingerprint))
+        let (start, is_unused) = (Instant::now(), self.block_counts().held == 0);
+        while is_unused
+            && self.then_start(TieredManager::offload_idle)
+            && start.elapsed() < OFFLOAD_TIMEOUT
+        {
+            self.wait(OFFLOAD_TIMEOUT.saturating_sub(start.elapsed()));
+            self.exchange();
+        }
+        self.between_exchanges_retrying(|manager| manager.reset_to(fingerprint))
     }
 
     /// Starts copying a sequence to the swap space. See [`TieredManager::swap_out`].
@@ -182,12 +194,12 @@ impl KvCache {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn swap_out(&mut self, sequence: &Sequence) -> Result<Swapped, TransferError> {
-        self.planning(|manager| manager.swap_out(sequence))
+        self.then_start(|manager| manager.swap_out(sequence))
     }
 
     /// Starts a sequence from a swapped one. See [`TieredManager::swap_in`].
     pub fn swap_in(&mut self, swapped: &Swapped) -> Result<Sequence, TransferError> {
-        self.taking_blocks(|manager| manager.swap_in(swapped))
+        self.between_exchanges_retrying(|manager| manager.swap_in(swapped))
     }
 
     /// Holds a sequence's K and V for another process to fetch. See [`TieredManager::export`].
@@ -227,16 +239,16 @@ impl KvCache {
 
     /// Gives an export's message once it has been copied. See [`TieredManager::poll_export`].
     pub fn poll_export(&mut self, export: &Export) -> Result<Poll<Message>, TransferError> {
-        self.with_worker(|manager| manager.poll_export(export))
+        self.between_exchanges(|manager| manager.poll_export(export))
     }
 
     /// Gives up an export that nobody will fetch.
     pub fn cancel_export(&mut self, export: Export) {
-        self.with_worker(|manager| manager.cancel_export(export));
+        self.between_exchanges(|manager| manager.cancel_export(export));
     }
 
     /// Starts a sequence from another cache's export. See [`TieredManager::import`].
     pub fn import(&mut self, message: &[Bytes]) -> Result<(Sequence, Vec<u32>), TransferError> {
-        self.taking_blocks(|manager| manager.import(message))
+        self.between_exchanges_retrying(|manager| manager.import(message))
     }
 }

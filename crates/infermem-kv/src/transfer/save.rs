@@ -165,12 +165,17 @@ impl KvManager {
                 node = index.tree.ancestor_reaching(node, position + 1);
                 due.push((node, index.tree.block_at(node, group, position)));
             }
+            let bit = 1 << save.tier;
+            let has_lost_start = if save.is_check && is_due(0) { bit } else { 0 };
             for &(node, block) in due.iter().rev().filter(|(_, block)| !block.is_null()) {
-                index.outbox.mark_unsaved(node, &[block], 1 << save.tier);
+                index.outbox.mark_unsaved(node, &[block], bit);
+                index.outbox.marks(node).is_repaired |= has_lost_start;
             }
             // The store hears of the prompt again once it has the rest, so that its start is newest.
-            if let Some(&(last, _)) = due.first().filter(|_| claim.is_some()) {
-                index.outbox.mark_used(last, 1 << save.tier);
+            if let Some(&(last, _)) = due.first().filter(|_| claim.is_some())
+                && index.outbox.marks(last).is_repaired & bit == 0
+            {
+                index.outbox.mark_used(last, bit);
             }
         }
         claim.into_iter().for_each(|claim| self.drop_claim(claim));

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use infermem_kv::KvManager;
-
 use super::{Kind, TieredManager};
 use crate::plan::{Outcome, Task};
 use crate::{Error, FlushError, Medium};
@@ -51,6 +49,13 @@ impl Flush {
         self.is_offloading = false;
     }
 
+    /// A check of a flush was cancelled before its answer came.
+    pub(super) fn check_again(&mut self, store: usize) {
+        if self.stores[store].stage == Stage::Checking {
+            self.stores[store].stage = Stage::Saving;
+        }
+    }
+
     pub(super) fn fail_store(&mut self, store: usize, error: Error) {
         self.stores[store].error.get_or_insert(error);
     }
@@ -84,6 +89,7 @@ impl TieredManager {
         errors.extend(self.flush.host_error.take().map(host_error));
         for store in 0..self.config.stores.len() {
             if self.flush.stores[store].stage != Stage::Idle {
+                self.shed_backlogs(0);
                 self.sync(store);
             }
             let (flush, medium) = (&mut self.flush.stores[store], self.config.stores[store]);
@@ -108,9 +114,8 @@ impl TieredManager {
 
     pub(super) fn continue_flush(&mut self) {
         let num_stores = self.config.stores.len();
-        if self.flush.is_offloading && !self.plan_offload(KvManager::begin_full_offload) {
-            let is_holding = (0..num_stores).any(|store| self.saves.is_holding(store));
-            self.flush.is_offloading = is_holding || self.saves.offloading_blocks > 0;
+        if self.flush.is_offloading && !self.offload_idle() {
+            self.flush.is_offloading = (0..num_stores).any(|store| self.saves.is_holding(store));
         }
         for store in 0..num_stores {
             while let StoreFlush { stage, num_failures, .. } = self.flush.stores[store]
@@ -120,7 +125,9 @@ impl TieredManager {
                 if !has_failed {
                     self.plan_store(store, BACKLOG_STAGINGS * self.sizes.staging_blocks);
                 }
-                if self.saves.is_holding(store) || self.kv.may_have_unsaved(store) && !has_failed {
+                // A check that is still open may find more to save.
+                let has_more = self.kv.may_have_unsaved(store) || self.saves.is_checking(store);
+                if self.saves.is_holding(store) || has_more && !has_failed {
                     break;
                 } else if stage == Stage::Saving && !has_failed {
                     self.kv.check_all(store);

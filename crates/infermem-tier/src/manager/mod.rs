@@ -48,7 +48,9 @@ use crate::{Medium, Namespace, PlanError, SetupError, TierConfig, TierStats};
 /// A [`KvManager`] with tiers, swapping and hand-off, for a scheduler whose [`Worker`](crate::Worker)s
 /// move the bytes. The [crate page](crate) has an example.
 ///
-/// It dereferences to the manager for every verb that tiers make no difference to.
+/// It dereferences to the manager for every verb that tiers make no difference to. Do not reach
+/// through it for one that it has itself: the manager's own `reset` would leave the stores serving
+/// the old weights' blocks.
 pub struct TieredManager {
     kv: KvManager,
     config: TierConfig,
@@ -183,9 +185,11 @@ impl TieredManager {
             Kind::Lookup { store, sequence } => self.end_lookup(id, store, sequence, outcome),
             Kind::Load(loading) => self.end_load(id, *loading, &outcome),
             Kind::Offload(offload) => self.end_offload(offload, outcome),
-            Kind::Save { store, save } => self.end_save(id, store, *save, &outcome),
+            Kind::Save { store, save } => self.end_save(id, store, *save, outcome),
             Kind::Sync { store } => self.end_sync(store, outcome),
-            Kind::Clear => {}
+            Kind::Clear { store } => {
+                outcome.error.into_iter().for_each(|error| self.flush.fail_store(store, error))
+            }
             Kind::SwapOut(lease) => expect_own(self.kv.end_lease(lease)),
             Kind::Export { lease, number } => self.end_export(lease, number, outcome),
         }
@@ -194,7 +198,13 @@ impl TieredManager {
     /// Whether blocks are on their way to or from the device, or waiting for a tier that is in good
     /// health. An engine with nothing to run goes on advancing and exchanging plans until it is false.
     pub fn is_transferring(&self) -> bool {
-        let is_due = |store| self.kv.may_have_unsaved(store) && self.peers.can_write(store);
+        let is_due = |store: usize| {
+            // A store in memory takes its blocks at once, so they are there when this turns false.
+            let is_in_memory = self.config.stores[store] == Medium::Host;
+            let is_putting =
+                is_in_memory && self.peers.staged_blocks(store).is_some_and(|it| it > 0);
+            (self.kv.may_have_unsaved(store) || is_putting) && self.peers.can_write(store)
+        };
         self.table.num_holding > 0
             || self.loads.is_asking()
             || (0..self.config.stores.len()).any(is_due)

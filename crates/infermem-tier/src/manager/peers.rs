@@ -72,7 +72,8 @@ impl Peers {
             peer.link.observe(
                 Calls { started: num_plans, ended: peer.next_plan, failed: 0 },
                 now,
-                timeout,
+                // The latest plan is never answered yet, so some time must pass.
+                timeout.max(Duration::from_nanos(1)),
             );
             self.is_silent |= !peer.link.is_good(now);
             for (health, store) in peer.health.iter_mut().zip(&peer.status.stores) {

@@ -20,13 +20,14 @@ impl TieredManager {
         self.namespace = identity::namespace(&self.config);
         self.namespaces = vec![self.namespace];
         for store in 0..self.config.stores.len() {
-            self.table.start(Kind::Clear, Task::Clear { store });
+            self.table.start(Kind::Clear { store }, Task::Clear { store });
         }
         Ok(())
     }
 
     /// Forgets what is on the device, and goes on with the weights of another
-    /// [fingerprint](crate::TierConfig::fingerprint). The tiers keep what they have under each.
+    /// [fingerprint](crate::TierConfig::fingerprint). The tiers keep what they have under each,
+    /// so [`offload_idle`](Self::offload_idle) first if the old weights may come back.
     pub fn reset_to(&mut self, fingerprint: &[u8]) -> Result<(), TransferError> {
         if fingerprint.is_empty() {
             return Err(TransferError::NoFingerprint);

@@ -17,8 +17,9 @@ use crate::plan::{Named, Outcome, Pinned, Task, TransferId};
 const MAX_OFFLOAD_BYTES: usize = 4 << 30;
 /// Backlogs take at most this share of the blocks that are available without them.
 const BACKLOG_DIVISOR: usize = 4;
-/// A store that has yet to answer checks of this many blocks is given nothing more.
-const MAX_CHECKED_BLOCKS: usize = 1 << 20;
+/// A store that has yet to answer this many checks is given nothing more. Further uses of one prompt
+/// then become one check.
+const MAX_OPEN_CHECKS: usize = 64;
 
 pub(super) struct Saves {
     stores: Vec<StoreSaves>,
@@ -33,7 +34,12 @@ struct StoreSaves {
     /// The saves that hold blocks, and how many those are.
     holding: VecDeque<TransferId>,
     held_blocks: usize,
-    checked_blocks: usize,
+    /// The blocks that they have made unavailable since there were none. A save holds its whole
+    /// prompt up to its last block, so that can be far more than it copies.
+    charged_blocks: usize,
+    /// Whether the next backlog has proved too large for its share.
+    is_backlog_refused: bool,
+    num_checks: usize,
     /// Blocks that could not be copied off the device.
     lost_blocks: u64,
     /// Tags that the store has lost, each with the first transfer that was planned after that was
@@ -51,6 +57,10 @@ impl Saves {
         self.stores[store].lost_blocks
     }
 
+    pub(super) fn is_checking(&self, store: usize) -> bool {
+        self.stores[store].num_checks > 0
+    }
+
     pub(super) fn is_holding(&self, store: usize) -> bool {
         self.stores[store].held_blocks > 0
     }
@@ -66,8 +76,20 @@ impl TieredManager {
         for store in 0..self.config.stores.len() {
             if self.peers.can_write(store) {
                 self.plan_store(store, 0);
+            } else if !self.is_flushing() {
+                let holding = &self.saves.stores[store].holding;
+                holding
+                    .iter()
+                    .for_each(|&id| self.table.cancel(id, "its store has failed or got stuck"));
             }
         }
+    }
+
+    /// Plans to copy every idle block to host memory, as far as it has room, and tells whether copies
+    /// are under way. Call it until it is false before the pool is emptied or much reduced: otherwise
+    /// host memory has only the blocks that were next to be evicted.
+    pub fn offload_idle(&mut self) -> bool {
+        self.plan_offload(KvManager::begin_full_offload) || self.saves.offloading_blocks > 0
     }
 
     /// Plans what `begin` gives for the room that there is, and tells whether that was anything.
@@ -106,29 +128,35 @@ impl TieredManager {
     /// least `least_backlog` blocks, however few are available.
     pub(super) fn plan_store(&mut self, store: usize, least_backlog: usize) {
         while self.kv.may_have_unsaved(store)
-            && self.saves.stores[store].checked_blocks < MAX_CHECKED_BLOCKS
+            && self.saves.stores[store].num_checks < MAX_OPEN_CHECKS
             && let Some(staged_blocks) = self.peers.staged_blocks(store)
         {
-            let (held_blocks, backlog_blocks) =
-                (self.saves.stores[store].held_blocks, self.saves.backlog_blocks);
-            let room = self.sizes.staging_blocks.saturating_sub(staged_blocks + held_blocks);
-            let share = (self.kv.num_available_blocks() + backlog_blocks) / BACKLOG_DIVISOR;
-            let spare =
-                share.saturating_sub(backlog_blocks).max(least_backlog.saturating_sub(held_blocks));
-            let Some(save) = self.kv.begin_save(store, if room > 0 { room } else { spare }) else {
-                return;
+            let (own, available) = (&mut self.saves.stores[store], self.kv.num_available_blocks());
+            let room = self.sizes.staging_blocks.saturating_sub(staged_blocks + own.held_blocks);
+            own.is_backlog_refused &= room == 0;
+            let taken = own.charged_blocks.max(self.saves.backlog_blocks);
+            let share = ((available + taken) / BACKLOG_DIVISOR).saturating_sub(taken);
+            let max_blocks = match room {
+                0 if own.is_backlog_refused && least_backlog == 0 => return,
+                0 => share.max(least_backlog.saturating_sub(own.held_blocks)),
+                room => room,
             };
+            let Some(save) = self.kv.begin_save(store, max_blocks) else { return };
+            let (is_check, charge) = (save.is_check(), available - self.kv.num_available_blocks());
+            if room == 0 && least_backlog == 0 && !is_check && charge > share {
+                own.is_backlog_refused = true;
+                return expect_own(self.kv.finish_save(save, |_| true, None));
+            }
 
             let ids = Vec::from_iter(save.blocks().iter().map(|block| block.index() as u32));
-            let (num_blocks, indices, is_check) =
-                (ids.len(), save.indices().to_vec(), save.is_check());
-            let own = &mut self.saves.stores[store];
-            own.checked_blocks += if is_check { indices.len() } else { 0 };
+            let (num_blocks, indices) = (ids.len(), save.indices().to_vec());
             let blocks =
                 Named { store, namespace: self.namespace, prefix: Arc::clone(save.prefix()) };
             let task = Task::Save { blocks, indices, ids, is_check };
             let id = self.table.start(Kind::Save { store, save: Box::new(save) }, task);
+            own.num_checks += usize::from(is_check);
             own.held_blocks += num_blocks;
+            own.charged_blocks += charge;
             own.holding.extend((num_blocks > 0).then_some(id));
             if num_blocks > 0 && (room == 0 || is_check) {
                 self.saves.backlogs.insert(id, num_blocks);
@@ -137,10 +165,17 @@ impl TieredManager {
         }
     }
 
-    pub(super) fn end_save(&mut self, id: TransferId, store: usize, save: Save, outcome: &Outcome) {
+    pub(super) fn end_save(
+        &mut self,
+        id: TransferId,
+        store: usize,
+        save: Save,
+        mut outcome: Outcome,
+    ) {
         let (own, num_blocks) = (&mut self.saves.stores[store], save.blocks().len());
         own.held_blocks -= num_blocks;
-        own.checked_blocks -= if save.is_check() { save.indices().len() } else { 0 };
+        own.charged_blocks *= usize::from(own.held_blocks > 0);
+        own.num_checks -= usize::from(save.is_check());
         own.holding.binary_search(&id).ok().inspect(|&at| _ = own.holding.remove(at));
         self.saves.backlog_blocks -= self.saves.backlogs.remove(&id).unwrap_or(0);
         if let Some(error) = outcome.error.as_ref().filter(|_| num_blocks > 0) {
@@ -148,14 +183,19 @@ impl TieredManager {
             self.flush.fail_store(store, error.clone());
         }
         if !outcome.tags.is_empty() {
+            outcome.tags.sort_unstable();
             let tag = |at: usize| {
                 let found = outcome.tags.binary_search_by_key(&at, |&(at, _)| at as usize).ok();
                 found.filter(|_| outcome.is_done(at)).map(|found| outcome.tags[found].1)
             };
             self.kv.log_saved(self.config.stores[store].for_events(), &save, tag);
         }
+        let is_unanswered = save.is_check() && !outcome.is_answered;
+        if is_unanswered && num_blocks > 0 && outcome.error.is_none() {
+            self.flush.check_again(store);
+        }
         // What a device has failed to copy would most likely fail again.
-        let is_due = |at| outcome.error.is_none() && !outcome.is_done(at);
+        let is_due = |at| outcome.error.is_none() && !is_unanswered && !outcome.is_done(at);
         expect_own(self.kv.finish_save(save, is_due, outcome.digest));
     }
 

@@ -26,7 +26,9 @@ pub(super) enum Kind {
     Sync {
         store: usize,
     },
-    Clear,
+    Clear {
+        store: usize,
+    },
     SwapOut(Lease),
     Export {
         lease: Lease,

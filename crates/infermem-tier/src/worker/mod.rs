@@ -9,8 +9,8 @@
 //! | For each store: find, write, and two to read | Call the store, and hash the names of its blocks |
 //! | For each store: feed | Waits for room in the store's staging memory, and has the mover fill it |
 //!
-//! No copy to or from the devices' blocks ever waits for a store. So a store that hangs
-//! holds some pinned memory and nothing else, and a cancelled job ends as soon as the devices do.
+//! No copy to or from the devices' blocks ever waits for a store. So a cancelled job ends, and
+//! gives its blocks back, as soon as the devices do, even if a store hangs.
 
 mod builder;
 mod handoff;

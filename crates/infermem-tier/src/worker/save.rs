@@ -3,7 +3,7 @@
 //! All that reaches a store's write thread passes through its feed thread and then the mover, so
 //! saves, checks and syncs reach the store in the order in which they were planned.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, mpsc};
 
 use super::mover::{Direction, Move, Mover};
 use super::{Part, Queue, Shared, Worker};
@@ -27,6 +27,7 @@ impl Route {
             mover.after_batches(move || {
                 writer.run(move |()| {
                     work(&shared);
+                    // A save that waits for room may have been queued behind this.
                     shared.release_room(store, 0);
                 });
             });
@@ -81,8 +82,9 @@ impl Worker {
         let (feed, route) = (&self.queues[named.store].feed, self.route(named.store));
         let saving = Saving { route, part, named, indices, ids, wants_tags: self.wants_tags };
         feed.run(move |()| match is_check {
-            false => saving.feed((0..saving.ids.len() as u32).collect()),
-            true if saving.ids.is_empty() => saving.check(),
+            _ if saving.part.is_cancelled() => {}
+            false => _ = saving.feed((0..saving.ids.len() as u32).collect()),
+            true if saving.ids.is_empty() => saving.check(drop),
             true => saving.check_and_repair(),
         });
     }
@@ -109,57 +111,54 @@ impl Worker {
 }
 
 impl Saving {
-    /// Tells the store that the blocks are in use, and the scheduler which of them it has.
-    fn check(self) {
-        let Self { route, part, named, indices, .. } = self;
-        let keys = route.shared.keys(&named, &indices);
-        route.write(move |shared| match shared.has(&named, &indices, &keys, Purpose::Write) {
-            Ok(found) => part.report(|outcome| outcome.done = found),
-            Err(error) => part.report(|outcome| outcome.error = Some(error)),
+    /// Tells the store that the blocks are in use, and the scheduler and `then` which of them it has.
+    fn check(&self, then: impl FnOnce(Vec<bool>) + Send + 'static) {
+        let (part, named, indices) = (self.part.clone(), self.named.clone(), self.indices.clone());
+        let keys = self.route.shared.keys(&named, &indices);
+        self.route.write(move |shared| {
+            if part.is_cancelled() {
+                return;
+            }
+            match shared.has(&named, &indices, &keys, Purpose::Write) {
+                Ok(found) => {
+                    part.report(|outcome| {
+                        (outcome.done, outcome.is_answered) = (found.clone(), true)
+                    });
+                    then(found);
+                }
+                Err(error) => {
+                    shared.stores[named.store].fail_write(error);
+                    part.job().cancel();
+                }
+            }
         });
     }
 
+    /// The blocks that the store lacks, unless it fails or the scheduler stops the wait.
+    fn missing(&self) -> Vec<u32> {
+        let (sender, answer) = mpsc::channel();
+        self.check(move |found| _ = sender.send(found));
+        let found = answer.recv().unwrap_or_default();
+        (0..).zip(found).filter(|(_, has)| !has).map(|(at, _)| at).collect()
+    }
+
     /// Gives the store the blocks that it lacks.
-    fn check_and_repair(self) {
-        let keys = self.route.shared.keys(&self.named, &self.indices);
-        let (answer, question) =
-            (Arc::new(OnceLock::new()), Arc::new((self.named.clone(), self.indices.clone(), keys)));
-        let ask = |answer: Arc<OnceLock<Vec<bool>>>| {
-            let (question, part) = (Arc::clone(&question), self.part.clone());
-            self.route.write(move |shared| {
-                let (named, indices, keys) = &*question;
-                let found =
-                    shared.has(named, indices, keys, Purpose::Write).unwrap_or_else(|error| {
-                        shared.stores[named.store].fail_write(error);
-                        vec![true; indices.len()]
-                    });
-                part.report(|outcome| {
-                    outcome.done.iter_mut().zip(&found).for_each(|(done, has)| *done |= has)
-                });
-                _ = answer.set(found);
-            });
-        };
-        ask(Arc::clone(&answer));
-        let staging = &self.route.shared.stores[self.route.store].staging;
-        staging.wait_until(|_| answer.get().is_some() || self.part.is_cancelled());
-        let Some(found) = answer.get() else { return self.part.job().cancel() };
-        let missing = Vec::from_iter((0..).zip(found).filter(|(_, has)| !**has).map(|(at, _)| at));
-        if !missing.is_empty() {
-            tracing::debug!(
-                transfer = self.part.id(),
-                blocks = missing.len(),
-                "a store lacks cached blocks"
-            );
-            self.feed(missing);
-            // Again, so that the store takes the prompt's start for its newest part.
-            self.route.write(move |shared| {
-                _ = shared.stores[question.0.store].contains(Purpose::Write, &question.2)
-            });
+    fn check_and_repair(&self) {
+        let (missing, transfer) = (self.missing(), self.part.id());
+        if missing.is_empty() {
+            return;
+        }
+        tracing::debug!(transfer, blocks = missing.len(), "a store lacks cached blocks");
+        // Asking again also has the store take the prompt's start for its newest part.
+        if self.feed(missing) && !self.missing().is_empty() {
+            tracing::debug!(transfer, "a prompt is too large for its store, so it goes end first");
+            self.feed((0..self.ids.len() as u32).rev().collect());
         }
     }
 
     /// Copies the blocks at `places` to the staging memory as it has room, until the store stalls.
-    fn feed(&self, places: Vec<u32>) {
+    /// Tells whether they are all on their way.
+    fn feed(&self, places: Vec<u32>) -> bool {
         let shared = &self.route.shared;
         let store = &shared.stores[self.route.store];
         let digest = self.named.prefix.digests().last().copied();
@@ -175,15 +174,17 @@ impl Saving {
                     blocks = rest.len(),
                     "a store has stalled"
                 );
-                return;
+                break;
             }
             let (batch, room) =
                 (&rest[..num_blocks], Room { route: self.route.clone(), num_blocks });
             if let Err(error) = self.copy(batch, room) {
-                return self.part.fail(error);
+                self.part.fail(error);
+                break;
             }
             rest = &rest[num_blocks..];
         }
+        rest.is_empty()
     }
 
     fn copy(&self, places: &[u32], room: Room) -> Result<()> {

@@ -7,7 +7,7 @@ use crate::lock;
 
 /// How long a save holds the device's blocks for a store that takes nothing. This goes by the
 /// worker's own clock, since the engine may be asleep until those blocks come back.
-const PATIENCE: Duration = Duration::from_millis(250);
+const STALL_TIME: Duration = Duration::from_millis(250);
 
 pub(super) struct Staging {
     num_blocks: usize,
@@ -36,27 +36,18 @@ impl Staging {
 
     /// Takes room for `wanted` blocks. If the store stalls first, it takes what there is.
     pub(super) fn take(&self, wanted: usize, is_cancelled: impl Fn() -> bool) -> usize {
-        self.wait_until(|staged| self.num_blocks - staged >= wanted || is_cancelled());
         let mut state = lock(&self.state);
-        let taken = wanted.min(self.num_blocks - state.staged_blocks);
-        state.staged_blocks += taken;
-        taken
-    }
-
-    /// Waits until `is_ready`, given the staged blocks, and gives false if the store stalls first.
-    pub(super) fn wait_until(&self, mut is_ready: impl FnMut(usize) -> bool) -> bool {
-        let mut state = lock(&self.state);
-        while !is_ready(state.staged_blocks) {
-            if state.is_stalled {
-                return false;
-            }
+        while self.num_blocks - state.staged_blocks < wanted && !state.is_stalled && !is_cancelled()
+        {
             let progress = state.progress;
             let waited =
-                self.changed.wait_timeout_while(state, PATIENCE, |it| it.progress == progress);
+                self.changed.wait_timeout_while(state, STALL_TIME, |it| it.progress == progress);
             state = waited.unwrap_or_else(PoisonError::into_inner).0;
             state.is_stalled = state.progress == progress;
         }
-        true
+        let taken = wanted.min(self.num_blocks - state.staged_blocks);
+        state.staged_blocks += taken;
+        taken
     }
 
     /// Gives back room for `num_blocks`, and counts that as progress.

@@ -8,8 +8,8 @@ use super::shelf::{Kind, Shelf};
 use crate::once;
 
 #[rstest]
-fn a_prompt_larger_than_its_tier_keeps_its_start(
-    #[values(Kind::Host, Kind::SharedHost, Kind::Disk)] kind: Kind,
+fn a_prompt_larger_than_its_store_keeps_its_start(
+    #[values(Kind::SharedHost, Kind::Disk)] kind: Kind,
     #[values(150, 300)] num_blocks: usize,
 ) {
     once(|| {
@@ -44,9 +44,10 @@ fn a_full_host_tier_keeps_the_last_prompt_through_a_change_of_weights() {
 }
 
 #[test]
-fn a_full_host_tier_keeps_the_last_prompt_through_a_shrink() {
+fn a_full_host_tier_keeps_the_last_prompt_through_a_flush_and_a_shrink() {
     once(|| {
         let (mut rig, last) = full();
+        rig.flush(PATIENCE).unwrap();
         rig.until(|cache| cache.resize(1).unwrap().then_some(()));
         assert!(rig.resize(256).unwrap());
         assert_eq!(rig.hit(&last), 64);
@@ -54,10 +55,11 @@ fn a_full_host_tier_keeps_the_last_prompt_through_a_shrink() {
 }
 
 #[test]
-fn a_full_host_tier_keeps_the_last_prompt_through_a_long_import() {
+fn a_full_host_tier_keeps_the_last_prompt_through_a_flush_and_a_long_import() {
     once(|| {
         let ((mut rig, last), long) = (full(), prompt_of(100, 254));
         let message = export(builder(256), &long);
+        rig.flush(PATIENCE).unwrap();
         let (seq, _) = rig.until(|cache| cache.import(&message).ok());
         assert_eq!(rig.loaded(&seq, &long), long.len());
         rig.release(seq).unwrap();
