@@ -19,3 +19,4 @@ mod store;
 mod store_faults;
 mod swapping;
 mod tenants;
+mod workers;
