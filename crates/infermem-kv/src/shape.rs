@@ -1,5 +1,7 @@
 //! The shape of a pool: its size, its block size and its layer groups.
 
+use smallvec::SmallVec;
+
 use crate::{ConfigError, Group, KvError, group::Holding, prompt::Keys};
 
 /// The most blocks that a pool may have.
@@ -111,17 +113,26 @@ impl Shape {
     /// The position and group of each block of its own tokens that a sequence needs to go on after
     /// `num_tokens`, in rising order. A recurrent state counts as the last position's.
     pub(crate) fn places(&self, num_tokens: u32) -> impl Iterator<Item = (u32, usize)> {
+        self.places_from(0, num_tokens)
+    }
+
+    /// Those of the [`places`](Self::places) from the position `from` on.
+    pub(crate) fn places_from(
+        &self,
+        from: u32,
+        num_tokens: u32,
+    ) -> impl Iterator<Item = (u32, usize)> {
         let (whole, end) = (num_tokens / self.block_size, num_tokens.div_ceil(self.block_size));
-        let first = move |group: Group| {
-            self.first_needed(group, if group.holding().is_by_position() { whole } else { end })
-        };
-        let start = self.groups.iter().map(|&group| first(group)).min().unwrap_or(0);
-        let sinks = self.groups.iter().map(|&group| self.sink_blocks(group)).max().unwrap_or(0);
-        let positions = (0..sinks.min(start)).chain(start..end);
+        // For each group, the positions between its sinks and what else it needs.
+        let gaps = SmallVec::<[_; 8]>::from_iter(self.groups.iter().map(|&group| {
+            let reached = if group.holding().is_by_position() { whole } else { end };
+            self.sink_blocks(group)..self.first_needed(group, reached)
+        }));
+        let start = gaps.iter().map(|gap| gap.end).min().unwrap_or(0);
+        let sinks = gaps.iter().map(|gap| gap.start).max().unwrap_or(0);
+        let positions = (from..sinks.min(start)).chain(start.max(from)..end);
         let all = positions.flat_map(|at| (0..self.groups.len()).map(move |group| (at, group)));
-        all.filter(move |&(at, group)| {
-            at >= first(self.groups[group]) || at < self.sink_blocks(self.groups[group])
-        })
+        all.filter(move |&(at, group)| !gaps[group].contains(&at))
     }
 
     /// The most blocks, up to `end`, that a sequence with these keys can continue from, given that

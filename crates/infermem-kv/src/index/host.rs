@@ -15,8 +15,10 @@ const MARGIN_MEMORY_POOLS: f32 = 8.0;
 pub(crate) struct Host {
     num_blocks: usize,
     free: Vec<BlockId>,
-    /// By id, for the ids that have ever been used. A block's owners are the index and any loads.
-    owners: Vec<u32>,
+    /// By id, for the ids that have ever been used, and the sum of them. A block's first owner is
+    /// whoever took it, or the index once it is there. Only loads are counted here.
+    further_owners: Vec<u32>,
+    num_further_owners: usize,
     /// The leaves among the runs that are [leaving](super::Location::Leaving) the device.
     pub(crate) leaving: LeafQueue,
     /// The leaves among the runs that are only here.
@@ -36,7 +38,8 @@ impl Host {
         Self {
             num_blocks,
             free: Vec::new(),
-            owners: vec![0],
+            further_owners: vec![0],
+            num_further_owners: 0,
             leaving: LeafQueue::new(0),
             leaves: LeafQueue::new(0),
             doubled: VecDeque::new(),
@@ -58,32 +61,32 @@ impl Host {
     }
 
     pub(crate) fn num_free(&self) -> usize {
-        self.free.len() + self.num_blocks + 1 - self.owners.len()
+        self.free.len() + self.num_blocks + 1 - self.further_owners.len()
     }
 
     /// Takes a block. The caller has checked that one is free.
     #[inline]
     pub(super) fn take(&mut self) -> BlockId {
-        let block = self.free.pop().unwrap_or_else(|| {
-            self.owners.push(0);
-            BlockId(self.owners.len() as u32 - 1)
-        });
-        self.share(block);
-        block
+        self.free.pop().unwrap_or_else(|| {
+            self.further_owners.push(0);
+            BlockId(self.further_owners.len() as u32 - 1)
+        })
     }
 
     #[inline]
     pub(crate) fn share(&mut self, block: BlockId) {
-        self.owners[block.index()] += 1;
+        self.further_owners[block.index()] += 1;
+        self.num_further_owners += 1;
     }
 
     #[inline]
     pub(crate) fn release(&mut self, block: BlockId) {
-        let owners = &mut self.owners[block.index()];
-        *owners -= 1;
-        if *owners == 0 {
-            self.free.push(block);
+        // The sum mostly spares the look at a count that is not in the CPU's caches.
+        if self.num_further_owners == 0 || self.further_owners[block.index()] == 0 {
+            return self.free.push(block);
         }
+        self.further_owners[block.index()] -= 1;
+        self.num_further_owners -= 1;
     }
 
     pub(crate) fn stats(&self) -> HostStats {
@@ -96,8 +99,10 @@ impl Host {
     }
 
     #[cfg(test)]
-    pub(crate) fn owners(&self) -> &[u32] {
-        &self.owners
+    pub(crate) fn owners(&self) -> Vec<u32> {
+        let mut owners = Vec::from_iter(self.further_owners.iter().map(|further| further + 1));
+        self.free.iter().for_each(|block| owners[block.index()] -= 1);
+        owners
     }
 
     #[cfg(test)]

@@ -113,7 +113,9 @@ impl Index {
         }
         self.relocate(id, Location::Host);
         self.enqueue(parent);
-        self.settle_anywhere(id);
+        if self.tree[id].num_children == 0 {
+            self.settle_anywhere(id);
+        }
         self.continue_with(parent, location, rank);
     }
 
@@ -164,14 +166,17 @@ impl Index {
         &mut self,
         id: NodeId,
         position: u32,
-        is_unwanted: impl Fn(BlockId) -> bool,
+        is_unwanted: impl Fn(&BlockId) -> bool,
     ) {
         let (skipped, mut tags) = ((position - self.tree[id].start) as usize, Vec::new());
+        let has_events = self.events.is_on();
         for group in 0..self.shape.groups.len() {
             let (on_device, on_host) = self.tree.both_blocks_mut(id, group);
-            for (&original, copy) in on_device.iter().zip(on_host).skip(skipped) {
+            for (original, copy) in on_device[skipped..].iter().zip(&mut on_host[skipped..]) {
                 if !copy.is_null() && is_unwanted(original) {
-                    tags.extend(self.events.is_on().then_some(u64::from(copy.0)));
+                    if has_events {
+                        tags.push(u64::from(copy.0));
+                    }
                     self.host.release(std::mem::replace(copy, BlockId::NULL));
                 }
             }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::{Index, Location, NodeId, usage};
 use crate::{BlockId, blocks::Worth};
 
-/// Copies start once the margin is short by this share of itself, so that they come in batches.
-const BATCHES_IN_MARGIN: usize = 16;
+/// Once the margin is short, copies go past it by this share of it, so that they come in batches.
+const BATCHES_IN_MARGIN: usize = 2;
 
 /// The device blocks to copy to host memory.
 #[derive(Debug, Default)]
@@ -28,7 +28,11 @@ pub(crate) struct Row {
 }
 
 impl Row {
-    pub(crate) fn positions(self) -> impl Iterator<Item = u32> {
+    pub(crate) fn len(self) -> usize {
+        self.mask.count_ones() as usize
+    }
+
+    fn positions(self) -> impl Iterator<Item = u32> {
         let mut mask = self.mask;
         std::iter::from_fn(move || {
             let offset = (mask != 0).then(|| mask.trailing_zeros())?;
@@ -59,19 +63,25 @@ impl Index {
     ) -> (Vec<NodeId>, HostCopies) {
         let margin =
             self.host.margin.update(self.shape.num_blocks as usize, self.host.num_blocks());
-        let is_short = self.num_ready() + margin / BATCHES_IN_MARGIN < margin;
-        let target = wanted.max(if is_short { margin } else { 0 });
+        let is_short = self.num_ready() < margin;
+        let target = wanted.max(if is_short { margin + margin / BATCHES_IN_MARGIN } else { 0 });
         let (runs, num_blocks) = self.choose_runs(target, max_blocks);
-        // Making room may drop what follows a run, which must not take the run with it.
-        runs.iter().for_each(|&(id, _)| self.hold(id));
-        let mut copies = HostCopies { rows: Vec::new(), blocks: Vec::with_capacity(num_blocks) };
-        let (mut held, mut unneeded) = (Vec::new(), Vec::new());
-        for (id, num_uncopied) in runs {
-            let before = copies.blocks.len();
-            self.plan_copies(id, num_uncopied, &mut copies);
-            if copies.blocks.len() > before { held.push(id) } else { unneeded.push(id) }
+        // Making room may drop what follows a run, which must not take the run with it. A run's
+        // children come first, so most are held through those.
+        let mut held = Vec::new();
+        for &(id, _) in &runs {
+            if self.tree[id].holds == 0 {
+                self.hold(id);
+                held.push(id);
+            }
         }
-        unneeded.into_iter().for_each(|id| self.unhold(id));
+        let rows = Vec::with_capacity(runs.len());
+        let mut copies = HostCopies { rows, blocks: Vec::with_capacity(num_blocks) };
+        runs.into_iter()
+            .for_each(|(id, num_uncopied)| self.plan_copies(id, num_uncopied, &mut copies));
+        if copies.blocks.is_empty() {
+            held.drain(..).for_each(|id| self.unhold(id));
+        }
         (held, copies)
     }
 
@@ -110,8 +120,18 @@ impl Index {
         !block.is_null() && self.blocks.idle.home(block).is_none_or(|it| it.worth == Worth::Kept)
     }
 
+    /// Whether a run on the device has a block in every cell, and has never been copied.
+    #[inline]
+    fn is_plain(&self, id: NodeId) -> bool {
+        !self.shape.is_hybrid() && !self.tree[id].was_copied
+    }
+
     /// How many of a run's device blocks are worth copying, and how many of those have no copy.
     pub(super) fn count_worth_copying(&self, id: NodeId) -> (usize, usize) {
+        if self.is_plain(id) {
+            let num_blocks = self.tree[id].len() * self.shape.num_full;
+            return (num_blocks, num_blocks);
+        }
         let (mut num_blocks, mut num_uncopied) = (0, 0);
         for group in 0..self.shape.groups.len() {
             let pairs = self.tree.blocks(id, group).iter().zip(self.tree.host_blocks(id, group));
@@ -134,12 +154,19 @@ impl Index {
         let has_room = self.host.num_free() >= num_uncopied;
         let len = if has_room { usize::MAX } else { self.host.num_free() / num_groups };
         for group in 0..num_groups {
-            let pairs = self.tree.blocks(id, group).iter().zip(self.tree.host_blocks(id, group));
-            let mut mask = 0;
-            for (offset, (&original, copy)) in pairs.enumerate().take(len) {
-                if copy.is_null() && self.is_worth_copying(original) {
-                    mask |= 1 << offset;
-                    copies.blocks.push((original, self.host.take()));
+            let (originals, mut mask) = (self.tree.blocks(id, group), 0);
+            if has_room && self.is_plain(id) {
+                mask = (1 << originals.len()) - 1;
+                copies
+                    .blocks
+                    .extend(originals.iter().map(|&original| (original, self.host.take())));
+            } else {
+                let pairs = originals.iter().zip(self.tree.host_blocks(id, group));
+                for (offset, (&original, copy)) in pairs.enumerate().take(len) {
+                    if copy.is_null() && self.is_worth_copying(original) {
+                        mask |= 1 << offset;
+                        copies.blocks.push((original, self.host.take()));
+                    }
                 }
             }
             copies.rows.extend((mask != 0).then_some(Row {
@@ -189,6 +216,11 @@ impl Index {
         let run = &self.tree[id];
         let (parent, start, rank) = (run.parent, run.start, run.standing.rank());
         let (mut new_end, mut num_dropped) = (run.end, 0);
+        let rows = (0..self.shape.groups.len()).flat_map(|group| self.tree.host_blocks(id, group));
+        let num_copies = rows.filter(|copy| !copy.is_null()).count();
+        if num_copies <= count {
+            (new_end, num_dropped) = (start, num_copies);
+        }
         while new_end > start && num_dropped < count {
             new_end -= 1;
             let has = |group: &usize| {
@@ -204,37 +236,41 @@ impl Index {
         self.continue_with(rest, Location::Host, rank);
     }
 
-    /// Lists the finished copies of a row beside their originals, and tells `listed` the run and the
-    /// position of each. `copies` gives the two blocks and whether the copy was made. One that is of
-    /// no more use is freed.
+    /// Lists the finished `copies` of a row beside their originals, and tells `listed` the run and the
+    /// position of each. One that is not `is_copied`, or is of no more use, is freed.
     #[inline]
     pub(crate) fn list_copies(
         &mut self,
         row: Row,
-        copies: &mut impl Iterator<Item = ((BlockId, BlockId), bool)>,
+        copies: &[(BlockId, BlockId)],
+        is_copied: impl Fn(usize) -> bool,
         mut listed: impl FnMut(NodeId, u32, BlockId),
     ) {
-        let (mut positions, group) = (row.positions().peekable(), row.group as usize);
+        let (mut positions, mut at) = (row.positions(), 0);
+        let mut next = positions.next();
         // The run may have been split, and a window block evicted and computed again, meanwhile.
-        while let Some(&first) = positions.peek() {
+        while let Some(first) = next {
             let id = self.tree.ancestor_reaching(row.node, first + 1);
             let run = &mut self.tree[id];
             let (start, end, is_valid) = (run.start, run.end, !run.standing.is_invalid);
+            run.was_copied = true;
             if run.location == Location::Device && !std::mem::replace(&mut run.is_doubled, true) {
                 self.host.doubled.push_back(id);
             }
-            let (originals, cells) = self.tree.both_blocks_mut(id, group);
-            while let Some(position) = positions.next_if(|&position| position < end)
-                && let Some(((original, copy), is_copied)) = copies.next()
-            {
-                let offset = (position - start) as usize;
-                if is_copied && is_valid && originals[offset] == original && cells[offset].is_null()
+            let (originals, cells) = self.tree.both_blocks_mut(id, row.group as usize);
+            while let Some(position) = next.filter(|&position| position < end) {
+                let ((original, copy), offset) = (copies[at], (position - start) as usize);
+                if is_copied(at)
+                    && is_valid
+                    && originals[offset] == original
+                    && cells[offset].is_null()
                 {
                     cells[offset] = copy;
                     listed(id, position, copy);
                 } else {
                     self.host.release(copy);
                 }
+                (next, at) = (positions.next(), at + 1);
             }
         }
     }

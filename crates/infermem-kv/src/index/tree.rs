@@ -43,6 +43,8 @@ impl NodeId {
 }
 
 #[derive(Clone, Debug)]
+// Two whole cache lines.
+#[repr(align(64))]
 pub(crate) struct Node {
     pub(crate) parent: NodeId,
     /// One child, found without hashing. Most runs have no other.
@@ -67,6 +69,8 @@ pub(crate) struct Node {
     pub(crate) num_host_children: u32,
     /// What it adds to the count of leaving blocks.
     pub(crate) leaving_blocks: u32,
+    /// Whether it may have copies in host memory.
+    pub(crate) was_copied: bool,
     /// Whether a run after it has been copied to host memory.
     pub(crate) precedes_copies: bool,
     /// Whether its id is in the list of runs that may be in both places.
@@ -440,6 +444,7 @@ impl Tree {
         self[head].standing.is_junction = false;
         self[head].holds = holds.min(1);
         (self[head].weights, self[head].location) = (self[id].weights, self[id].location);
+        self[head].was_copied = self[id].was_copied;
         self[head].precedes_copies = self[id].location != Location::Device;
         let leaving_blocks = self[id].leaving_blocks * (position - start) / self[id].len() as u32;
         self[head].leaving_blocks = leaving_blocks;
@@ -498,6 +503,7 @@ impl Tree {
             num_leaving_children: 0,
             num_host_children: 0,
             leaving_blocks: 0,
+            was_copied: false,
             precedes_copies: false,
             is_doubled: false,
         };

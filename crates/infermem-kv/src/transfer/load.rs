@@ -100,31 +100,37 @@ impl KvManager {
             _ if is_invalid => state.committed,
             Goal::Prefix => {
                 let has = |at, group| {
-                    is_whole
-                        || load.borrowed.binary_search_by_key(&(at, group), |it| it.0).is_ok()
+                    load.borrowed.binary_search_by_key(&(at, group), |it| it.0).is_ok()
                         || load
                             .places
                             .binary_search(&(at, group))
                             .is_ok_and(|i| sources[i].is_some())
                 };
                 let whole = start + index.shape.final_blocks(load.tokens.len() as u32);
-                index.shape.longest_served(start, whole, &state.keys, has) * index.shape.block_size
+                let end = if is_whole {
+                    whole
+                } else {
+                    index.shape.longest_served(start, whole, &state.keys, has)
+                };
+                end * index.shape.block_size
             }
             Goal::Sequence => state.committed + if is_whole { load.tokens.len() as u32 } else { 0 },
         };
 
         let is_longer = num_tokens > state.committed;
-        let mut needed = index.shape.places(num_tokens).filter(|&(at, _)| at >= start).peekable();
         let loaded = load.places.iter().zip(&load.blocks);
         let mut kept = Vec::from_iter(loaded.map(|(&place, &(_, block))| (place, block)));
         if !load.borrowed.is_empty() {
             kept.extend(&load.borrowed);
             kept.sort_by_key(|&(place, _)| place);
         }
-        let spare = Vec::from_iter(kept.extract_if(.., |(place, _)| {
-            !(is_longer && (place.0 == ENCODER || needed.next_if_eq(place).is_some()))
-        }));
-        drop(needed);
+        let mut spare = Vec::new();
+        if !(is_whole && is_longer) {
+            let mut needed = index.shape.places_from(start, num_tokens).peekable();
+            spare.extend(kept.extract_if(.., |(place, _)| {
+                !(is_longer && (place.0 == ENCODER || needed.next_if_eq(place).is_some()))
+            }));
+        }
         spare.into_iter().rev().for_each(|(_, block)| index.blocks.release(block));
         if is_longer {
             take_blocks(state, index, num_tokens, &kept);
@@ -225,6 +231,7 @@ impl KvManager {
 
 /// Spares the stores the blocks that came from them, and tells routers that the stores have those.
 fn note_sources(state: &State, index: &mut Index, load: &Load, sources: &[Option<usize>]) {
+    let sources = if index.outbox.is_on() { sources } else { &[] };
     for (at, (&(_, block), source)) in load.blocks.iter().zip(sources).enumerate() {
         // Host memory has only what the device had, and so what the stores have been offered.
         let tier = source.map(|tier| if load.host_block(at).is_some() { 0 } else { tier });

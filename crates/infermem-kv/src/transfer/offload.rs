@@ -102,13 +102,20 @@ impl KvManager {
         claim.host_blocks.clear();
         let (index, mut listed) = (&mut self.index, Vec::new());
         let has_events = index.events.is_on();
-        let mut copies = offload.copies.blocks.iter().copied().zip((0..).map(is_copied));
+        let mut first = 0;
         for &row in &offload.copies.rows {
-            index.list_copies(row, &mut copies, |node, position, copy| {
-                if has_events {
-                    listed.push((position, node, row.group as usize, u64::from(copy.0)));
-                }
-            });
+            let copies = &offload.copies.blocks[first..][..row.len()];
+            index.list_copies(
+                row,
+                copies,
+                |at| is_copied(first + at),
+                |node, position, copy| {
+                    if has_events {
+                        listed.push((position, node, row.group as usize, u64::from(copy.0)));
+                    }
+                },
+            );
+            first += row.len();
         }
         if !listed.is_empty() {
             // A router needs each block's parent before the block.

@@ -138,9 +138,9 @@ impl KvManager {
         let end = shape.longest_served(start, known, keys, has);
 
         let num_tokens = end * shape.block_size;
-        let places = shape.places(num_tokens).filter(|&(position, _)| position >= start);
-        let parts =
-            places.map(|(position, group)| (index_of(position, group), position, group)).collect();
+        let places = shape.places_from(start, num_tokens);
+        let mut parts = Vec::with_capacity((end - start) as usize * shape.num_full);
+        places.for_each(|(at, group)| parts.push((index_of(at, group), at, group)));
         let tokens = &prefix.tokens[..(num_tokens + shape.draft_depth) as usize];
         self.take_load(holder, *waiter, Goal::Prefix, tokens, parts, &listing)
     }

@@ -16,7 +16,7 @@ use crate::plan::{Named, Outcome, Pinned, Task, TransferId};
 /// The most that is on its way to host memory at once, from each rank.
 const MAX_OFFLOAD_BYTES: usize = 4 << 30;
 /// Backlogs take at most this share of the blocks that are available without them.
-const BACKLOG_DIVISOR: usize = 4;
+const BACKLOG_DIVISOR: usize = 3;
 /// A store that has yet to answer this many checks is given nothing more. Further uses of one prompt
 /// then become one check.
 const MAX_OPEN_CHECKS: usize = 64;
