@@ -7,7 +7,7 @@ use std::{
 
 use super::model::{least_blocks, needed_tokens};
 use crate::{
-    BlockKeys, EntryId, Event, Group, KvManager, Prompt, index::Location, prompt::Request,
+    BlockKeys, EntryId, Event, Group, KvManager, Medium, Prompt, index::Location, prompt::Request,
 };
 
 type Name = (Option<EntryId>, Vec<u32>, Option<Arc<BlockKeys>>);
@@ -16,6 +16,10 @@ type Name = (Option<EntryId>, Vec<u32>, Option<Arc<BlockKeys>>);
 pub(super) struct Mirror {
     by_name: HashMap<Name, EntryId>,
     entries: HashMap<EntryId, (Name, BTreeSet<usize>)>,
+    /// The tags of the blocks in host memory.
+    on_host: BTreeSet<u64>,
+    /// Whether host memory may have blocks from before the last `Cleared`.
+    may_miss_copies: bool,
 }
 
 impl Mirror {
@@ -32,6 +36,14 @@ impl Mirror {
             let valid = tree.runs().filter(|&id| !tree[id].standing.is_invalid);
             let valid = valid.filter(|&id| tree[id].location != Location::Host);
             assert_eq!(self.len(), valid.map(|id| tree[id].len()).sum::<usize>());
+        }
+        if kv.index.host.is_on() {
+            let copies = |id| (0..kv.groups().len()).flat_map(move |it| tree.host_blocks(id, it));
+            let copies = tree.runs().flat_map(copies).filter(|block| !block.is_null());
+            let tags = BTreeSet::from_iter(copies.map(|block| u64::from(block.0)));
+            self.may_miss_copies &= self.on_host != tags;
+            assert!(self.on_host.is_subset(&tags), "a copy has gone unannounced");
+            assert!(self.may_miss_copies || self.on_host == tags, "a copy was never announced");
         }
     }
 
@@ -62,11 +74,17 @@ impl Mirror {
             Event::Emptied { entry, group } => {
                 assert!(self.entries.get_mut(&entry).unwrap().1.remove(&group))
             }
-            Event::Offloaded { blocks, .. } => {
-                assert!(blocks.iter().all(|block| self.entries.contains_key(&block.entry)))
+            Event::Offloaded { medium, blocks } => {
+                for block in blocks {
+                    assert!(self.entries.contains_key(&block.entry));
+                    assert!(medium != Medium::Host || self.on_host.insert(block.tag));
+                }
+            }
+            Event::Dropped { medium: Medium::Host, tags } => {
+                assert!(tags.iter().all(|tag| self.on_host.remove(tag) || self.may_miss_copies))
             }
             Event::Dropped { .. } => {}
-            Event::Cleared => *self = Self::default(),
+            Event::Cleared => *self = Self { may_miss_copies: true, ..Self::default() },
         }
     }
 

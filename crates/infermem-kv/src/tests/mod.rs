@@ -3,6 +3,7 @@
 mod audit;
 mod engines;
 mod harness;
+mod host;
 mod hybrid;
 mod interplay;
 mod kinds;
@@ -11,6 +12,7 @@ mod model;
 mod parting;
 mod resizing;
 mod retention;
+mod saves;
 mod scenarios;
 mod sharing;
 mod simulation;

@@ -490,7 +490,7 @@ impl Engine {
         self.transfers.num_resets += usize::from(is_idle);
     }
 
-    fn finish(&mut self) {
+    fn release_everything(&mut self) {
         self.memory.wait_for_all();
         self.end_transfers();
         while !self.running.is_empty() {
@@ -498,6 +498,10 @@ impl Engine {
         }
         self.pins.drain(..).for_each(|(pinned, ..)| self.kv.unpin(pinned).unwrap());
         assert_eq!(self.kv.block_counts().held, 0);
+    }
+
+    fn finish(&mut self) {
+        self.release_everything();
         self.reset();
         audit(&self.kv);
         assert_eq!(self.kv.block_counts().free, self.kv.num_blocks());

@@ -5,6 +5,8 @@ use crate::{Adapter, KvManager, Media, Prompt, tests::model::digest};
 #[derive(Clone, Default)]
 pub(super) struct Request {
     pub(super) tokens: Vec<u32>,
+    /// The number of the weights that compute it.
+    pub(super) weights: u32,
     pub(super) adapter: Option<Adapter>,
     pub(super) salt: Option<&'static [u8]>,
     pub(super) media: Vec<Media>,
@@ -45,7 +47,7 @@ impl Request {
 
     /// A digest of all that comes up to each of the first `len` tokens.
     pub(super) fn states(&self, len: usize) -> Vec<u64> {
-        let mut content = digest((&self.adapter, self.salt));
+        let mut content = digest((self.weights, &self.adapter, self.salt));
         let of_token = |(at, token): (usize, &u32)| {
             let media: Vec<_> =
                 self.media.iter().filter(|media| media.span().contains(&at)).collect();
@@ -68,6 +70,8 @@ impl Request {
         let inputs = self.media.iter().filter(|media| media.encoder_tokens() > 0);
         let inputs = Vec::from_iter(inputs.map(|media| (media.digest(), media.encoder_tokens())));
         let len = inputs.iter().map(|(_, len)| len).sum();
-        (0..len).map(|at: usize| digest((&self.adapter, self.salt, &inputs, at))).collect()
+        (0..len)
+            .map(|at: usize| digest((self.weights, &self.adapter, self.salt, &inputs, at)))
+            .collect()
     }
 }

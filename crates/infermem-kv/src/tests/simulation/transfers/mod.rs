@@ -1,9 +1,10 @@
 //! The simulation's leases and loads, which stay in flight across its other operations.
 
+mod forgetting;
 mod parking;
 mod saving;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use self::parking::Parked;
 use super::tiers::{blocks_of, longest, needed};
@@ -13,13 +14,20 @@ use crate::transfer::{BlockName, Lease, Load, Offload, Save, Wanted};
 use crate::{KvError, Medium, Sequence, SequenceId};
 
 /// What a run must have come across.
-pub(super) const CASES: [&str; 15] = [
+pub(super) const CASES: [&str; 22] = [
     "abandoned load",
     "borrowed",
     "cancelled",
     "failed restore",
     "hand-off",
     "host hit",
+    "host hit across a switch",
+    "host hit with append-only tables",
+    "host hit with draft layers",
+    "host hit with media",
+    "host hit with windows or states",
+    "lost memory",
+    "lost memory during a load",
     "no room",
     "partial load",
     "private restore",
@@ -41,6 +49,8 @@ pub(super) struct Transfers {
     /// Requests that the pool may have forgotten.
     old: Vec<Request>,
     pub(super) num_resets: usize,
+    /// The blocks of host memory that were written before the last switch of weights.
+    from_before_switch: HashSet<usize>,
     pub(super) seen: Vec<&'static str>,
 }
 
@@ -100,6 +110,9 @@ impl Engine {
         let has_host = self.kv.host_stats().num_blocks > 0;
         match self.rng.u8(..100) {
             _ if has_host && self.rng.u8(..6) == 0 => self.offload(),
+            _ if has_host && self.rng.u8(..12) == 0 => self.push_to_host(),
+            _ if has_host && self.rng.u8(..100) == 0 => self.switch_weights(),
+            _ if self.rng.u8(..150) == 0 => self.lose_memory(),
             0 => {
                 tier.into_iter().for_each(|tier| self.save_everything(tier));
                 self.finish();
@@ -195,7 +208,11 @@ impl Engine {
         let gain = |old: &&Request| {
             let blocks = blocks_of(&self.kv, old).into_iter();
             let cached = self.kv.probe(old.prompt()).unwrap_or(0) / self.kv.block_size();
-            blocks.skip(cached * self.kv.groups().len()).filter(|b| self.tiers.has(b)).count()
+            let is_kept = |block: &Vec<Slot>| {
+                self.tiers.has(block)
+                    || self.transfers.host.values().any(|copy| copy.starts_with(block))
+            };
+            blocks.skip(cached * self.kv.groups().len()).filter(is_kept).count()
         };
         let few = (0..4).filter_map(|_| self.rng.choice(&self.transfers.old));
         let old = few.max_by_key(gain).cloned();
@@ -274,7 +291,7 @@ impl Engine {
             None => Some((tiers[index].unwrap(), self.tiers.contents(names[index]).into())),
         };
         let sources = indices.iter().map(source).collect();
-        self.see("host hit", indices.iter().any(|&index| on_host(index).is_some()));
+        self.see_host_hit(&request, &Vec::from_iter(indices.iter().filter_map(|&at| on_host(at))));
         self.see("borrowed", !borrowed.is_empty());
         let waiter = waiting.sequence.id();
         let inbound = Inbound { waiter, request, sources, listed, names, start, end };

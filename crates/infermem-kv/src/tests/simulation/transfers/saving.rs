@@ -1,6 +1,6 @@
 //! Copies to host memory, and saves of whole prefixes.
 
-use super::{Engine, Kind};
+use super::{Engine, Kind, Request};
 use crate::transfer::{BlockName, Offload, Save};
 use crate::{BlockId, Medium};
 
@@ -17,8 +17,38 @@ impl Engine {
         offload.into_iter().for_each(|offload| self.take_off(Kind::Offload(offload)));
     }
 
+    /// Copies idle blocks and evicts some at once, so that prompts are often split between the two.
+    pub(super) fn push_to_host(&mut self) {
+        self.offload_now();
+        self.kv.evict_idle(self.rng.usize(..self.kv.num_blocks()));
+    }
+
+    pub(super) fn offload_now(&mut self) {
+        if let Some(offload) = self.kv.begin_full_offload(usize::MAX) {
+            self.take_off(Kind::Offload(offload));
+            self.land(self.transfers.flights.len() - 1);
+        }
+    }
+
+    /// Notes the modes in which a load reads these blocks of host memory.
+    pub(super) fn see_host_hit(&mut self, request: &Request, blocks: &[usize]) {
+        let shape = &self.kv.index.shape;
+        let is_old = |block| self.transfers.from_before_switch.contains(block);
+        for (case, has_happened) in [
+            ("host hit", true),
+            ("host hit across a switch", blocks.iter().any(is_old)),
+            ("host hit with append-only tables", self.append_only),
+            ("host hit with draft layers", shape.draft_depth > 0),
+            ("host hit with media", !request.media.is_empty()),
+            ("host hit with windows or states", shape.is_hybrid()),
+        ] {
+            self.see(case, has_happened && !blocks.is_empty());
+        }
+    }
+
     pub(super) fn copy_to_host(&mut self, fence: usize, blocks: Vec<(BlockId, usize)>) {
         for (block, host_block) in blocks {
+            self.transfers.from_before_switch.remove(&host_block);
             self.transfers.host.insert(host_block, self.memory.block_after(fence, block).to_vec());
         }
     }
