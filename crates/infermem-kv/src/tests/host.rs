@@ -276,3 +276,20 @@ fn a_sequence_is_told_to_wait_only_for_copies_that_can_be_made() {
     assert!(pool.begin_offload_for(&sequence, usize::MAX).unwrap().is_none());
     assert_eq!((pool.num_transfers(), pool.would_lose_blocks(&sequence)), (0, Ok(false)));
 }
+
+#[test]
+fn invalidating_all_stops_a_sequence_that_has_no_blocks() {
+    let mut pool = Pool::with_groups(8, [Group::Cross]);
+    let sequence = pool.prefill(Prompt::new(&prompt(1, 2)));
+    pool.invalidate_all();
+    assert_eq!(pool.num_valid(&sequence), Ok(0));
+}
+
+#[test]
+fn a_prompt_that_has_waited_for_its_copies_loses_no_block() {
+    let mut pool = Pool::with(64, |it| it.groups([Group::Full, window(8)]).host_blocks(256));
+    (1..100).for_each(|number| _ = pool.serve(&prompt(number, 4)));
+    let before = pool.host_stats().missed_blocks;
+    pool.serve(&prompt(100, 24));
+    assert_eq!(pool.host_stats().missed_blocks, before);
+}

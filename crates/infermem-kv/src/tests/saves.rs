@@ -93,3 +93,26 @@ fn a_block_that_left_the_device_unsaved_is_saved_when_it_returns() {
     let lease = pool.lease_unsaved(0, usize::MAX);
     assert_eq!(lease.map(|lease| lease.blocks().len()), Some(4));
 }
+
+#[test]
+fn the_digest_of_an_evicted_end_does_not_name_what_replaces_it() {
+    let mut pool = Pool::with(32, |builder| builder.num_tiers(1));
+    pool.cache(&tokens(0, 33));
+    let save = pool.begin_save(0, usize::MAX).unwrap();
+    let digest = save.prefix().digests().last().copied();
+    pool.finish_save(save, |_| false, digest).unwrap();
+    let check = pool.next_check();
+    pool.finish_save(check, |_| false, None).unwrap();
+    pool.evict_idle(2);
+
+    let other = [tokens(0, 24), tokens(100, 17)].concat();
+    let sequence = pool.admit(Prompt::new(&other)).unwrap();
+    let wanted = pool.expect_load(&sequence, Prompt::new(&other)).unwrap().unwrap();
+    pool.stop_loading(&sequence).unwrap();
+    pool.step(&sequence, &other[24..]);
+    for expected in &wanted.prefix().digests()[6..] {
+        let save = pool.begin_save(0, 1).unwrap();
+        assert_eq!(save.prefix().digests().last(), Some(expected));
+        pool.finish_save(save, |_| false, None).unwrap();
+    }
+}

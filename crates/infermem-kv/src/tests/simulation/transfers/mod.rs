@@ -92,8 +92,8 @@ struct Inbound {
     request: Request,
     /// For each block, its tier and its contents, unless it turns out lost or damaged.
     sources: Vec<Option<(usize, Vec<Slot>)>>,
-    /// The indices of the blocks that the device had beyond the hit.
-    listed: Vec<usize>,
+    /// The indices of the blocks that it borrows from the device.
+    borrowed: Vec<usize>,
     /// Empty for a restore.
     names: Vec<BlockName>,
     /// The tokens that it would give if no block arrived, and if all did.
@@ -294,7 +294,7 @@ impl Engine {
         self.see_host_hit(&request, &Vec::from_iter(indices.iter().filter_map(|&at| on_host(at))));
         self.see("borrowed", !borrowed.is_empty());
         let waiter = waiting.sequence.id();
-        let inbound = Inbound { waiter, request, sources, listed, names, start, end };
+        let inbound = Inbound { waiter, request, sources, borrowed, names, start, end };
         self.take_off(Kind::Load(load, inbound));
         waiting.wanted = None;
     }
@@ -365,7 +365,7 @@ impl Engine {
     }
 
     fn finish_load(&mut self, load: Load, inbound: Inbound) {
-        let Inbound { waiter, request, sources, listed, names, start, end } = inbound;
+        let Inbound { waiter, request, sources, borrowed, names, start, end } = inbound;
         let tier_of = |at: usize| sources[at].as_ref().map(|(tier, _)| *tier);
         let arrivals = load.blocks().iter().enumerate();
         let arrived = Vec::from_iter(arrivals.filter_map(|(at, b)| Some((b.0, tier_of(at)?))));
@@ -391,7 +391,7 @@ impl Engine {
             let stored = arrived.iter().filter(|(_, tier)| *tier < usize::MAX);
             stored.for_each(|&(index, tier)| self.tiers.came_from(tier, names[index]));
             let hit = longest(&self.kv, &request, start, end, |index| {
-                listed.contains(&index) || arrived.iter().any(|a| a.0 == index)
+                borrowed.contains(&index) || arrived.iter().any(|a| a.0 == index)
             });
             self.see(if hit == end { "whole load" } else { "partial load" }, hit > start);
             // Others get it too, even if its own sequence has gone, unless its last position has

@@ -73,9 +73,9 @@ impl Engine {
         self.see("private restore", is_private);
         let (start, waiter) = (self.kv.num_committed(&sequence).unwrap(), sequence.id());
         let sources = load.blocks().iter().map(|&(index, _)| Some((0, blocks[index].clone())));
-        let (sources, listed, names) = (sources.collect(), Vec::new(), Vec::new());
+        let (sources, borrowed, names) = (sources.collect(), Vec::new(), Vec::new());
         let inbound =
-            Inbound { waiter, request: request.clone(), sources, listed, names, start, end };
+            Inbound { waiter, request: request.clone(), sources, borrowed, names, start, end };
         self.take_off(Kind::Load(load, inbound));
         self.transfers.waiting.push(Waiting { sequence, request, wanted: None, num_tokens: start });
     }
