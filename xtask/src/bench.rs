@@ -29,6 +29,7 @@ pub enum CacheBenchmark {
     ReplayDisk,
     ReplayEvents,
     AdmitDisk,
+    Poll,
 }
 
 const TRACE: &str = "traces/conversation.jsonl";

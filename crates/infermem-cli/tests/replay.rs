@@ -199,6 +199,21 @@ fn the_simulated_tier_hits_as_a_real_host_store_does(
     assert!(!hits(&report).contains(&0), "{report}");
 }
 
+#[test]
+fn host_memory_adds_to_the_pool_even_if_its_copies_take_steps() {
+    let hit_percent = |flags: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_infermem"));
+        command.args(["replay", "--json", "--prompts-only", "--block-size", "256"]);
+        100.0 * run(&mut command, flags).unwrap()["hit_rate"].as_f64().unwrap()
+    };
+    let [small, both] = ["1M", "2M"].map(|size| hit_percent(&format!("--capacity-tokens {size}")));
+    let [instant, slow] = [0, 3].map(|steps| {
+        hit_percent(&format!("--capacity-tokens 1M --host-capacity-tokens 1M --copy-steps {steps}"))
+    });
+    assert!(small < 0.9 * both && instant >= 0.94 * both, "{small} {instant} {both}");
+    assert!(slow >= instant - 0.5, "{slow} {instant}");
+}
+
 fn gzip(text: &str) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(text.as_bytes()).unwrap();

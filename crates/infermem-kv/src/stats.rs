@@ -22,7 +22,7 @@ pub struct HostStats {
     pub used_blocks: usize,
     /// Blocks that it dropped to make room, and that the device did not have either.
     pub evicted_blocks: u64,
-    /// Blocks that the device evicted before they could be copied.
+    /// Blocks that the device evicted before they could be copied, or whose copy failed.
     pub missed_blocks: u64,
 }
 

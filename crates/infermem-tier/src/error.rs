@@ -127,7 +127,7 @@ pub enum PlanError {
     /// The scheduler counts on blocks that this worker never had.
     #[error("this worker has missed earlier plans: call `replace_worker` on the scheduler first")]
     NewWorker,
-    /// A plan was skipped or repeated, or comes from another scheduler.
+    /// A plan was skipped or repeated.
     #[error("got plan {number}, but the next is {expected}: a worker needs every plan, in order")]
     #[non_exhaustive]
     OutOfOrder {
@@ -136,8 +136,21 @@ pub enum PlanError {
         /// The number that was due.
         expected: u64,
     },
-    /// The report is from a worker of another scheduler.
-    #[error("the report is from a worker that has started plans of another scheduler")]
+    /// A report was skipped or repeated.
+    #[error(
+        "got report {number} of rank {rank}, but the next is {expected}: the scheduler needs every report, in order"
+    )]
+    #[non_exhaustive]
+    ReportOutOfOrder {
+        /// The worker's first rank.
+        rank: usize,
+        /// The report's number.
+        number: u64,
+        /// The number that was due.
+        expected: u64,
+    },
+    /// The worker serves another scheduler.
+    #[error("the worker has started plans of another scheduler")]
     OtherScheduler,
 }
 

@@ -26,10 +26,11 @@ pub(crate) type TransferId = u64;
 pub struct Plan {
     /// The [digest](crate::TierConfig::digest) of the scheduler's config.
     pub(crate) config: u64,
+    pub(crate) scheduler: u64,
     /// How many plans came before it.
     pub(crate) number: u64,
-    /// Whether the scheduler counts on nothing in any worker's memory, so that a new one can join.
-    pub(crate) is_fresh_start: bool,
+    /// The ranks whose new workers start with this plan. It counts on nothing in their memory.
+    pub(crate) joining: Vec<usize>,
     /// Whether to report the tags by which events name stored blocks.
     pub(crate) wants_tags: bool,
     /// Copies within the device, from the first id to the second, that come before the transfers.
@@ -176,12 +177,16 @@ impl Task {
 }
 
 /// What has ended on one [`Worker`](crate::Worker) since its last report, and how its stores are.
-/// Give each to [`finish_transfers`](crate::TieredManager::finish_transfers), in order.
+/// Give every one to [`finish_transfers`](crate::TieredManager::finish_transfers), in order.
 #[derive(Clone, Serialize, Deserialize)]
 #[must_use = "blocks stay held until the scheduler has every worker's report"]
 pub struct Report {
     pub(crate) config: u64,
+    /// Whose plans the worker has started, if any.
+    pub(crate) scheduler: Option<u64>,
     pub(crate) ranks: Range<usize>,
+    /// How many reports the worker has made before it.
+    pub(crate) number: u64,
     /// The number of the next plan that the worker expects, or 0 before its first.
     pub(crate) next_plan: u64,
     pub(crate) ended: Vec<(TransferId, Outcome)>,

@@ -131,7 +131,6 @@ fn a_manager_reports_each_tier_to_the_recorder_that_it_was_built_under() {
 }
 
 #[test]
-#[ignore = "the gauge goes to the recorder that is current at the first report"]
 fn a_stores_used_bytes_go_to_the_recorder_that_the_manager_was_built_under() {
     let (board, devices) = (Board::default(), [Device::host()]);
     let stores: [Arc<dyn Store>; 1] = [Arc::new(HostStore::new(100))];

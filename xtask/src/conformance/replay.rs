@@ -21,26 +21,32 @@ pub struct Trace {
     /// The least that `adaptive` must hit at each capacity, as a multiple of `lru`, with decoding.
     /// At 1, it must only be level.
     adaptive_gains: [f64; 3],
+    /// Sizes of host memory beside a pool of 1M tokens, and the least percentage that each must hit.
+    /// That is about 94% of what one pool as large as both hits.
+    host_percent: &'static [(&'static str, f64)],
 }
 
 pub const CONVERSATION: Trace = Trace {
     file: "conversation.jsonl",
     lru_percent: &[5.52, 14.19, 29.36],
     adaptive_gains: [1.7, 1.25, 1.02],
+    host_percent: &[("1M", 15.0), ("3M", 20.6), ("10M", 31.0)],
 };
 pub const SYNTHETIC: Trace = Trace {
     file: "synthetic.jsonl",
     lru_percent: &[14.81, 31.74, 58.40],
     adaptive_gains: [1.05, 1.10, 1.04],
+    host_percent: &[("3M", 40.5)],
 };
 pub const AGENTS: Trace = Trace {
     file: "agents.jsonl.gz",
     lru_percent: &[33.43, 85.69],
     adaptive_gains: [1.25, 1.0, 1.0],
+    host_percent: &[("1M", 69.6)],
 };
 
 pub fn run(data: &Path, traces: &[Trace], checks: &mut Checks) {
-    for Trace { file, lru_percent, adaptive_gains } in traces {
+    for Trace { file, lru_percent, adaptive_gains, host_percent } in traces {
         if *file == CONVERSATION.file {
             hybrids(data, checks);
         }
@@ -59,6 +65,10 @@ pub fn run(data: &Path, traces: &[Trace], checks: &mut Checks) {
                 Ok(format!("{found:.2}%"))
             });
             checks.record(&format!("replay: LRU on {file} at {capacity}"), outcome);
+        }
+        for &(host, least) in *host_percent {
+            let name = format!("replay: 1M and {host} of host memory on {file}");
+            checks.record(&name, with_host(data, file, host, least));
         }
         let alone =
             CAPACITIES.iter().zip(adaptive_gains).map(|(capacity, &gain)| (capacity, 1, gain));
@@ -90,6 +100,22 @@ fn hybrids(data: &Path, checks: &mut Checks) {
         });
         checks.record(&format!("replay: {groups} on {}", CONVERSATION.file), outcome);
     }
+}
+
+/// Copies that take three steps must keep it level, with or without decoding between the prompts.
+fn with_host(data: &Path, file: &str, host: &str, least: f64) -> Result<String> {
+    let run = |flags: &str| {
+        hit_percent(data, file, "1M", &format!("--host-capacity-tokens {host} {flags}"))
+    };
+    let (found, prompts) = (run("")?, run("--prompts-only")?);
+    ensure!(found >= least, "{found:.2}%, short of {least}%");
+    let losses = [found - run("--copy-steps 3")?, prompts - run("--copy-steps 3 --prompts-only")?];
+    let found = format!(
+        "{found:.2}%; slow copies cost {:.2} points, and {:.2} for prompts alone",
+        losses[0], losses[1]
+    );
+    ensure!(losses.iter().all(|&loss| loss <= LEVEL_POINTS), "{found}");
+    Ok(found)
 }
 
 fn compare_policies(

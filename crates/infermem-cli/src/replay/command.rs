@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, ensure};
 use infermem::kv::Group;
 
-use super::{Options, Policy, groups::Groups, replay};
+use super::{Options, Policy, groups::Groups, replay_delayed};
 use crate::{
     model::{Capacity, Model},
     output,
@@ -74,6 +74,9 @@ pub struct Command {
     /// Size of a tier in host memory below the pool, in the same way; 0 is none
     #[arg(long, default_value = "0", value_parser = Capacity::parse, value_name = "SIZE")]
     host_capacity_tokens: Capacity,
+    /// How many steps a copy to host memory takes. A step is a prefill, or a token for each request
+    #[arg(long, default_value = "0", value_name = "N")]
+    copy_steps: u8,
     /// The layer groups that share the pool's blocks, such as full,5xwindow:1024. The other kinds
     /// are chunked:TOKENS and recurrent:CHECKPOINT_TOKENS
     #[arg(long, value_parser = Groups::parse, value_name = "LIST", conflicts_with = "model_config")]
@@ -95,7 +98,12 @@ pub fn run(command: &Command) -> Result<()> {
     let options = command.traffic.options(command.policy, pool);
     let groups = command.groups.as_ref().map_or(&[Group::Full][..], |Groups(groups)| groups);
     let mut kv = options.manager_for(groups, host)?;
-    let report = replay(&mut kv, &command.traffic.requests(command.json)?, &options)?;
+    let report = replay_delayed(
+        &mut kv,
+        command.copy_steps.into(),
+        &command.traffic.requests(command.json)?,
+        &options,
+    )?;
     let text = if command.json { serde_json::to_string(&report)? } else { report.to_string() };
     output::print(io::stdout(), text)
 }

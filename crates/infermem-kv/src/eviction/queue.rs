@@ -29,6 +29,7 @@ struct Class {
 #[derive(Debug)]
 pub(crate) struct LeafQueue {
     classes: Vec<Class>,
+    len: usize,
     expiring: Heap,
     /// By node.
     queued: Vec<Option<Queued>>,
@@ -47,6 +48,7 @@ impl LeafQueue {
     pub(crate) fn new(num_nodes: usize) -> Self {
         Self {
             classes: Vec::new(),
+            len: 0,
             expiring: Heap::default(),
             queued: Vec::with_capacity(num_nodes),
             oldest_places: Vec::with_capacity(num_nodes),
@@ -61,6 +63,10 @@ impl LeafQueue {
     #[inline]
     pub(crate) fn contains(&self, node: NodeId) -> bool {
         matches!(self.queued.get(node.index()), Some(Some(_)))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
     /// Queues a leaf, unless it is queued already. Only one with no children at all `may_expire`.
@@ -86,6 +92,7 @@ impl LeafQueue {
         self.rank_newest();
         self.newest = Some((node, u64::from(standing.highest.level) << TICK_BITS | standing.tick));
         self.queued[node.index()] = Some(queued);
+        self.len += 1;
         self.victim = None;
     }
 
@@ -105,6 +112,7 @@ impl LeafQueue {
         let Some(queued) = self.queued.get_mut(node.index()).and_then(Option::take) else {
             return;
         };
+        self.len -= 1;
         if self.newest.take_if(|(newest, _)| *newest == node).is_none() {
             let class = &mut self.classes[usize::from(queued.class)];
             class.oldest.remove(node, &mut self.oldest_places);

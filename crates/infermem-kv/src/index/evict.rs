@@ -77,6 +77,9 @@ impl Index {
         while !keeps_host && let Some(leaf) = self.victim(Location::Host) {
             self.drop_from_host(leaf, usize::MAX);
         }
+        for id in Vec::from_iter(self.tree.runs()) {
+            self.tree[id].is_unannounced = true;
+        }
         self.host.margin = Default::default();
         (self.host.evicted_blocks, self.host.missed_blocks) =
             (stats.evicted_blocks, stats.missed_blocks);
@@ -205,6 +208,11 @@ impl Index {
         let group = usize::from(home.group);
         if self.outbox.is_on() {
             self.outbox.evicted(block, home.worth == Worth::Kept);
+        }
+        if self.host.is_on() && home.worth == Worth::Kept {
+            let offset = (home.position - self.tree[home.node].start) as usize;
+            self.host.missed_blocks +=
+                u64::from(self.tree.host_blocks(home.node, group)[offset].is_null());
         }
         self.blocks.leave_index(block);
         self.tree.set_block(home.node, group, home.position, BlockId::NULL);

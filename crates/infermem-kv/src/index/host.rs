@@ -29,6 +29,8 @@ pub(crate) struct Host {
     pub(super) leaving_blocks: usize,
     pub(super) idle_leaving_blocks: usize,
     pub(super) margin: Margin,
+    /// The most positions that one reservation has had.
+    pub(crate) largest_step_blocks: u32,
     pub(crate) evicted_blocks: u64,
     pub(super) missed_blocks: u64,
 }
@@ -46,6 +48,7 @@ impl Host {
             leaving_blocks: 0,
             idle_leaving_blocks: 0,
             margin: Margin::default(),
+            largest_step_blocks: 0,
             evicted_blocks: 0,
             missed_blocks: 0,
         }
@@ -113,7 +116,7 @@ impl Host {
 
 /// How many of the device's blocks should be ready for reuse at no loss: free, or copied already.
 ///
-/// A reservation never waits for a copy, so one that takes more than is ready loses blocks. But a
+/// A reservation that takes more than is ready evicts blocks uncopied, and loses them. But a
 /// copied block is in both places, and adds nothing to the capacity. So the margin is small, grows by
 /// whatever the device has to evict unready, and shrinks back slowly.
 #[derive(Debug, Default)]
@@ -125,13 +128,16 @@ pub(super) struct Margin {
 }
 
 impl Margin {
-    /// Learns from the evictions since the last call, and gives the margin.
-    pub(super) fn update(&mut self, pool_blocks: usize, host_blocks: usize) -> usize {
+    /// Learns from the evictions since the last call.
+    pub(super) fn update(&mut self, pool_blocks: usize) {
         let turnover = std::mem::take(&mut self.evicted_blocks) as f32 / pool_blocks as f32;
-        let most = pool_blocks.min(host_blocks.div_ceil(2));
         let faded = self.extra_blocks / (1.0 + turnover / MARGIN_MEMORY_POOLS);
         let overdrawn = std::mem::take(&mut self.overdrawn_blocks) as f32;
-        self.extra_blocks = (faded + overdrawn).min(most as f32);
+        self.extra_blocks = (faded + overdrawn).min(pool_blocks as f32);
+    }
+
+    pub(super) fn num_blocks(&self, pool_blocks: usize, host_blocks: usize) -> usize {
+        let most = pool_blocks.min(host_blocks.div_ceil(2));
         ((pool_blocks + host_blocks) / LEAST_MARGIN_DIVISOR + self.extra_blocks as usize).min(most)
     }
 }

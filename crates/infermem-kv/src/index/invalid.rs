@@ -47,6 +47,9 @@ impl Index {
             if self.tree[id].location != Location::Host {
                 self.events.removed(&self.tree, id, self.tree[id].start);
             }
+            if self.host.is_on() {
+                self.free_host_blocks(id, self.tree[id].start, |_| true);
+            }
             self.dequeue(id);
             let run = &mut self.tree[id];
             usage::forget(&mut *self.policy)(run.standing.legacy(), run.len() as u32);

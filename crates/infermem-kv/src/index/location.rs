@@ -11,7 +11,7 @@
 //! back to `Device`: at once from `Leaving`, and from `Host` when its blocks are loaded or computed.
 
 use super::{Index, NodeId, usage};
-use crate::{BlockId, eviction::LeafQueue};
+use crate::{BlockId, Event, Medium, OffloadedBlock, eviction::LeafQueue};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Location {
@@ -107,6 +107,9 @@ impl Index {
             self.host.margin.overdrawn_blocks += num_blocks;
             self.host.missed_blocks += num_uncopied as u64;
         }
+        if self.outbox.is_on() {
+            self.tree[id].unsaved_tiers = self.outbox.marks(id).unsaved;
+        }
         self.free_device_blocks(id, start);
         for group in 0..self.shape.groups.len() {
             self.tree.blocks_mut(id, group).fill(BlockId::NULL);
@@ -139,14 +142,14 @@ impl Index {
         }
     }
 
-    /// Keeps a run in host memory, and so the path to it, until [`stop_sparing`](Self::stop_sparing).
+    /// Keeps a run in host memory, and so the path to it, until [`unprotect`](Self::unprotect).
     /// No other hold may come or go on it in between.
-    pub(crate) fn spare(&mut self, id: NodeId) {
+    pub(crate) fn protect(&mut self, id: NodeId) {
         self.dequeue(id);
         self.tree[id].holds += 1;
     }
 
-    pub(crate) fn stop_sparing(&mut self, id: NodeId) {
+    pub(crate) fn unprotect(&mut self, id: NodeId) {
         self.tree[id].holds -= 1;
         self.settle(id);
     }
@@ -159,6 +162,17 @@ impl Index {
         self.idle_positions += self.tree[id].len();
         let (start, keys) = (self.tree[id].start, self.tree[id].keys.as_ref());
         self.events.stored(&self.tree, id, start, self.tree.keyed_tokens(id), keys);
+        if std::mem::take(&mut self.tree[id].is_unannounced) && self.events.is_on() {
+            let mut blocks = Vec::new();
+            for (offset, position) in (start..self.tree[id].end).enumerate() {
+                let entry = self.events.entry(&self.tree, id, position);
+                for group in 0..self.shape.groups.len() {
+                    let tag = u64::from(self.tree.host_blocks(id, group)[offset].0);
+                    blocks.extend((tag > 0).then_some(OffloadedBlock { entry, group, tag }));
+                }
+            }
+            self.events.pending.push(Event::Offloaded { medium: Medium::Host, blocks });
+        }
     }
 
     /// Frees the host blocks of a run from `position` on that `is_unwanted`, given the device's.
@@ -181,6 +195,6 @@ impl Index {
                 }
             }
         }
-        self.log_dropped(crate::Medium::Host, tags);
+        self.log_dropped(Medium::Host, tags);
     }
 }

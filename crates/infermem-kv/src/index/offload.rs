@@ -48,23 +48,85 @@ impl Index {
         self.blocks.free.len() + self.blocks.idle.num_spare() + self.host.leaving_blocks
     }
 
-    /// Whether `num_blocks` can be taken now at no loss, or as many as could be taken at all.
-    pub(crate) fn has_ready(&self, num_blocks: usize) -> bool {
-        let held_blocks = self.host.leaving_blocks - self.host.idle_leaving_blocks;
-        self.num_ready() - held_blocks >= num_blocks.min(self.num_available())
+    fn margin(&self) -> usize {
+        self.host.margin.num_blocks(self.shape.num_blocks as usize, self.host.num_blocks())
     }
 
-    /// Marks the next runs to be evicted as leaving, until the margin or `wanted` blocks are ready.
+    /// Whether taking `num_blocks` would evict some that could still be copied first. Half the margin
+    /// is left for the sequences that are running.
+    pub(crate) fn would_lose(&self, num_blocks: usize) -> bool {
+        let held_blocks = self.host.leaving_blocks - self.host.idle_leaving_blocks;
+        let wanted = (num_blocks + self.margin() / 2).min(self.num_available());
+        let can_copy_more = !self.leaves.is_empty()
+            && self.unwritten.is_empty()
+            && self.can_leave(self.tree.run_blocks() * self.shape.groups.len());
+        self.num_ready() - held_blocks < wanted && (held_blocks > 0 || can_copy_more)
+    }
+
+    /// Whether host memory could have copies of `num_blocks` besides those of the leaving runs.
+    fn can_leave(&self, num_blocks: usize) -> bool {
+        let leaving_blocks = self.host.leaving_blocks;
+        leaving_blocks == 0 || leaving_blocks + num_blocks <= self.host.num_blocks()
+    }
+
+    /// If host memory cannot hold all the idle blocks, marks those that are worth least as leaving
+    /// with no copy, so that it has room for the rest.
+    pub(crate) fn leave_excess_uncopied(&mut self) {
+        let is_copying = self.host.idle_leaving_blocks < self.host.leaving_blocks;
+        let num_idle =
+            self.num_idle() - self.blocks.idle.num_spare() - self.encodings.num_idle_blocks();
+        if is_copying || self.leaves.is_empty() || num_idle <= self.host.num_blocks() {
+            return;
+        }
+        // Runs that were chosen earlier may have copies that others need more, so all are ranked anew.
+        let is_leaving = |id: &NodeId| self.tree[*id].location == Location::Leaving;
+        for id in Vec::from_iter(self.tree.runs().filter(is_leaving)) {
+            self.hold(id);
+            self.recall(id);
+            self.unhold(id);
+        }
+        let mut excess = num_idle - self.host.num_blocks();
+        while excess > 0
+            && let Some(id) = self.victim(Location::Device)
+        {
+            let (run, num_blocks) = (&self.tree[id], self.count_worth_copying(id).0);
+            let kept = run.len() - (excess * run.len()).div_ceil(num_blocks.max(1)).min(run.len());
+            if kept > 0 {
+                self.split_at(id, run.start + kept as u32);
+            }
+            excess = excess.saturating_sub(self.count_worth_copying(id).0);
+            self.free_host_blocks(id, self.tree[id].start, |_| true);
+            self.start_leaving(id, 0);
+            self.enqueue(id);
+        }
+    }
+
+    /// Marks the device's victim as leaving, which makes `num_blocks` ready. It is then in no queue.
+    fn start_leaving(&mut self, id: NodeId, num_blocks: usize) {
+        let (parent, rank) = (self.tree[id].parent, self.tree[id].standing.rank());
+        self.dequeue(id);
+        self.relocate(id, Location::Leaving);
+        self.tree[id].leaving_blocks = num_blocks as u32;
+        self.host.leaving_blocks += num_blocks;
+        self.host.idle_leaving_blocks += num_blocks;
+        self.enqueue(parent);
+        self.continue_with(parent, Location::Device, rank);
+    }
+
+    /// Marks the next runs to be evicted as leaving, until the margin and `wanted` blocks are ready.
     /// Gives the copies that they need, with the runs that those hold.
     pub(crate) fn choose_copies(
         &mut self,
         wanted: usize,
         max_blocks: usize,
     ) -> (Vec<NodeId>, HostCopies) {
-        let margin =
-            self.host.margin.update(self.shape.num_blocks as usize, self.host.num_blocks());
-        let is_short = self.num_ready() < margin;
-        let target = wanted.max(if is_short { margin + margin / BATCHES_IN_MARGIN } else { 0 });
+        self.host.margin.update(self.shape.num_blocks as usize);
+        let margin = self.margin();
+        let target = match wanted {
+            0 if self.num_ready() >= margin => 0,
+            0 => margin + margin / BATCHES_IN_MARGIN,
+            wanted => wanted.saturating_add(margin),
+        };
         let (runs, num_blocks) = self.choose_runs(target, max_blocks);
         // Making room may drop what follows a run, which must not take the run with it. A run's
         // children come first, so most are held through those.
@@ -95,19 +157,10 @@ impl Index {
         {
             let (num_blocks, num_uncopied) = self.count_worth_copying(id);
             let is_free_room = total + num_uncopied <= self.host.num_free();
-            let leaving_blocks = self.host.leaving_blocks;
-            let fits = leaving_blocks == 0 || leaving_blocks + num_blocks <= self.host.num_blocks();
-            if !(is_free_room || fits && self.num_ready() < target) {
+            if !(is_free_room || self.can_leave(num_blocks) && self.num_ready() < target) {
                 break;
             }
-            let (parent, rank) = (self.tree[id].parent, self.tree[id].standing.rank());
-            self.dequeue(id);
-            self.relocate(id, Location::Leaving);
-            self.tree[id].leaving_blocks = num_blocks as u32;
-            self.host.leaving_blocks += num_blocks;
-            self.host.idle_leaving_blocks += num_blocks;
-            self.enqueue(parent);
-            self.continue_with(parent, Location::Device, rank);
+            self.start_leaving(id, num_blocks);
             runs.push((id, num_uncopied));
             total += num_uncopied;
         }
@@ -248,7 +301,7 @@ impl Index {
     ) {
         let (mut positions, mut at) = (row.positions(), 0);
         let mut next = positions.next();
-        // The run may have been split, and a window block evicted and computed again, meanwhile.
+        // The run may have been split meanwhile.
         while let Some(first) = next {
             let id = self.tree.ancestor_reaching(row.node, first + 1);
             let run = &mut self.tree[id];
@@ -257,17 +310,14 @@ impl Index {
             if run.location == Location::Device && !std::mem::replace(&mut run.is_doubled, true) {
                 self.host.doubled.push_back(id);
             }
-            let (originals, cells) = self.tree.both_blocks_mut(id, row.group as usize);
+            let (_, cells) = self.tree.both_blocks_mut(id, row.group as usize);
             while let Some(position) = next.filter(|&position| position < end) {
-                let ((original, copy), offset) = (copies[at], (position - start) as usize);
-                if is_copied(at)
-                    && is_valid
-                    && originals[offset] == original
-                    && cells[offset].is_null()
-                {
+                let ((_, copy), offset) = (copies[at], (position - start) as usize);
+                if is_copied(at) && is_valid && cells[offset].is_null() {
                     cells[offset] = copy;
                     listed(id, position, copy);
                 } else {
+                    self.host.missed_blocks += u64::from(is_valid && cells[offset].is_null());
                     self.host.release(copy);
                 }
                 (next, at) = (positions.next(), at + 1);

@@ -21,7 +21,7 @@ pub(crate) struct Marks {
     pub(crate) used: u8,
     /// Whether a check has found that the store lost the prompt's start. The prompt may be larger than
     /// the store, so saving it again leads to no further check until it is next used.
-    pub(crate) is_repaired: u8,
+    pub(crate) repaired: u8,
     /// Whether the outbox has a digest for it.
     has_digest: bool,
 }
@@ -143,7 +143,7 @@ impl Outbox {
     #[inline]
     pub(crate) fn used(&mut self, node: NodeId) {
         if self.is_on() && node != NodeId::ROOT {
-            self.marks(node).is_repaired = 0;
+            self.marks(node).repaired = 0;
             self.mark_used(node, self.every_tier());
         }
     }

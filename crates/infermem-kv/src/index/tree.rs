@@ -71,6 +71,10 @@ pub(crate) struct Node {
     pub(crate) leaving_blocks: u32,
     /// Whether it may have copies in host memory.
     pub(crate) was_copied: bool,
+    /// Whether routers have yet to hear of those copies, since they were told to forget everything.
+    pub(crate) is_unannounced: bool,
+    /// A bit for each store that had not been given all its blocks when it left the device.
+    pub(crate) unsaved_tiers: u8,
     /// Whether a run after it has been copied to host memory.
     pub(crate) precedes_copies: bool,
     /// Whether its id is in the list of runs that may be in both places.
@@ -87,6 +91,12 @@ impl Node {
     #[inline]
     pub(crate) fn is_idle_leaf(&self) -> bool {
         self.holds == 0 && self.num_children == 0
+    }
+
+    /// Whether it starts blocks that no other sequence can hit.
+    #[inline]
+    pub(crate) fn is_private(&self) -> bool {
+        self.keys.as_deref().is_some_and(BlockKeys::is_private)
     }
 
     /// Whether all its children are at later locations.
@@ -213,6 +223,10 @@ impl Tree {
     #[inline]
     pub(crate) fn key_tokens(&self) -> usize {
         self.block_size + self.draft_depth
+    }
+
+    pub(crate) fn run_blocks(&self) -> usize {
+        self.run_blocks
     }
 
     pub(crate) fn run_tokens(&self) -> usize {
@@ -444,7 +458,9 @@ impl Tree {
         self[head].standing.is_junction = false;
         self[head].holds = holds.min(1);
         (self[head].weights, self[head].location) = (self[id].weights, self[id].location);
-        self[head].was_copied = self[id].was_copied;
+        let Node { was_copied, is_unannounced, unsaved_tiers, .. } = self[id];
+        (self[head].was_copied, self[head].is_unannounced) = (was_copied, is_unannounced);
+        self[head].unsaved_tiers = unsaved_tiers;
         self[head].precedes_copies = self[id].location != Location::Device;
         let leaving_blocks = self[id].leaving_blocks * (position - start) / self[id].len() as u32;
         self[head].leaving_blocks = leaving_blocks;
@@ -504,6 +520,8 @@ impl Tree {
             num_host_children: 0,
             leaving_blocks: 0,
             was_copied: false,
+            is_unannounced: false,
+            unsaved_tiers: 0,
             precedes_copies: false,
             is_doubled: false,
         };

@@ -151,7 +151,10 @@ impl Index {
         while self.tree[last].end > start {
             let node = &mut self.tree[last];
             node.standing.num_uses = node.standing.num_uses.saturating_sub(1);
-            node.standing.grant(Terms::new(Retention::new(), now), now);
+            // A run that has been released before keeps the terms that it was given.
+            if node.standing.tick == 0 {
+                node.standing.grant(Terms::new(Retention::new(), now), now);
+            }
             (node.standing.released_micros, node.standing.tick) = (now, tick);
             last = node.parent;
         }

@@ -152,6 +152,7 @@ impl KvManagerBuilder {
         ConfigError::check("the number of tiers", self.num_tiers, 0, MAX_TIERS as u32)?;
         Ok(KvManager {
             sequences: Sequences::new(&shape),
+            num_tiers: self.num_tiers,
             append_only: self.append_only,
             clear_blocks: self.clear_blocks.unwrap_or(shape.groups.len() > 1),
             clears: Vec::new(),

@@ -40,9 +40,13 @@ impl KvManager {
     pub fn invalidate_all(&mut self) {
         for slot in self.sequences.live_slots() {
             let state = &mut self.sequences.states[slot];
-            if state.tables.iter().any(|table| !table.blocks.is_empty()) {
+            if state.reserved > 0 || state.tables.iter().any(|table| !table.blocks.is_empty()) {
                 limit(state, 0);
             }
+        }
+        // A load may be reading host memory although its sequence has nothing yet.
+        for holder in self.transfers.claims.values().filter_map(|claim| claim.sequence.as_ref()) {
+            limit(&mut self.sequences.states[holder.slot as usize], 0);
         }
         self.index.invalidate(|_| true, &[]);
     }

@@ -28,6 +28,7 @@ pub struct KvManager {
     pub(crate) sequences: Sequences,
     pub(crate) transfers: Transfers,
     stats: Stats,
+    num_tiers: usize,
     append_only: bool,
     clear_blocks: bool,
     /// Each pin is made of two sequences.
@@ -83,6 +84,11 @@ impl KvManager {
     /// Tokens in a block.
     pub fn block_size(&self) -> usize {
         self.index.shape.block_size as usize
+    }
+
+    /// How many [stores](KvManagerBuilder::num_tiers) it was built for.
+    pub fn num_tiers(&self) -> usize {
+        self.num_tiers
     }
 
     /// The layer groups.
@@ -177,7 +183,8 @@ impl KvManager {
     }
 
     /// As [`reset`](Self::reset), but host memory keeps what it has. Give each set of weights a
-    /// number, the first being 0: only what was computed under the present number is found.
+    /// number, the first being 0: only what was computed under the present number is found. The
+    /// names of stored blocks do not have the number, so keep the stores apart in some other way.
     pub fn switch_weights(&mut self, number: u32) -> Result<(), KvError> {
         self.clear(true)?;
         self.index.tree.weights = number;
@@ -192,7 +199,7 @@ impl KvManager {
             return Err(KvError::InUse { num_sequences, num_pins, num_transfers });
         }
         self.index.clear(keeps_host);
-        self.transfers = Transfers::new();
+        self.transfers.start_era();
         Ok(())
     }
 

@@ -145,6 +145,10 @@ impl KvManager {
             state.is_plain = false;
         }
 
+        if index.host.is_on() {
+            let step_blocks = (num_slots as u32).div_ceil(index.shape.block_size);
+            index.host.largest_step_blocks = index.host.largest_step_blocks.max(step_blocks);
+        }
         state.reserved += num_slots as u32;
         state.is_append_only = self.append_only;
         state.rolling = needs.rolling.or(state.rolling);

@@ -233,9 +233,19 @@ impl KvManager {
 fn note_sources(state: &State, index: &mut Index, load: &Load, sources: &[Option<usize>]) {
     let sources = if index.outbox.is_on() { sources } else { &[] };
     for (at, (&(_, block), source)) in load.blocks.iter().zip(sources).enumerate() {
-        // Host memory has only what the device had, and so what the stores have been offered.
+        // The stores were given what host memory has, unless its run says otherwise.
         let tier = source.map(|tier| if load.host_block(at).is_some() { 0 } else { tier });
         tier.inspect(|&tier| index.outbox.came_from(block, tier));
+    }
+    let start = load.places.first().map_or(u32::MAX, |&(position, _)| position);
+    let Index { tree, outbox, shape, .. } = index;
+    let path = tree.path(state.last).take_while(|&id| outbox.is_on() && tree[id].end > start);
+    for id in Vec::from_iter(path.filter(|&id| tree[id].unsaved_tiers != 0)).into_iter().rev() {
+        let tiers = std::mem::take(&mut tree[id].unsaved_tiers);
+        for group in 0..shape.groups.len() {
+            let blocks = tree.blocks(id, group).iter().filter(|block| !block.is_null());
+            blocks.for_each(|&block| outbox.mark_unsaved(id, &[block], tiers));
+        }
     }
     let end = index.tree[state.last].end;
     for same in

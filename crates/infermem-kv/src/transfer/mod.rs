@@ -94,6 +94,8 @@ pub(crate) struct ClaimId(Era, u64);
 /// The leases and loads that have not ended.
 #[derive(Debug)]
 pub(crate) struct Transfers {
+    /// Names the manager.
+    owner: u32,
     era: Era,
     num_started: u64,
     pub(crate) claims: BTreeMap<ClaimId, Claim>,
@@ -101,7 +103,13 @@ pub(crate) struct Transfers {
 
 impl Transfers {
     pub(crate) fn new() -> Self {
-        Self { era: Era(next_owner()), num_started: 0, claims: BTreeMap::new() }
+        let owner = next_owner();
+        Self { owner, era: Era(owner), num_started: 0, claims: BTreeMap::new() }
+    }
+
+    /// Makes stale whatever was handed out so far.
+    pub(crate) fn start_era(&mut self) {
+        self.era = Era(next_owner());
     }
 
     pub(crate) fn len(&self) -> usize {

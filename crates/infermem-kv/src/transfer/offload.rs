@@ -1,9 +1,12 @@
 //! Blocks that are being copied to host memory.
 
 use super::{Claim, ClaimId};
-use crate::index::{HostCopies, Location};
+use crate::index::{HostCopies, Index, Location};
 use crate::{BlockId, Event, Foreign, KvError, KvManager, Medium, OffloadedBlock, Sequence};
-use crate::{group::Holding, sequence::State, shape::Shape};
+use crate::{group::Holding, sequence::State};
+
+/// How large an engine's steps are taken to be, until it has made a larger one.
+const USUAL_STEP_TOKENS: u32 = 8192;
 
 /// Blocks to copy to [host memory](crate::KvManagerBuilder::host_blocks). They keep their contents
 /// until [`finish_offload`](KvManager::finish_offload) consumes this.
@@ -26,8 +29,9 @@ impl KvManager {
     /// Call it once a step.
     ///
     /// While host memory has room, that is every idle block. After that it is only a small margin, so
-    /// that the two capacities nearly add up. A reservation never waits for a copy: what it evicts
-    /// uncopied is [counted](crate::HostStats) and lost, and the margin grows by as much.
+    /// that the two capacities nearly add up. What a reservation evicts uncopied is
+    /// [counted](crate::HostStats) and lost, and the margin grows by as much. Until an offload is
+    /// finished, it holds its blocks and those before them in their prompts.
     pub fn begin_offload(&mut self, max_blocks: usize) -> Option<Offload> {
         self.offload(0, max_blocks)
     }
@@ -43,8 +47,7 @@ impl KvManager {
     /// [`begin_offload_for`](Self::begin_offload_for), and lets the sequence wait for the copies.
     pub fn would_lose_blocks(&self, sequence: &Sequence) -> Result<bool, KvError> {
         let state = self.sequences.get(sequence)?;
-        Ok(self.index.host.is_on()
-            && !self.index.has_ready(blocks_to_come(state, &self.index.shape)))
+        Ok(self.index.host.is_on() && self.index.would_lose(blocks_to_come(state, &self.index)))
     }
 
     /// As [`begin_offload`](Self::begin_offload), for all that the rest of a sequence's prompt will
@@ -55,16 +58,16 @@ impl KvManager {
         max_blocks: usize,
     ) -> Result<Option<Offload>, KvError> {
         let (state, index) = (self.sequences.get(sequence)?, &mut self.index);
-        let (wanted, matched) = (blocks_to_come(state, &index.shape), state.matched_run);
-        // If that run has gone since the admission, this spares another for a moment.
-        let is_spared =
+        let (wanted, matched) = (blocks_to_come(state, index), state.matched_run);
+        // If that run has gone since the admission, this protects another for a moment.
+        let is_protected =
             index.tree[matched].location == Location::Host && index.tree[matched].len() > 0;
-        if is_spared {
-            index.spare(matched);
+        if is_protected {
+            index.protect(matched);
         }
         let offload = self.offload(wanted, max_blocks);
-        if is_spared {
-            self.index.stop_sparing(matched);
+        if is_protected {
+            self.index.unprotect(matched);
         }
         Ok(offload)
     }
@@ -73,6 +76,9 @@ impl KvManager {
         let index = &mut self.index;
         if !index.host.is_on() || !index.unwritten.is_empty() {
             return None;
+        }
+        if wanted == usize::MAX {
+            index.leave_excess_uncopied();
         }
         let (nodes, copies) = index.choose_copies(wanted, max_blocks);
         if copies.blocks.is_empty() {
@@ -133,13 +139,15 @@ impl KvManager {
     }
 }
 
-/// About how many more blocks a sequence takes by the end of its prompt, if it goes in small steps.
-fn blocks_to_come(state: &State, shape: &Shape) -> usize {
+/// About how many more blocks a sequence takes by the end of its prompt, in steps as large as any so far.
+fn blocks_to_come(state: &State, index: &Index) -> usize {
+    let shape = &index.shape;
+    let step_blocks = index.host.largest_step_blocks.max(USUAL_STEP_TOKENS / shape.block_size);
     let positions =
         state.visit.prompt_tokens.saturating_sub(state.reserved).div_ceil(shape.block_size);
     let of_group = |&group: &crate::Group| match group.holding() {
         Holding::Prefix => positions,
-        Holding::Window => positions.min(shape.most_behind(group).saturating_add(1)),
+        Holding::Window => positions.min(shape.most_behind(group).saturating_add(step_blocks + 1)),
         Holding::State => positions.min(2),
         Holding::Encoder => positions.min(1) * shape.encoder_blocks(&state.keys),
     };

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{Claim, ClaimId, Digest, Prefix};
+use super::{Claim, ClaimId, Digest, Era, Prefix, Transfers};
 use crate::index::{Index, Location, MAX_RUN_BLOCKS, NodeId};
 use crate::{BlockId, Event, Foreign, KvManager, Medium, OffloadedBlock};
 
@@ -12,6 +12,9 @@ use crate::{BlockId, Event, Foreign, KvManager, Medium, OffloadedBlock};
 #[derive(Debug)]
 #[must_use = "a save holds its blocks until it is finished"]
 pub struct Save {
+    /// The manager that made it, and between which resets.
+    owner: u32,
+    era: Era,
     /// Absent if it holds nothing.
     id: Option<ClaimId>,
     tier: usize,
@@ -136,7 +139,20 @@ impl KvManager {
             index.outbox.queues[tier].whole_path = Some((claim, last, Arc::clone(&prefix)));
         }
         let blocks = if holds { blocks } else { Vec::new() };
-        Some(Save { id, tier, is_check, prefix, indices, blocks, start, last, fingerprint })
+        let Transfers { owner, era, .. } = self.transfers;
+        Some(Save {
+            owner,
+            era,
+            id,
+            tier,
+            is_check,
+            prefix,
+            indices,
+            blocks,
+            start,
+            last,
+            fingerprint,
+        })
     }
 
     /// Ends a save, once nothing reads its blocks any more.
@@ -152,10 +168,11 @@ impl KvManager {
     ) -> Result<(), Foreign<Box<Save>>> {
         let claim = match save.id.map(|id| self.transfers.claims.remove(&id)) {
             Some(None) => return Err(Foreign(save.into())),
+            None if save.owner != self.transfers.owner => return Err(Foreign(save.into())),
             claim => claim.flatten(),
         };
         let (index, end) = (&mut self.index, save.start + save.prefix.num_positions() as u32);
-        if let Some(mut node) = save.find_last(index) {
+        if let Some(mut node) = save.find_last(index, self.transfers.era) {
             if let Some(digest) = digest.filter(|_| claim.is_some()) {
                 index.outbox.set_digest(node, Some((end, digest)));
             }
@@ -169,11 +186,11 @@ impl KvManager {
             let has_lost_start = if save.is_check && is_due(0) { bit } else { 0 };
             for &(node, block) in due.iter().rev().filter(|(_, block)| !block.is_null()) {
                 index.outbox.mark_unsaved(node, &[block], bit);
-                index.outbox.marks(node).is_repaired |= has_lost_start;
+                index.outbox.marks(node).repaired |= has_lost_start;
             }
             // The store hears of the prompt again once it has the rest, so that its start is newest.
             if let Some(&(last, _)) = due.first().filter(|_| claim.is_some())
-                && index.outbox.marks(last).is_repaired & bit == 0
+                && index.outbox.marks(last).repaired & bit == 0
             {
                 index.outbox.mark_used(last, bit);
             }
@@ -186,7 +203,10 @@ impl KvManager {
     /// events are on. `tag` is given a position in [`Save::indices`].
     pub fn log_saved(&mut self, medium: Medium, save: &Save, tag: impl Fn(usize) -> Option<u64>) {
         let index = &mut self.index;
-        let Some(last) = save.find_last(index).filter(|_| index.events.is_on()) else { return };
+        let Some(last) = save.find_last(index, self.transfers.era).filter(|_| index.events.is_on())
+        else {
+            return;
+        };
         let tagged =
             (0..save.indices.len()).filter_map(|at| Some((save.place(index, at), tag(at)?)));
         let tagged = Vec::from_iter(tagged);
@@ -223,9 +243,9 @@ impl Save {
     }
 
     /// The run with its last block, if that is still cached on the device.
-    fn find_last(&self, index: &Index) -> Option<NodeId> {
+    fn find_last(&self, index: &Index, era: Era) -> Option<NodeId> {
         let (tree, end) = (&index.tree, self.start + self.prefix.num_positions() as u32);
-        if self.last.index() >= tree.num_ids() || tree[self.last].len() == 0 {
+        if self.era != era || tree[self.last].len() == 0 {
             return None;
         }
         let id = tree.ancestor_reaching(self.last, end);
@@ -273,8 +293,14 @@ pub(super) fn take_unsaved(
 ) -> Listed {
     let bit = 1 << tier;
     let is_marked = |id: &NodeId| *id == node || index.outbox.marks(*id).unsaved & bit != 0;
-    let runs = Vec::from_iter(index.tree.path(node).take_while(is_marked));
-    let mut listed = Listed { last: node, places: Vec::new(), blocks: Vec::new() };
+    let mut runs = Vec::from_iter(index.tree.path(node).take_while(is_marked));
+    // Private blocks have no names, and must not keep those before them from being saved.
+    if let Some(at) =
+        runs.iter().rposition(|&id| index.tree[id].is_private()).filter(|at| at + 1 < runs.len())
+    {
+        runs.drain(..=at);
+    }
+    let mut listed = Listed { last: runs[0], places: Vec::new(), blocks: Vec::new() };
     let (is_one_row, num_runs) =
         (index.shape.groups.len() == 1 && index.shape.num_full == 1, runs.len());
     listed.places.reserve(max_blocks.min(num_runs * MAX_RUN_BLOCKS));
@@ -314,6 +340,8 @@ pub(super) fn take_unsaved(
 /// sequences hold now.
 fn list_path(index: &mut Index, node: NodeId, with_running: bool) -> Listed {
     let (tree, num_groups) = (&index.tree, index.shape.groups.len());
+    let first_private = tree.path(node).filter(|&id| tree[id].is_private()).last();
+    let node = first_private.map_or(node, |id| tree[id].parent);
     let capacity = tree[node].end as usize * index.shape.num_full;
     if num_groups == 1 && index.shape.num_full == 1 && !with_running {
         let places = (0..tree[node].end).map(|position| (position, 0)).collect();

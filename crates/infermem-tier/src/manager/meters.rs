@@ -2,13 +2,13 @@
 
 use metrics::{Counter, Gauge, counter, describe_counter, describe_gauge, gauge};
 
-use crate::TierStats;
+use crate::{Medium, TierStats};
 
 /// Registered once, with the recorder of the thread that builds the manager.
 pub(super) struct Meters {
     counters: Vec<Counter>,
     healthy: Gauge,
-    /// Absent for a store that does not know, which 0 would misreport.
+    /// Absent for a remote store until it tells: most do not know, which 0 would misreport.
     used_bytes: Option<Gauge>,
     labels: [(&'static str, String); 2],
     last: TierStats,
@@ -28,7 +28,8 @@ impl Meters {
         let mut meters = Self {
             counters: TierStats::DESCRIPTIONS.iter().map(counter).collect(),
             healthy: gauge!("infermem_tier_healthy", &labels),
-            used_bytes: None,
+            used_bytes: (stats.medium != Medium::Remote)
+                .then(|| gauge!("infermem_tier_used_bytes", &labels)),
             labels,
             last: TierStats::new(stats.medium),
         };

@@ -26,6 +26,7 @@ mod swap;
 mod table;
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
@@ -56,6 +57,8 @@ pub struct TieredManager {
     config: TierConfig,
     /// The [digest](TierConfig::digest) of the config that it was built with.
     config_digest: u64,
+    /// Tells its plans, and the reports on them, from another scheduler's.
+    id: u64,
     sizes: Sizes,
     namespace: Namespace,
     /// Every namespace that it has had since host memory was emptied. Host memory knows each by its
@@ -97,6 +100,7 @@ impl TieredManager {
         let (sizes, num_stores) = (config.sizes()?, config.stores.len());
         SetupError::check("block size", kv.block_size(), &config.layout.block_size())?;
         SetupError::check("layer groups", kv.groups(), &config.layout.groups())?;
+        SetupError::check("number of stores", kv.num_tiers(), &num_stores)?;
         let host_blocks = kv.host_stats().num_blocks;
         SetupError::check("host blocks", host_blocks, &host_blocks.min(sizes.host_blocks))?;
         let namespace = identity::namespace(config);
@@ -105,6 +109,7 @@ impl TieredManager {
             kv,
             config: config.clone(),
             config_digest: config.digest(),
+            id: RandomState::new().hash_one(()),
             namespace,
             namespaces: vec![namespace],
             now: Duration::ZERO,
@@ -127,6 +132,13 @@ impl TieredManager {
         Ok(manager)
     }
 
+    /// Replaces the random number by which workers tell its plans from another scheduler's, so that a
+    /// run can be repeated byte for byte. Call it before the first plan.
+    #[must_use]
+    pub fn with_id(self, id: u64) -> Self {
+        Self { id, ..self }
+    }
+
     /// Sets the clock, as [`KvManager::advance`] does, gives up on what is overdue, and plans the
     /// copies to the tiers that there is room for. Call it once a step.
     pub fn advance(&mut self, now: Duration) {
@@ -145,7 +157,7 @@ impl TieredManager {
     /// step, even if it [is empty](Plan::is_empty).
     pub fn take_transfers(&mut self) -> Plan {
         self.continue_flush();
-        self.table.take_plan(self.config_digest, &self.kv)
+        self.table.take_plan(self.config_digest, self.id, &self.kv)
     }
 
     /// Takes in workers' reports. A transfer ends, and frees its blocks, once every rank has reported
@@ -161,11 +173,11 @@ impl TieredManager {
         if report.config != self.config_digest {
             return Err(PlanError::OtherConfig);
         }
-        if report.next_plan > self.table.num_plans {
+        if report.scheduler.is_some_and(|id| id != self.id) {
             return Err(PlanError::OtherScheduler);
         }
         let has_news = report.status.is_some() || !report.ended.is_empty();
-        if !self.peers.hear(&mut report) {
+        if !self.peers.hear(&mut report)? {
             return Ok(());
         }
         for (id, outcome) in report.ended {

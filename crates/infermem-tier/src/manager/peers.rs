@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::health::Health;
 use crate::plan::{Calls, Purpose, Report, Status, StoreStatus, TransferId};
-use crate::{TierConfig, TierStats};
+use crate::{PlanError, TierConfig, TierStats};
 
 #[derive(Clone, Default)]
 struct Peer {
@@ -12,6 +12,7 @@ struct Peer {
     first_plan: u64,
     /// How many plans it is known to have started.
     next_plan: u64,
+    next_report: u64,
     link: Health,
     /// Empty unless this is its worker's first rank.
     status: Status,
@@ -41,24 +42,34 @@ impl Peers {
     }
 
     /// Takes a report's status, and tells whether it is from the ranks' present worker.
-    pub(super) fn hear(&mut self, report: &mut Report) -> bool {
-        let Some(peers) = self.peers.get_mut(report.ranks.clone()) else { return false };
+    pub(super) fn hear(&mut self, report: &mut Report) -> Result<bool, PlanError> {
+        let Some(peers) = self.peers.get_mut(report.ranks.clone()) else { return Ok(false) };
         // A new worker that has had no plan yet says 0, and has nothing to end.
         let is_stale = |peer: &Peer| (1..=peer.first_plan).contains(&report.next_plan);
         if peers.iter().any(is_stale) {
-            return false;
+            return Ok(false);
         }
-        peers.iter_mut().for_each(|peer| peer.next_plan = peer.next_plan.max(report.next_plan));
+        let (rank, number) = (report.ranks.start, report.number);
+        if let Some(expected) =
+            peers.first().map(|peer| peer.next_report).filter(|&it| it != number)
+        {
+            return Err(PlanError::ReportOutOfOrder { rank, number, expected });
+        }
+        for peer in peers.iter_mut() {
+            (peer.next_plan, peer.next_report) = (peer.next_plan.max(report.next_plan), number + 1);
+        }
         if let Some((first, status)) = peers.first_mut().zip(report.status.take()) {
             first.health.resize(status.stores.len(), Default::default());
             first.status = status;
         }
-        true
+        Ok(true)
     }
 
     pub(super) fn replace(&mut self, rank: usize, num_plans: u64) {
         let new = Peer { first_plan: num_plans, next_plan: num_plans, ..Peer::default() };
         let old = std::mem::replace(&mut self.peers[rank], new);
+        // Host memory's counts go by it, and must not turn back until the new worker reports.
+        self.peers[rank].status.num_distinct_ranks = old.status.num_distinct_ranks;
         for (past, store) in self.past.iter_mut().zip(old.status.stores) {
             past.add(&TierStats { used_bytes: None, ..store.stats });
         }

@@ -57,7 +57,7 @@ impl TieredManager {
     /// worker the next plan first, and no earlier one.
     ///
     /// The old worker's memory is gone, so every block on the device and in host memory is
-    /// [invalidated](KvManager::invalidate_all): truncate each running sequence to 0, or release it.
+    /// [invalidated](KvManager::invalidate_all): release each running sequence, or truncate it to 0.
     /// Every transfer fails, and frees its blocks once the other ranks have reported it. The stores
     /// keep what they have.
     pub fn replace_worker(&mut self, rank: usize) -> Result<(), SetupError> {

@@ -56,7 +56,7 @@ pub(super) struct Table {
     /// What the next plan has.
     started: Vec<(TransferId, Task)>,
     cancelled: Vec<TransferId>,
-    is_fresh_start: bool,
+    joining: Vec<usize>,
 }
 
 impl Table {
@@ -69,7 +69,7 @@ impl Table {
             num_plans: 0,
             started: Vec::new(),
             cancelled: Vec::new(),
-            is_fresh_start: true,
+            joining: (0..num_ranks).collect(),
         }
     }
 
@@ -111,7 +111,7 @@ impl Table {
         })
     }
 
-    pub(super) fn take_plan(&mut self, config: u64, kv: &KvManager) -> Plan {
+    pub(super) fn take_plan(&mut self, config: u64, scheduler: u64, kv: &KvManager) -> Plan {
         // A sequence's last block may be the destination of a copy that no step has made yet. Such
         // copies can safely run again before their step.
         let reads_sequence =
@@ -123,8 +123,9 @@ impl Table {
         self.num_plans += 1;
         Plan {
             config,
+            scheduler,
             number: self.num_plans - 1,
-            is_fresh_start: std::mem::take(&mut self.is_fresh_start),
+            joining: std::mem::take(&mut self.joining),
             wants_tags: kv.records_events(),
             copies: copies.collect(),
             started: std::mem::take(&mut self.started),
@@ -157,15 +158,22 @@ impl Table {
     /// wait for no other rank.
     pub(super) fn lose_rank(&mut self, rank: usize) -> Vec<(TransferId, Kind, Outcome)> {
         let error = Error::store(format!("the worker of rank {rank} was replaced"));
-        let failure = || Outcome { error: Some(error.clone()), ..Outcome::default() };
         // No worker has heard of the newest, and the new one must not run them on its blank memory.
         let first_unsent = self.started.first().map_or(self.next_id, |&(id, _)| id);
         self.started.clear();
-        self.is_fresh_start = true;
+        self.joining.push(rank);
         let mut ended = Vec::new();
         for id in Vec::from_iter(self.transfers.keys().copied()) {
             self.cancel(id, "a worker was replaced");
-            self.transfers.entry(id).and_modify(|transfer| transfer.add(failure()));
+            let Some(transfer) = self.transfers.get_mut(&id) else { continue };
+            // The others' blocks are no longer cached, so no flush is the worse for them.
+            let is_missed = matches!(
+                transfer.kind,
+                Kind::Sync { .. } | Kind::Clear { .. } | Kind::Export { .. }
+            );
+            let failure =
+                || Outcome { error: is_missed.then(|| error.clone()), ..Outcome::default() };
+            transfer.add(failure());
             let ranks = if id < first_unsent { rank..rank + 1 } else { 0..self.num_ranks };
             ended.extend(
                 self.report(id, ranks, failure()).map(|(kind, outcome)| (id, kind, outcome)),

@@ -137,6 +137,8 @@ impl WorkerBuilder {
             queues,
             to_host: Mover::spawn(&devices, &mut threads, "to host")?,
             to_device: Mover::spawn(&devices, &mut threads, "to device")?,
+            num_reports: 0,
+            scheduler: None,
             next_plan: None,
             wants_tags: false,
             jobs: HashMap::new(),

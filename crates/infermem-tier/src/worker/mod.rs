@@ -80,7 +80,9 @@ pub struct Worker {
     queues: Vec<StoreQueues>,
     to_host: Queue<Mover>,
     to_device: Queue<Mover>,
-    /// Absent before the first plan.
+    num_reports: u64,
+    /// Both are absent before the first plan.
+    scheduler: Option<u64>,
     next_plan: Option<u64>,
     wants_tags: bool,
     jobs: HashMap<TransferId, Arc<Job>>,
@@ -106,11 +108,16 @@ impl Worker {
             return Err(PlanError::OtherConfig);
         }
         match self.next_plan {
-            None if !plan.is_fresh_start => return Err(PlanError::NewWorker),
+            None if !self.shared.ranks.range.clone().all(|rank| plan.joining.contains(&rank)) => {
+                return Err(PlanError::NewWorker);
+            }
             Some(expected) if expected != plan.number => {
                 return Err(PlanError::OutOfOrder { number: plan.number, expected });
             }
-            _ => self.next_plan = Some(plan.number + 1),
+            _ if self.scheduler.is_some_and(|id| id != plan.scheduler) => {
+                return Err(PlanError::OtherScheduler);
+            }
+            _ => (self.scheduler, self.next_plan) = (Some(plan.scheduler), Some(plan.number + 1)),
         }
         self.wants_tags = plan.wants_tags && self.shared.ranks.range.start == 0;
 
@@ -149,8 +156,8 @@ impl Worker {
         }
     }
 
-    /// What has ended since the last call. Send one for each plan, even if nothing has: a worker that
-    /// is not heard from counts as stuck.
+    /// What has ended since the last call. Send every report, and at least one for each plan even if
+    /// nothing has: a worker that is not heard from counts as stuck.
     pub fn poll(&mut self) -> Report {
         let ended = std::mem::take(&mut *lock(&self.shared.news.ended));
         ended.iter().for_each(|(id, _)| drop(self.jobs.remove(id)));
@@ -165,8 +172,11 @@ impl Worker {
             dropped.extend((self.wants_tags && !tags.is_empty()).then_some((index, tags)));
         }
         self.status.num_distinct_ranks = self.shared.slots.num_distinct_ranks();
+        self.num_reports += 1;
         Report {
             config: self.config,
+            scheduler: self.scheduler,
+            number: self.num_reports - 1,
             ranks: self.shared.ranks.range.clone(),
             next_plan: self.next_plan.unwrap_or(0),
             ended,

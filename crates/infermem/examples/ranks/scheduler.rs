@@ -136,8 +136,7 @@ impl Scheduler {
     }
 
     pub fn stop(mut self) -> Result<()> {
-        // A flush also reports what has failed since the last, such as a killed rank's transfers.
-        self.flush().or_else(|_| self.flush())?;
+        self.flush()?;
         for rank in self.ranks {
             let status = rank.join()?;
             ensure!(status.success(), "a rank ended with {status}");

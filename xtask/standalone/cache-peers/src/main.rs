@@ -8,6 +8,7 @@ mod engine;
 #[expect(dead_code, reason = "the command uses more of it")]
 #[path = "../../../../crates/infermem-cli/src/input.rs"]
 mod input;
+mod poll;
 mod replay;
 mod router;
 #[expect(dead_code, reason = "the command uses more of it")]
@@ -48,6 +49,7 @@ enum Part {
     ReplayDisk,
     ReplayEvents,
     AdmitDisk,
+    Poll,
 }
 
 impl Args {
@@ -69,5 +71,6 @@ fn main() -> Result<()> {
         Part::ReplayDisk => replay::disk(&args, &requests),
         Part::ReplayEvents => replay::events(&args, &requests),
         Part::AdmitDisk => admit::disk(&args),
+        Part::Poll => poll::run(&args),
     })
 }

@@ -8,8 +8,8 @@ use super::shelf::{Kind, Shelf};
 use crate::once;
 
 #[rstest]
-fn a_prompt_larger_than_its_store_keeps_its_start(
-    #[values(Kind::SharedHost, Kind::Disk)] kind: Kind,
+fn a_prompt_larger_than_its_tier_keeps_its_start(
+    #[values(Kind::Host, Kind::SharedHost, Kind::Disk)] kind: Kind,
     #[values(150, 300)] num_blocks: usize,
 ) {
     once(|| {

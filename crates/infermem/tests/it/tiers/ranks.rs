@@ -45,7 +45,7 @@ fn a_shards_layout_with_no_rank_is_refused_a_keyed_store(
     once(|| {
         let builder = sharded(&with_heads(2).shard(2).unwrap(), 1);
         let error = Shelf::new(kind, 16, 256).under(builder).build().unwrap_err();
-        assert!(matches!(error, BuildError::NoRank { .. }), "{error}");
+        assert!(matches!(error, BuildError::NoRank), "{error}");
     });
 }
 

@@ -64,6 +64,11 @@ impl Drop for Engine {
 }
 
 impl Engine {
+    /// Starts the scheduler anew with this id, before its first plan.
+    pub fn set_id(&mut self, id: u64) {
+        self.kv = manager(&self.config).with_id(id);
+    }
+
     pub fn new(layout: KvLayout, config: TierConfig, stores: &Stores) -> Self {
         Self {
             kv: manager(&config),

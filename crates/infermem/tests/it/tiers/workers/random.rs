@@ -36,9 +36,14 @@ fn late_and_dying_ranks_never_cause_a_wrong_byte_or_a_leak() {
 fn the_same_calls_and_reports_give_the_same_plans_in_ten_runs_of_ten() {
     for seed in 0..2 {
         once(|| {
-            let first = Mix::new(seed, true).run();
+            let start = || {
+                let mut mix = Mix::new(seed, true);
+                mix.engine.set_id(seed);
+                mix
+            };
+            let first = start().run();
             for _ in 0..10 {
-                let mut again = Mix::new(seed, true);
+                let mut again = start();
                 again.engine.replayed = Some(first.engine.received.clone().into_iter());
                 let (ours, theirs) = (&again.run().engine.sent, &first.engine.sent);
                 let differing = ours.iter().zip(theirs).position(|(a, b)| a[..] != b[..]);

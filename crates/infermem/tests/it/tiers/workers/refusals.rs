@@ -59,7 +59,6 @@ fn a_repeated_report_does_not_stand_in_for_another_ranks() {
 }
 
 #[test]
-#[ignore = "reports are not numbered, so an old one's status replaces the latest"]
 fn a_repeated_report_does_not_turn_the_statistics_back() {
     once(|| {
         let mut engine = Engine::over(&empty_stores());
@@ -71,7 +70,6 @@ fn a_repeated_report_does_not_turn_the_statistics_back() {
 }
 
 #[test]
-#[ignore = "reports are not numbered, so the blocks of a lost one stay held without a word"]
 fn the_report_after_a_skipped_one_is_refused() {
     once(|| {
         let mut engine = Engine::over(&stores_with(P));
@@ -113,7 +111,6 @@ fn a_new_scheduler_and_the_old_ones_workers_refuse_each_other() {
 }
 
 #[test]
-#[ignore = "only their numbers tell two schedulers' plans and reports apart"]
 fn the_reports_of_another_schedulers_workers_do_not_end_a_load() {
     once(|| {
         let stores = stores_with(P);
@@ -192,7 +189,6 @@ fn a_manager_that_does_not_fit_the_config_is_refused() {
 }
 
 #[test]
-#[ignore = "`TieredManager::new` does not check the manager's `num_tiers`"]
 fn a_manager_with_fewer_stores_than_the_config_is_refused() {
     let kv = usual().manager(NUM_BLOCKS).unwrap().num_tiers(0).build().unwrap();
     assert!(TieredManager::new(kv, &usual()).is_err());

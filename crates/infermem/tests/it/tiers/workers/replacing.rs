@@ -120,7 +120,6 @@ fn a_new_worker_refuses_plans_until_the_scheduler_is_told_of_it() {
 }
 
 #[test]
-#[ignore = "a plan lets any new worker join, and the old one's transfers then never end"]
 fn a_new_worker_does_not_join_on_the_replacement_of_another_rank() {
     once(|| {
         let mut engine = Engine::over(&empty_stores());
@@ -136,7 +135,6 @@ fn a_new_worker_does_not_join_on_the_replacement_of_another_rank() {
 }
 
 #[test]
-#[ignore = "the host tier's counts are multiplied by the ranks that have reported so far"]
 fn a_replaced_worker_does_not_turn_the_statistics_back() {
     once(|| {
         let mut engine = Engine::with_host();
@@ -149,7 +147,6 @@ fn a_replaced_worker_does_not_turn_the_statistics_back() {
 }
 
 #[test]
-#[ignore = "the flush reports the lost save, although its blocks are no longer cached"]
 fn a_flush_that_leaves_nothing_out_succeeds_after_a_kill() {
     once(|| {
         let mut engine = Engine::with_host();

@@ -136,17 +136,3 @@ fn routers_hear_of_each_stored_block_once_and_of_its_loss() {
         assert_eq!((found.len(), lost.len(), &found | &lost), (1, 1, saved));
     });
 }
-
-#[test]
-#[ignore = "only the first rank's losses are reported"]
-fn routers_hear_of_blocks_that_the_second_ranks_store_failed_to_take() {
-    once(|| {
-        let mut engine = Engine::over(&empty_stores());
-        engine.stores[1].set(Call::Put, Fault::Fail);
-        let _running = engine.prefill(P);
-        engine.wait_for(|it| it.stats().unsaved_blocks == 2 && !it.kv.is_transferring());
-        engine.exchange();
-        let (saved, lost) = disk_events(&mut engine);
-        assert_eq!(saved, lost);
-    });
-}
