@@ -20,7 +20,7 @@ pub struct HostStats {
     pub num_blocks: usize,
     /// Blocks that hold a copy, or are being given one.
     pub used_blocks: usize,
-    /// Blocks that it dropped to make room, and that the device did not have either.
+    /// Blocks that it dropped or turned away for lack of room, and that the device no longer has.
     pub evicted_blocks: u64,
     /// Blocks that the device evicted before they could be copied, or whose copy failed.
     pub missed_blocks: u64,

@@ -185,7 +185,7 @@ pub struct Report {
     /// Whose plans the worker has started, if any.
     pub(crate) scheduler: Option<u64>,
     pub(crate) ranks: Range<usize>,
-    /// How many reports the worker has made before it.
+    /// How many reports came before it, since the worker's first plan.
     pub(crate) number: u64,
     /// The number of the next plan that the worker expects, or 0 before its first.
     pub(crate) next_plan: u64,

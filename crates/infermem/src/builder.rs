@@ -251,7 +251,8 @@ impl KvCacheBuilder {
         let worker = self.needs_worker.then(|| worker.build().map(Box::new)).transpose()?;
         let mut cache =
             KvCache { worker, manager, shards, layer_groups, layout: self.layout, max_blocks };
-        cache.exchange();
+        // A worker reports on its stores once it has had a plan.
+        cache.between_exchanges(|_| ());
         Ok(cache)
     }
 }

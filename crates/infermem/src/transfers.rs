@@ -137,10 +137,11 @@ impl KvCache {
     }
 
     /// Waits until every store has all that is cached on the device, as durably as it can, and host
-    /// memory has the idle blocks. Call it before the process exits.
+    /// memory has the idle blocks. Call it before the process exits. While a [published](Self::publish)
+    /// step is still to be prepared, the tiers are given nothing.
     ///
     /// The error names the first tier that has failed to store or clear since the last flush, or that
-    /// is not done within `timeout`. The other tiers are flushed all the same. A tier that has failed
+    /// is not done within `timeout`. The other tiers are flushed all the same. A store that has failed
     /// is given everything again, so a flush can be retried.
     pub fn flush(&mut self, timeout: Duration) -> Result<(), FlushError> {
         let start = Instant::now();
@@ -162,7 +163,8 @@ impl KvCache {
     /// It first waits, for up to ten seconds, until host memory has the blocks that are on the device.
     pub fn reset_to(&mut self, fingerprint: &[u8]) -> Result<(), TransferError> {
         self.worker.as_ref().ok_or(TransferError::NoFingerprint)?;
-        let (start, is_unused) = (Instant::now(), self.block_counts().held == 0);
+        self.exchange();
+        let (start, is_unused) = (Instant::now(), self.num_sequences() == 0);
         while is_unused
             && self.then_start(TieredManager::offload_idle)
             && start.elapsed() < OFFLOAD_TIMEOUT

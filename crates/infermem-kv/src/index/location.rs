@@ -106,6 +106,8 @@ impl Index {
             let (num_blocks, num_uncopied) = self.count_worth_copying(id);
             self.host.margin.overdrawn_blocks += num_blocks;
             self.host.missed_blocks += num_uncopied as u64;
+        } else if !run.was_copied {
+            self.host.evicted_blocks += self.count_worth_copying(id).1 as u64;
         }
         if self.outbox.is_on() {
             self.tree[id].unsaved_tiers = self.outbox.marks(id).unsaved;

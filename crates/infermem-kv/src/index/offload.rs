@@ -81,9 +81,12 @@ impl Index {
         // Runs that were chosen earlier may have copies that others need more, so all are ranked anew.
         let is_leaving = |id: &NodeId| self.tree[*id].location == Location::Leaving;
         for id in Vec::from_iter(self.tree.runs().filter(is_leaving)) {
-            self.hold(id);
-            self.recall(id);
-            self.unhold(id);
+            // Letting go of a child with no blocks may have dropped this run already.
+            if self.tree[id].location == Location::Leaving {
+                self.hold(id);
+                self.recall(id);
+                self.unhold(id);
+            }
         }
         let mut excess = num_idle - self.host.num_blocks();
         while excess > 0
@@ -96,6 +99,7 @@ impl Index {
             }
             excess = excess.saturating_sub(self.count_worth_copying(id).0);
             self.free_host_blocks(id, self.tree[id].start, |_| true);
+            self.tree[id].was_copied = false;
             self.start_leaving(id, 0);
             self.enqueue(id);
         }

@@ -203,8 +203,9 @@ impl KvManager {
         Ok(())
     }
 
-    /// The engine's sequences, without the two that make up each pin, and those of transfers.
-    fn num_sequences(&self) -> usize {
+    /// The engine's sequences that have not been released.
+    pub fn num_sequences(&self) -> usize {
+        // Each pin is made of two, and some transfers have one.
         self.sequences.len() - self.num_pin_sequences - self.transfers.num_sequences()
     }
 

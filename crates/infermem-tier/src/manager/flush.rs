@@ -82,7 +82,7 @@ impl TieredManager {
     /// Ends a flush, done or not. The error names the first tier that has failed to store or clear
     /// since the last flush, or that is not done although the caller has `waited` that long.
     ///
-    /// A tier that has failed is given everything again, so a flush can be retried.
+    /// A store that has failed is given everything again, so a flush can be retried.
     pub fn finish_flush(&mut self, waited: Duration) -> Result<(), FlushError> {
         let (first_store, mut errors) = (usize::from(self.config.host_bytes.is_some()), Vec::new());
         let host_error = |cause| FlushError { tier: 0, medium: Medium::Host, cause };

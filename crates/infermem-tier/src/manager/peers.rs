@@ -44,8 +44,8 @@ impl Peers {
     /// Takes a report's status, and tells whether it is from the ranks' present worker.
     pub(super) fn hear(&mut self, report: &mut Report) -> Result<bool, PlanError> {
         let Some(peers) = self.peers.get_mut(report.ranks.clone()) else { return Ok(false) };
-        // A new worker that has had no plan yet says 0, and has nothing to end.
-        let is_stale = |peer: &Peer| (1..=peer.first_plan).contains(&report.next_plan);
+        // A worker that has had no plan yet has nothing to tell, and may never be let in.
+        let is_stale = |peer: &Peer| report.next_plan <= peer.first_plan;
         if peers.iter().any(is_stale) {
             return Ok(false);
         }

@@ -107,6 +107,7 @@ impl Worker {
         if plan.config != self.config {
             return Err(PlanError::OtherConfig);
         }
+        let is_joining = self.next_plan.is_none();
         match self.next_plan {
             None if !self.shared.ranks.range.clone().all(|rank| plan.joining.contains(&rank)) => {
                 return Err(PlanError::NewWorker);
@@ -118,6 +119,10 @@ impl Worker {
                 return Err(PlanError::OtherScheduler);
             }
             _ => (self.scheduler, self.next_plan) = (Some(plan.scheduler), Some(plan.number + 1)),
+        }
+        if is_joining {
+            // The scheduler has ignored whatever was reported until now.
+            (self.num_reports, self.status.num_distinct_ranks) = (0, 0);
         }
         self.wants_tags = plan.wants_tags && self.shared.ranks.range.start == 0;
 

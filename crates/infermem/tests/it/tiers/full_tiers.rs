@@ -44,6 +44,18 @@ fn a_full_host_tier_keeps_the_last_prompt_through_a_change_of_weights() {
 }
 
 #[test]
+fn a_change_of_weights_waits_for_a_copy_to_host_memory_that_is_under_way() {
+    once(|| {
+        let host = Shelf::new(Kind::Host, 64, BLOCK_BYTES);
+        let (mut rig, prompt) = (Rig::dry(host.under(builder(32))), prompt_of(0, 16));
+        rig.run(&prompt);
+        rig.pass(std::time::Duration::ZERO);
+        rig.reset_to(b"weights").unwrap();
+        assert_eq!(rig.hit(&prompt), 64);
+    });
+}
+
+#[test]
 fn a_full_host_tier_keeps_the_last_prompt_through_a_flush_and_a_shrink() {
     once(|| {
         let (mut rig, last) = full();

@@ -158,3 +158,17 @@ fn a_flush_that_leaves_nothing_out_succeeds_after_a_kill() {
         engine.flush().unwrap();
     });
 }
+
+#[test]
+fn a_new_worker_may_report_before_it_is_let_in() {
+    once(|| {
+        let mut engine = Engine::over(&empty_stores());
+        engine.run(P);
+        engine.flush().unwrap();
+        engine.respawn(1);
+        let early = engine.ranks[1].worker.poll();
+        engine.kv.finish_transfers([early]).unwrap();
+        engine.kv.replace_worker(1).unwrap();
+        assert_eq!(engine.run(P), 8);
+    });
+}
