@@ -203,7 +203,7 @@ fn the_simulated_tier_hits_as_a_real_host_store_does(
 fn host_memory_adds_to_the_pool_even_if_its_copies_take_steps() {
     let hit_percent = |flags: &str| {
         let mut command = Command::new(env!("CARGO_BIN_EXE_infermem"));
-        command.args(["replay", "--json", "--prompts-only", "--block-size", "256"]);
+        command.args(["replay", "--prompts-only", "--block-size", "256"]);
         100.0 * run(&mut command, flags).unwrap()["hit_rate"].as_f64().unwrap()
     };
     let [small, both] = ["1M", "2M"].map(|size| hit_percent(&format!("--capacity-tokens {size}")));
