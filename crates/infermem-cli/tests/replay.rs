@@ -143,12 +143,17 @@ fn real_hits(trace: &str, is_lru: bool, num_blocks: usize, host_blocks: usize) -
         .tier(HostStore::new(host_blocks * BLOCK_BYTES));
     let mut cache = if is_lru { builder.policy(kv::Lru) } else { builder }.build().unwrap();
 
-    let settle = |cache: &mut KvCache, now| {
-        cache.advance(now);
+    // Another `advance` or poll could start more copies, and so make the hits depend on timing.
+    // Evicting nothing only collects those that have ended.
+    let drain = |cache: &mut KvCache| {
         while cache.is_transferring() {
             assert!(cache.wait(PATIENCE));
-            cache.advance(now);
+            cache.evict_idle(0);
         }
+    };
+    let settle = |cache: &mut KvCache, now| {
+        cache.advance(now);
+        drain(cache);
     };
     let mut tokens = Vec::new();
     for (index, request) in trace::read(file.path()).unwrap().iter().enumerate() {
@@ -156,7 +161,7 @@ fn real_hits(trace: &str, is_lru: bool, num_blocks: usize, host_blocks: usize) -
         settle(&mut cache, request.arrival);
         let sequence = cache.admit(Prompt::new(&tokens)).unwrap();
         while cache.poll_load(&sequence).unwrap().is_pending() {
-            assert!(cache.wait(PATIENCE));
+            drain(&mut cache);
         }
         let new = &tokens[cache.num_committed(&sequence).unwrap()..];
         cache.reserve(&sequence, new.len()).unwrap();
