@@ -56,7 +56,7 @@ impl Index {
     /// is left for the sequences that are running.
     pub(crate) fn would_lose(&self, num_blocks: usize) -> bool {
         let held_blocks = self.host.leaving_blocks - self.host.idle_leaving_blocks;
-        let wanted = (num_blocks + self.margin() / 2).min(self.num_available());
+        let wanted = (num_blocks + self.margin() / 2).min(self.num_available() + held_blocks);
         let can_copy_more = !self.leaves.is_empty()
             && self.unwritten.is_empty()
             && self.can_leave(self.tree.run_blocks() * self.shape.groups.len());

@@ -293,3 +293,14 @@ fn a_prompt_that_has_waited_for_its_copies_loses_no_block() {
     pool.serve(&prompt(100, 24));
     assert_eq!(pool.host_stats().missed_blocks, before);
 }
+
+#[test]
+fn a_sequence_is_told_to_wait_until_its_copies_have_given_their_blocks_back() {
+    let mut pool = Pool::with_host(16, 64);
+    pool.cache(&prompt(1, 15));
+    let sequence = pool.admit(Prompt::new(&prompt(2, 12))).unwrap();
+    let offload = pool.begin_offload_for(&sequence, usize::MAX).unwrap().unwrap();
+    assert_eq!((pool.num_available_blocks(), pool.would_lose_blocks(&sequence)), (1, Ok(true)));
+    pool.finish_offload(offload, |_| true).unwrap();
+    assert_eq!(pool.would_lose_blocks(&sequence), Ok(false));
+}
