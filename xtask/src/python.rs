@@ -17,25 +17,29 @@ use crate::{
 const VLLM_VARIABLE: &str = "INFERMEM_VLLM_PYTHON";
 
 /// One step in making an environment.
-enum Step {
+pub enum Step {
     /// A command that takes the environment's folder last.
     Create(&'static str),
     /// The arguments of `pip install`.
     Pip(&'static str),
 }
 
-/// vLLM's own dependencies include CUDA, so we list the ones that its messages need.
+/// vLLM's own dependencies include CUDA, so we list the ones that it needs on a CPU.
 const VLLM: [Step; 3] = [
     Step::Create(
         "micromamba create --quiet --yes -c conda-forge python=3.11 pip \
          pytorch=2.13.0=cpu_generic* numpy=2.4.6 --prefix",
     ),
-    Step::Pip("--no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11"),
+    Step::Pip(
+        "--no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1",
+    ),
     Step::Pip(
         "--no-warn-conflicts msgspec pyzmq cbor2 xxhash cloudpickle pydantic regex cachetools \
          psutil requests tqdm blake3 pillow transformers<5.26 pybase64 aiohttp prometheus_client \
          py-cpuinfo uvloop llguidance<1.8 openai oss-harmony fastapi<0.137 jsonschema orjson \
-         partial-json-parser",
+         partial-json-parser einops sentencepiece tiktoken setproctitle python-json-logger ijson \
+         watchfiles uvicorn python-multipart prometheus-fastapi-instrumentator anthropic \
+         model-hosting-container-standards<1 mistral_common loguru pytest tblib maturin",
     ),
 ];
 
@@ -89,7 +93,7 @@ pub fn lint() -> Result<()> {
 
 /// Returns the environment's `python`. The recipe is written into it last, so one that was
 /// interrupted, or made from another recipe, is made again.
-fn provide(name: &str, steps: &[Step]) -> Result<PathBuf> {
+pub fn provide(name: &str, steps: &[Step]) -> Result<PathBuf> {
     let folder = std::path::absolute(target().join(name))?;
     let (python, stamp) = (folder.join("bin/python"), folder.join("recipe.txt"));
     let recipe: String =
