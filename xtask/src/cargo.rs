@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    ffi::OsStr,
     path::{Path, PathBuf},
     process::{Command, ExitStatus, Stdio},
 };
@@ -50,7 +51,12 @@ fn cargo_on(folder: &Path, args: &str) -> Command {
 
 /// Cargo, with no arguments yet.
 pub fn bare() -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    outside_cargo(env::var_os("CARGO").unwrap_or("cargo".into()))
+}
+
+/// A program that may build Rust code.
+pub fn outside_cargo(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
     // `cargo run` sets these for xtask itself. Some build scripts watch them, and would rebuild
     // whenever xtask and a plain cargo command took turns.
     for (name, _) in env::vars_os() {

@@ -71,7 +71,7 @@ enum Task {
         /// The folder of traces and reference outputs; see docs/testing.md
         #[arg(long, value_name = "DIR")]
         data: Option<PathBuf>,
-        /// [default: all but vllm]
+        /// [default: all but those that install vLLM]
         suite: Option<conformance::Suite>,
     },
     /// Run the benchmarks, and the comparisons with peers

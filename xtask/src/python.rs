@@ -1,7 +1,9 @@
 //! Python environments under `target/`, made when first needed.
 
 use std::{
-    env, fs,
+    env,
+    ffi::OsString,
+    fs, io,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -10,7 +12,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     bundle,
-    cargo::{Run, root, target},
+    cargo::{Run, outside_cargo, root, target},
 };
 
 /// Names a Python that has vLLM already.
@@ -50,24 +52,97 @@ fn scripts() -> PathBuf {
     root().join("xtask/standalone/vllm/python")
 }
 
-/// Runs one of the scripts with the real vLLM, with its usage reports off.
+/// The folder of the Python package.
+pub fn package() -> PathBuf {
+    root().join("crates/infermem-py")
+}
+
+/// Runs one of the scripts with the real vLLM.
 pub fn vllm(script: &str) -> Result<Command> {
-    let python = match env::var_os(VLLM_VARIABLE) {
-        Some(python) => python.into(),
-        None => provide("vllm", &VLLM).with_context(|| {
-            format!("cannot install vLLM: get micromamba, or set {VLLM_VARIABLE}")
-        })?,
-    };
-    let mut command = Command::new(python);
-    command.arg("-B").arg(scripts().join(script)).envs([
-        ("VLLM_NO_USAGE_STATS", "1"),
-        ("DO_NOT_TRACK", "1"),
-        ("HF_HUB_OFFLINE", "1"),
-        ("VLLM_LOGGING_LEVEL", "ERROR"),
-        ("VLLM_LOGGING_STREAM", "ext://sys.stderr"),
-        ("OMP_NUM_THREADS", "1"),
-    ]);
+    let mut command = Vllm::provide()?.python();
+    command.arg(scripts().join(script));
     Ok(command)
+}
+
+/// A Python that has the real vLLM.
+pub struct Vllm {
+    python: PathBuf,
+    /// Its `PYTHONPATH`, if we add to what it imports.
+    imports: Option<OsString>,
+}
+
+impl Vllm {
+    fn provide() -> Result<Self> {
+        let python = match env::var_os(VLLM_VARIABLE) {
+            Some(python) => python.into(),
+            None => provide("vllm", &VLLM).with_context(|| {
+                format!("cannot install vLLM: get micromamba, or set {VLLM_VARIABLE}")
+            })?,
+        };
+        Ok(Self { python, imports: None })
+    }
+
+    /// One that can also import our package, built with this cargo `profile`, and that runs engines
+    /// on the tests' CPU platform. The wheel is installed under `target/`, because the environment
+    /// may be the user's own.
+    pub fn with_infermem(profile: &str) -> Result<Self> {
+        let vllm = Self::provide()?;
+        let folder = std::path::absolute(target().join("python").join(profile))?;
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        let wheel = build_wheel(&vllm.python, profile, &folder)?;
+        vllm.pip("install --no-deps --target").arg(&folder).arg(wheel).run()?;
+        let imports = env::join_paths([folder, package().join("tests/engine")])?;
+        Ok(Self { imports: Some(imports), ..vllm })
+    }
+
+    /// The interpreter, with vLLM's usage reports off and its sockets on loopback.
+    pub fn python(&self) -> Command {
+        let mut command = outside_cargo(&self.python);
+        command.envs(self.imports.iter().map(|imports| ("PYTHONPATH", imports))).envs([
+            ("PYTHONDONTWRITEBYTECODE", "1"),
+            ("VLLM_NO_USAGE_STATS", "1"),
+            ("DO_NOT_TRACK", "1"),
+            ("HF_HUB_OFFLINE", "1"),
+            ("VLLM_HOST_IP", "127.0.0.1"),
+            ("GLOO_SOCKET_IFNAME", "lo"),
+            ("VLLM_LOGGING_LEVEL", "ERROR"),
+            ("VLLM_LOGGING_STREAM", "ext://sys.stderr"),
+            ("VLLM_CPU_OMP_THREADS_BIND", "nobind"),
+            ("OMP_NUM_THREADS", "1"),
+            ("TORCH_COMPILE_DISABLE", "1"),
+        ]);
+        command
+    }
+
+    pub fn pip(&self, args: &str) -> Command {
+        pip(&self.python, args)
+    }
+}
+
+/// Builds the package into `folder`, with the maturin that `python` has, and returns the wheel.
+pub fn build_wheel(python: &Path, profile: &str, folder: &Path) -> Result<PathBuf> {
+    outside_cargo(python)
+        .args(["-m", "maturin", "build", "--quiet", "--locked", "--profile", profile])
+        .arg("--interpreter")
+        .arg(python)
+        .arg("--manifest-path")
+        .arg(package().join("Cargo.toml"))
+        .arg("--out")
+        .arg(folder)
+        .stdout(io::stderr())
+        .run()?;
+    let mut files = fs::read_dir(folder)?.flatten().map(|file| file.path());
+    files.find(|file| file.extension() == Some("whl".as_ref())).context("maturin made no wheel")
+}
+
+/// A quiet pip. It prints to standard error, as our standard output may be JSON.
+pub fn pip(python: &Path, args: &str) -> Command {
+    let mut command = outside_cargo(python);
+    command.args(["-m", "pip", "--quiet"]).args(args.split(' ')).stdout(io::stderr());
+    command.env("PIP_ROOT_USER_ACTION", "ignore");
+    command
 }
 
 /// ruff and mypy, on these scripts and the GPU bundle's, with the settings of these.
@@ -106,8 +181,7 @@ pub fn provide(name: &str, steps: &[Step]) -> Result<PathBuf> {
         fs::remove_dir_all(&folder)?;
     }
     for step in steps {
-        // Our standard output may be JSON.
-        step.command(&folder, &python).stdout(std::io::stderr()).run()?;
+        step.command(&folder, &python).run()?;
     }
     fs::write(stamp, recipe)?;
     Ok(python)
@@ -115,18 +189,14 @@ pub fn provide(name: &str, steps: &[Step]) -> Result<PathBuf> {
 
 impl Step {
     fn command(&self, folder: &Path, python: &Path) -> Command {
-        let mut command;
         match self {
             Self::Create(line) => {
                 let mut words = line.split(' ');
-                command = Command::new(words.next().unwrap_or_default());
-                command.args(words).arg(folder);
+                let mut command = Command::new(words.next().unwrap_or_default());
+                command.args(words).arg(folder).stdout(io::stderr());
+                command
             }
-            Self::Pip(packages) => {
-                command = Command::new(python);
-                command.args(["-m", "pip", "install", "--quiet"]).args(packages.split(' '));
-            }
+            Self::Pip(packages) => pip(python, &format!("install {packages}")),
         }
-        command
     }
 }

@@ -1,7 +1,7 @@
 //! `cargo xtask conformance`: checks against other people's data and results.
 //!
-//! What a suite lacks is a failure that says what to provide, never a skip. One suite is so heavy
-//! that it runs only when named.
+//! What a suite lacks is a failure that says what to provide, never a skip. The suites that need
+//! vLLM are so heavy that they run only when named.
 
 mod configs;
 mod model;
@@ -11,6 +11,7 @@ mod pytorch;
 mod redis;
 mod replay;
 mod vllm;
+mod vllm_engine;
 
 use std::path::{Path, PathBuf};
 
@@ -46,6 +47,8 @@ pub enum Suite {
     Cudarc,
     /// Messages and KV events exchanged with the real vLLM, which it installs; only when named
     Vllm,
+    /// Real vLLM engines on our manager, and the Python package's tests; only when named
+    VllmEngine,
 }
 
 pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
@@ -72,10 +75,15 @@ pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
             Suite::Model => model::run(&data()?, &mut checks),
             Suite::Nvidia => nvidia::run(&mut checks),
             Suite::Cudarc => nvidia::cudarc(&mut checks),
-            Suite::Vllm if only.is_some() => vllm::run(&mut checks),
-            Suite::Vllm => println!(
-                "skipped vllm: it installs 2 GB, so it runs only as `cargo xtask conformance vllm`"
-            ),
+            Suite::Vllm | Suite::VllmEngine if only.is_none() => {
+                let name = suite.to_possible_value().context("a suite with no name")?;
+                println!(
+                    "skipped {}: it installs 2 GB, so it runs only when named",
+                    name.get_name()
+                )
+            }
+            Suite::Vllm => vllm::run(&mut checks),
+            Suite::VllmEngine => vllm_engine::run(&data()?, &mut checks),
         }
     }
     println!("conformance: {} passed, {} failed", checks.num_passed, checks.num_failed);
