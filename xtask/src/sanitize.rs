@@ -103,7 +103,7 @@ fn with_unsafe() -> Result<Vec<Member>> {
 fn untested(name: &str) -> Result<String> {
     Ok(match name {
         "infermem-cudasim-driver" => format!("no test {name}: the CUDA tests load it, sanitized"),
-        "infermem-cudasim-runtime" | "infermem-preload" => {
+        "infermem-cudasim-runtime" | "infermem-preload" | "infermem-py" => {
             format!("skipped {name}: only programs with no sanitizer runtime load it")
         }
         _ => bail!("{name} has `unsafe` and no tests"),

@@ -22,6 +22,13 @@ impl BlockId {
     /// out, so a kernel that reads or writes it harms no sequence.
     pub const NULL: Self = Self(0);
 
+    /// The block at this position in storage, as when a worker names one to
+    /// [invalidate](crate::KvManager::invalidate).
+    #[inline]
+    pub const fn new(index: u32) -> Self {
+        Self(index)
+    }
+
     /// The block's position in storage.
     #[inline]
     pub const fn index(self) -> usize {

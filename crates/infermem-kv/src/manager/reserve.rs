@@ -57,6 +57,24 @@ impl Slots {
     pub fn lookahead(self, lookahead: usize) -> Self {
         Self { lookahead, ..self }
     }
+
+    /// The slots of the step, and the sequence's length at the end of the lookahead.
+    #[inline]
+    fn totals(self, state: &State) -> Result<(usize, usize), KvError> {
+        let num_slots = self.certain.saturating_add(self.drafts);
+        let num_tokens =
+            num_slots.saturating_add(self.lookahead).saturating_add(state.reserved as usize);
+        if num_tokens > MAX_SEQUENCE_TOKENS {
+            return Err(KvError::TooLong { num_tokens });
+        }
+        Ok((num_slots, num_tokens))
+    }
+
+    /// Whether windows may cover the lookahead a chunk at a time.
+    #[inline]
+    fn may_roll(self, state: &State, num_slots: usize) -> bool {
+        self.lookahead > 0 && state.reserved + (num_slots as u32) < state.visit.prompt_tokens
+    }
 }
 
 impl KvManager {
@@ -102,12 +120,7 @@ impl KvManager {
         let (state, index) = (self.sequences.get_mut(sequence)?, &mut self.index);
         state.check_loaded()?;
         state.check_valid()?;
-        let num_slots = slots.certain.saturating_add(slots.drafts);
-        let num_tokens =
-            num_slots.saturating_add(slots.lookahead).saturating_add(state.reserved as usize);
-        if num_tokens > MAX_SEQUENCE_TOKENS {
-            return Err(KvError::TooLong { num_tokens });
-        }
+        let (num_slots, num_tokens) = slots.totals(state)?;
         if num_tokens == state.reserved as usize {
             return Ok(());
         }
@@ -121,8 +134,7 @@ impl KvManager {
         if num_shared > 0 && state.is_append_only {
             return Err(KvError::Leased);
         }
-        let is_chunk = state.reserved + (num_slots as u32) < state.visit.prompt_tokens;
-        if slots.lookahead > 0 && is_chunk && needed_blocks > index.num_available() {
+        if slots.may_roll(state, num_slots) && needed_blocks > index.num_available() {
             needs.roll(state, &index.shape, num_slots as u32);
             needed_blocks = count_new_blocks(state, index, needs).0;
         }
@@ -163,6 +175,24 @@ impl KvManager {
             state.writable = room.min(MAX_SEQUENCE_TOKENS) as u32;
         }
         Ok(())
+    }
+
+    /// The fewest available blocks with which [`reserve_with`](Self::reserve_with) would succeed. It
+    /// changes nothing, so a scheduler can start a prompt only if all of it fits, or keep a watermark.
+    ///
+    /// For a sequence that waits for a load, the blocks that the load will take are included.
+    pub fn num_needed_blocks(&self, sequence: &Sequence, slots: Slots) -> Result<usize, KvError> {
+        let (state, index) = (self.sequences.get(sequence)?, &self.index);
+        let (num_slots, num_tokens) = slots.totals(state)?;
+        if num_tokens == state.reserved as usize {
+            return Ok(0);
+        }
+        let mut needs =
+            Needs::new(state, &index.shape, num_slots as u32, num_tokens as u32, slots.drafts);
+        if slots.may_roll(state, num_slots) {
+            needs.roll(state, &index.shape, num_slots as u32);
+        }
+        Ok(count_new_blocks(state, index, needs).0)
     }
 
     /// For a model with recurrent groups, the next length at which a step should end so that a

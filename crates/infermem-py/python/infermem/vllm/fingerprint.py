@@ -1,0 +1,79 @@
+"""Digests of all that stored K and V depend on. A name or a path will not do: they get reused."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import vllm
+from vllm.config import ModelConfig, VllmConfig
+from vllm.config.utils import hash_factors
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from ..errors import ConfigError
+from .layout import block_layout
+from .options import tier_options
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_CODE_AND_CONFIGS = (".py", ".json")
+# The loaders that read the model's own files.
+_FILE_LOADERS = {"auto", "hf", "mistral", "safetensors", "fastsafetensors", "pt", "gguf"}
+
+
+def of_files(path: str) -> str | None:
+    """The digest of a file, or of the weights and configs in a folder. None if it has no weights."""
+    root = Path(os.path.expanduser(path))
+    files = sorted(root.iterdir()) if root.is_dir() else [root]
+    files = [it for it in files if it.suffix in _WEIGHTS + _CODE_AND_CONFIGS and it.is_file()]
+    if not any(file.suffix in _WEIGHTS for file in files):
+        return None
+    with ThreadPoolExecutor() as threads:
+        return _digest(list(threads.map(_of_file, files)))
+
+
+def of_engine(config: VllmConfig, cache: KVCacheConfig, kernels: list[str]) -> str:
+    """`kernels` is what each worker says of its device and its attention back ends."""
+    models = [config.model_config]
+    drafter = config.speculative_config
+    if drafter is not None and drafter.draft_model_config not in (None, config.model_config):
+        models.append(drafter.draft_model_config)
+    weights = tier_options(config).fingerprint or [_of_weights(config, it) for it in models]
+    media = config.model_config.multimodal_config
+    return _digest(
+        [
+            vllm.__version__,
+            weights,
+            [hash_factors(model.compile_factors()) for model in models],
+            drafter and drafter.method,
+            media and [media.mm_processor_kwargs, media.media_io_kwargs, media.video_pruning_rate],
+            config.lora_config and hash_factors(config.lora_config.compile_factors()),
+            config.cache_config.cache_dtype,
+            cache.kv_cache_layout,
+            [(group.kv_cache_specs, group.manager_config) for group in cache.kv_cache_groups],
+            block_layout(cache),
+            kernels,
+        ]
+    )
+
+
+def _of_weights(config: VllmConfig, model: ModelConfig) -> str:
+    digest = None
+    if config.load_config.load_format in _FILE_LOADERS and not model.model_weights:
+        is_local = os.path.exists(model.model)
+        # On the hub, a commit names the contents of every file.
+        digest = of_files(model.model) if is_local else model.hf_config._commit_hash
+    if not digest:
+        raise ConfigError(
+            f"infermem cannot tell which weights {model.model} has, and a store must know. Set"
+            ' "fingerprint" in kv_connector_extra_config to a text that changes whenever they do'
+        )
+    return digest
+
+
+def _of_file(file: Path) -> tuple[str, str]:
+    with file.open("rb") as contents:
+        return file.name, hashlib.file_digest(contents, "sha256").hexdigest()
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
