@@ -1,6 +1,7 @@
 //! URLs and options.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -113,7 +114,7 @@ impl RemoteStoreBuilder {
         if login.username().is_some() && login.password().is_none() {
             return Err(url("has a user but no password; a password alone is `:PASSWORD@`"));
         }
-        let tls = self.tls(&first)?.map(Arc::new);
+        let tls = AssertUnwindSafe(self.tls(&first)?.map(Arc::new));
         Ok(RemoteStore {
             servers: Servers::new(Dialer { login, tls, timeout: self.timeout }, addresses),
             stem: format::stem(&self.key_prefix),

@@ -1,6 +1,7 @@
 //! One server, its idle connections, and whether it is down.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -38,7 +39,8 @@ impl fmt::Display for Address {
 /// How every node is reached. It holds the password, and so has no `Debug`.
 pub(super) struct Dialer {
     pub(super) login: RedisConnectionInfo,
-    pub(super) tls: Option<Arc<ClientConfig>>,
+    /// It is only read. The wrapper lets programs use a store inside `catch_unwind`.
+    pub(super) tls: AssertUnwindSafe<Option<Arc<ClientConfig>>>,
     pub(super) timeout: Duration,
 }
 
