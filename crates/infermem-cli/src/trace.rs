@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::input;
 
-/// Tokens that one of a trace's `hash_ids` stands for.
+/// Tokens that one of a trace's `hash_ids` stands for, unless its line has `tokens_per_id`.
 pub const CHUNK_TOKENS: usize = 512;
 /// The longest prompt or output.
 const MAX_TOKENS: u64 = 1 << 24;
@@ -20,7 +20,8 @@ pub struct Request {
     pub arrival: Duration,
     pub input_tokens: usize,
     pub output_tokens: usize,
-    /// One id for each [`CHUNK_TOKENS`] of the prompt, numbered from 0 across the trace.
+    pub chunk_tokens: usize,
+    /// One id for each `chunk_tokens` of the prompt, numbered from 0 across the trace.
     pub chunks: Vec<u32>,
 }
 
@@ -35,7 +36,7 @@ impl Request {
         tokens.clear();
         for &chunk in &self.chunks {
             let token = |offset: u32| (chunk ^ offset.wrapping_mul(0x9e37_79b1)) & !GENERATED;
-            tokens.extend((0..CHUNK_TOKENS as u32).map(token));
+            tokens.extend((0..self.chunk_tokens as u32).map(token));
         }
         tokens.truncate(self.input_tokens);
     }
@@ -65,6 +66,7 @@ struct Line {
     input_length: Value,
     output_length: Value,
     hash_ids: Value,
+    tokens_per_id: Option<Value>,
 }
 
 fn parse(line: &str, chunk_numbers: &mut HashMap<i128, u32>) -> Result<Request> {
@@ -101,10 +103,13 @@ fn parse(line: &str, chunk_numbers: &mut HashMap<i128, u32>) -> Result<Request> 
     let Value::Array(ids) = &line.hash_ids else {
         bail!("`hash_ids` must be a list, not {}", brief(&line.hash_ids));
     };
-    let num_chunks = input_tokens.div_ceil(CHUNK_TOKENS);
+    let chunk_tokens = line
+        .tokens_per_id
+        .map_or(Ok(CHUNK_TOKENS), |tokens| length("tokens_per_id", &tokens, 1))?;
+    let num_chunks = input_tokens.div_ceil(chunk_tokens);
     ensure!(
         ids.len() == num_chunks,
-        "{input_tokens} tokens need {num_chunks} `hash_ids`, one for each {CHUNK_TOKENS}, but there are {}",
+        "{input_tokens} tokens need {num_chunks} `hash_ids`, one for each {chunk_tokens}, but there are {}",
         ids.len()
     );
     let number_of = |id: &Value| {
@@ -115,7 +120,7 @@ fn parse(line: &str, chunk_numbers: &mut HashMap<i128, u32>) -> Result<Request> 
         Ok(*chunk_numbers.entry(id).or_insert(next))
     };
     let chunks = ids.iter().map(number_of).collect::<Result<_>>()?;
-    Ok(Request { arrival, input_tokens, output_tokens, chunks })
+    Ok(Request { arrival, input_tokens, output_tokens, chunk_tokens, chunks })
 }
 
 fn length(name: &str, value: &Value, min: i128) -> Result<usize> {

@@ -31,7 +31,13 @@ pub fn multi_turn() -> Vec<Request> {
             chunks.extend(fresh_chunks.by_ref().take(missing));
             let (arrival, output_tokens) =
                 (Duration::from_secs_f64(seconds), between(&mut rng, 20.0, 1000.0) as usize);
-            requests.push(Request { arrival, input_tokens, output_tokens, chunks: chunks.clone() });
+            requests.push(Request {
+                arrival,
+                input_tokens,
+                output_tokens,
+                chunk_tokens: CHUNK_TOKENS,
+                chunks: chunks.clone(),
+            });
 
             // A chunk that was not full gets more tokens, and so another id.
             chunks.truncate(input_tokens / CHUNK_TOKENS);

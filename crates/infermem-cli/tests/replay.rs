@@ -45,6 +45,17 @@ fn hits_are_the_whole_blocks_of_shared_prefixes() {
     assert_eq!(replay(TRACE, "--block-size 512").unwrap()["hit_tokens"], 2048);
 }
 
+/// As the plug-in for vLLM records it, with the time since 1970.
+#[test]
+fn a_line_can_say_how_many_tokens_an_id_stands_for() {
+    let trace = r#"{"timestamp":1798500000000,"input_length":50,"output_length":9,"tokens_per_id":16,"hash_ids":[1,2,3,4]}
+{"timestamp":1798500000900,"input_length":49,"output_length":9,"tokens_per_id":16,"hash_ids":[1,2,5,6]}"#;
+    assert_eq!(replay(trace, "").unwrap()["hit_tokens"], 32);
+    let error = |tokens: &str| replay(trace.replace(":16", tokens), "").unwrap_err();
+    assert!(error(":32").contains("50 tokens need 2 `hash_ids`, one for each 32"));
+    assert!(error(":0").contains("`tokens_per_id` must be a whole number from 1"));
+}
+
 #[test]
 fn a_request_that_can_never_fit_is_counted_and_skipped() {
     let report = replay(TRACE, "--capacity-tokens 1200").unwrap();

@@ -50,7 +50,7 @@ class Trace:
             "timestamp": round(request.arrival_time * 1000),
             "input_length": request.num_prompt_tokens,
             "output_length": request.num_output_tokens,
-            "block_size": self._block_size,
+            "tokens_per_id": self._block_size,
             "hash_ids": self._hash_ids(request),
         }
         try:
