@@ -302,13 +302,16 @@ impl Engine {
         let [drafts, lookahead] =
             [(); 2].map(|()| if rng.u8(..6) == 0 { rng.usize(..5) } else { 0 });
         let lookahead = if rng.u8(..8) == 0 { to_end.saturating_sub(certain) } else { lookahead };
+        let slots = Slots::new(certain).drafts(drafts).lookahead(lookahead);
+        let fits =
+            self.kv.num_needed_blocks(sequence, slots).unwrap() <= self.kv.num_available_blocks();
         let result = self.attempt(|kv, running| match (drafts, lookahead) {
             (0, 0) => kv.reserve(&running[at].sequence, certain),
-            _ => kv.reserve_with(
-                &running[at].sequence,
-                Slots::new(certain).drafts(drafts).lookahead(lookahead),
-            ),
+            _ => kv.reserve_with(&running[at].sequence, slots),
         });
+        if matches!(result, Ok(()) | Err(KvError::OutOfBlocks { .. })) {
+            assert_eq!(result.is_ok(), fits, "`num_needed_blocks` foretold otherwise");
+        }
         let is_alone = self.running.len() == 1 && self.pins.is_empty() && self.transfers.is_idle();
         let is_at_rest = self.kv.num_committed(&self.running[at].sequence) == Ok(reserved);
         let longest = reserved + certain + drafts + lookahead;

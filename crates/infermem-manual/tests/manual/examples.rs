@@ -5,7 +5,7 @@ use pulldown_cmark::{CodeBlockKind, Event, Tag, TagEnd};
 use crate::page::Page;
 
 /// Any other label is an error, so that neither a typo nor `rust,ignore` hides an example.
-const OTHER_LANGUAGES: [&str; 5] = ["csv", "json", "sh", "text", "toml"];
+const OTHER_LANGUAGES: [&str; 6] = ["csv", "json", "python", "sh", "text", "toml"];
 /// The line of a comment that stands for the example, if that is not to come last.
 const PLACE: &str = "...";
 const STRAY_COMMENT: &str = "a comment must be directly above a `rust` block";

@@ -43,7 +43,8 @@ def of_engine(config: VllmConfig, cache: KVCacheConfig, kernels: list[str]) -> s
         [
             vllm.__version__,
             weights,
-            [hash_factors(model.compile_factors()) for model in models],
+            # The same weights may be at another path on another machine.
+            [hash_factors(model.compile_factors() | {"model": None}) for model in models],
             drafter and drafter.method,
             media and [media.mm_processor_kwargs, media.media_io_kwargs, media.video_pruning_rate],
             config.lora_config and hash_factors(config.lora_config.compile_factors()),

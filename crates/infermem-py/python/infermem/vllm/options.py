@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from vllm.config import VllmConfig
@@ -10,6 +10,9 @@ from vllm.config import VllmConfig
 from ..errors import ConfigError
 
 CONNECTOR = "InfermemConnector"
+
+# vLLM gives a float for `--kv-offloading-size`.
+_Size = Annotated[float, msgspec.Meta(ge=0, lt=2.0**63)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,9 +27,9 @@ class Options:
 class TierOptions:
     """The connector's `kv_connector_extra_config`. Sizes are for all of an engine's ranks together."""
 
-    cpu_bytes_to_use: float = 0
+    cpu_bytes_to_use: _Size = 0
     disk_dir: str | None = None
-    disk_bytes: float | None = None
+    disk_bytes: _Size | None = None
     redis_url: str | None = dataclasses.field(default=None, repr=False)
     fingerprint: str | None = None
     # A lookup's answer comes back with a later step, so this must cover three of the longest steps.

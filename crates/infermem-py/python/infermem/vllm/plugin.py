@@ -6,6 +6,7 @@ It changes only the configuration of an engine that has chosen infermem's schedu
 import functools
 
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from . import support
 from .options import CONNECTOR, TierOptions, connector_name, unknown_names
@@ -13,7 +14,8 @@ from .options import CONNECTOR, TierOptions, connector_name, unknown_names
 
 @functools.cache
 def register() -> None:
-    """Has `--kv-offloading-size` mean our host tier, and our connector need no module path."""
+    """Gives our connector its name, and has `--kv-offloading-size` mean our host tier."""
+    KVConnectorFactory.register_connector(CONNECTOR, "infermem.vllm", CONNECTOR)
     if support.why_not_version():
         return
     choose_connector = VllmConfig._post_init_kv_transfer_config
@@ -25,7 +27,6 @@ def register() -> None:
         choose_connector(config)
         if named == CONNECTOR or (named is None and _can_replace_offloading(config)):
             config.kv_transfer_config.kv_connector = CONNECTOR
-            config.kv_transfer_config.kv_connector_module_path = "infermem.vllm"
 
     VllmConfig._post_init_kv_transfer_config = choose_ours
 
