@@ -39,7 +39,7 @@ def test_the_examples_run(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> No
     assert examples
     monkeypatch.chdir(tmp_path)
     for example in examples:
-        exec(example, {})
+        exec(example, {})  # noqa: S102
 
 
 def test_the_stubs_match_and_everything_has_a_docstring(tmp_path: Path) -> None:

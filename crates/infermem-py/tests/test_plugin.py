@@ -70,8 +70,8 @@ def hit(core: EngineCore, tokens: list[int] = PROMPT, **keys: object) -> int:
 @pytest.fixture
 def log(caplog: pytest.LogCaptureFixture) -> Iterator[pytest.LogCaptureFixture]:
     """vLLM sets up its own loggers anew for an engine, so this is another."""
-    logger = logging.Logger("plug-in", logging.INFO)
-    logger.addHandler(caplog.handler)
+    logger = logging.getLogger(__name__)
+    caplog.set_level(logging.INFO, __name__)
     with patch("infermem.vllm.scheduler.logger", logger):
         yield caplog
 

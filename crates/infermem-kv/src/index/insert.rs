@@ -118,6 +118,28 @@ impl Index {
         self.outbox.listed(node, &[block]);
     }
 
+    /// Lists the caller's full-attention block in place of an equal one, and frees that, unless
+    /// someone else may be reading it. Otherwise the caller's hold on the run would keep both, and a
+    /// sequence that computes a cached prompt again would need twice its size.
+    pub(crate) fn replace(
+        &mut self,
+        node: NodeId,
+        group: usize,
+        position: u32,
+        block: BlockId,
+    ) -> bool {
+        let listed = self.tree.block_at(node, group, position);
+        if self.tree[node].holds > 1 || self.blocks.is_shared(listed) {
+            return false;
+        }
+        self.tree.set_block(node, group, position, block);
+        if self.outbox.is_on() {
+            *self.outbox.unsaved(block) = std::mem::take(self.outbox.unsaved(listed));
+        }
+        self.blocks.release(listed);
+        true
+    }
+
     /// Takes over `block`, which holds a group's state after `end` blocks of the path to `node`.
     pub(crate) fn add_checkpoint(
         &mut self,

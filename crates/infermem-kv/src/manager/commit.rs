@@ -254,7 +254,9 @@ fn index_block(state: &mut State, index: &mut Index, group_index: usize, positio
     }
     // No table may switch to a block that is not written yet, or away from one that is not.
     if state.is_append_only || state.num_published > 0 || !index.unwritten.is_empty() {
-        state.duplicates.extend(group.keeps_every_block().then_some((own, position)));
+        if group.keeps_every_block() && !index.replace(state.last, group_index, position, own) {
+            state.duplicates.push((own, position));
+        }
         return;
     }
     if !group.keeps_every_block() {

@@ -31,6 +31,26 @@ fn equal_prompts_that_run_together_keep_their_tables(
     assert_eq!((kv.block_counts().idle, kv.hit(P)), (2, 8));
 }
 
+#[rstest]
+fn computing_a_cached_prompt_again_takes_no_more_than_its_size(
+    #[values(false, true)] publishes: bool,
+) {
+    let (mut kv, tokens) = (Pool::with(12, |builder| builder.append_only(true)), tokens(0, 41));
+    kv.cache(&tokens);
+    let seq = kv.admit(Prompt::new(&tokens).max_hit_tokens(0)).unwrap();
+    for chunk in tokens.chunks(8) {
+        kv.reserve(&seq, chunk.len()).unwrap();
+        let table = kv.table(&seq, 0);
+        if publishes {
+            kv.publish(&seq, chunk).unwrap();
+        }
+        prepare(&mut kv, &seq);
+        kv.commit(&seq, chunk).unwrap();
+        assert_eq!((kv.block_counts().held, kv.table(&seq, 0)), (table.len(), table));
+    }
+    assert_eq!(kv.hit(&tokens), 40);
+}
+
 #[test]
 fn an_append_only_table_survives_rollback_and_forks() {
     let mut kv = Pool::with(5, |builder| builder.append_only(true));
