@@ -79,7 +79,11 @@ impl Vector {
 
     /// The hashes that are published when a manager computes the prompt in steps of `step_tokens`.
     fn published(&self, step_tokens: usize, whole_digests: bool) -> Vec<String> {
-        let mut kv = KvManager::builder(64, self.block_size).events(true).build().unwrap();
+        let mut kv = KvManager::builder(64, self.block_size)
+            .draft_depth(self.lookahead)
+            .events(true)
+            .build()
+            .unwrap();
         let mut translator =
             Translator::new(&kv).with_hasher(self.hasher()).with_whole_digests(whole_digests);
         let span =
@@ -131,11 +135,9 @@ fn every_hash_vector_matches_from_the_hasher_and_from_a_manager() {
     assert!(vectors.len() >= at_least, "only {} vectors", vectors.len());
     for vector in &vectors {
         vector.check_hasher();
-        if vector.lookahead == 0 {
-            let ints: Vec<_> = vector.event_hashes_u64.iter().map(u64::to_string).collect();
-            assert_eq!(vector.published(usize::MAX, true), vector.hashes, "{}", vector.name);
-            assert_eq!(vector.published(7, false), ints, "{}", vector.name);
-        }
+        let ints: Vec<_> = vector.event_hashes_u64.iter().map(u64::to_string).collect();
+        assert_eq!(vector.published(usize::MAX, true), vector.hashes, "{}", vector.name);
+        assert_eq!(vector.published(7, false), ints, "{}", vector.name);
     }
     // Not `println!`, which the harness would swallow.
     writeln!(io::stdout(), "checked {} block hash vectors", vectors.len()).unwrap();

@@ -1,11 +1,12 @@
 //! What subscribers have been told, and the events that tell them more.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, hash_map::Entry};
 
 use infermem_kv::Group;
 use infermem_wire::{Bytes, Value};
 
-use super::block::Block;
+use super::{block::Block, dynamo};
 use crate::{BlockHash, BlockRemoved, BlockStored, Digest, ExtraKey, KvEvent};
 
 /// A longer run takes more events, so that batches can be kept small.
@@ -35,6 +36,7 @@ impl Place {
 pub(super) struct Ledger {
     pub(super) groups: Vec<Group>,
     pub(super) whole_digests: bool,
+    pub(super) dynamo_keys: bool,
     pub(super) pending: Vec<KvEvent>,
     /// At least what the keys of the last `BlockStored` take.
     key_bytes: usize,
@@ -45,18 +47,22 @@ pub(super) struct Ledger {
 impl Ledger {
     pub(super) fn new(groups: Vec<Group>) -> Self {
         let (pending, copies) = Default::default();
-        Self { groups, whole_digests: false, pending, key_bytes: 0, copies }
+        Self { groups, whole_digests: false, dynamo_keys: false, pending, key_bytes: 0, copies }
     }
 
     pub(super) fn add(&mut self, block: &Block, group: usize, place: Place) {
+        // Dynamo takes all that is in storage for full attention, whatever the group.
+        if self.dynamo_keys && place == Place::Storage && !self.groups[group].keeps_every_block() {
+            return;
+        }
         let copies = self.copies.entry((block.digest, group as u8, place)).or_default();
         *copies += 1;
         if *copies > 1 {
             return;
         }
         let (hash, parent) = (self.hash(block.digest), block.parent.map(|it| self.hash(it)));
-        let key_bytes: usize = block.keys.iter().map(max_encoded_bytes).sum();
-        self.key_bytes += key_bytes;
+        let mut keys = self.keys(block, false);
+        self.key_bytes += keys.iter().map(max_encoded_bytes).sum::<usize>();
         let continues = matches!(self.pending.last(), Some(KvEvent::BlockStored(last))
             if last.block_hashes.last() == parent.as_ref()
                 && (last.group_idx, last.medium.as_deref()) == (Some(group), Some(place.name()))
@@ -64,7 +70,8 @@ impl Ledger {
                 && last.token_ids.len() + block.tokens.len() <= MAX_EVENT_TOKENS
                 && self.key_bytes <= MAX_EVENT_KEY_BYTES);
         if !continues {
-            self.key_bytes = key_bytes;
+            keys = self.keys(block, true);
+            self.key_bytes = keys.iter().map(max_encoded_bytes).sum();
             let (kind, window_tokens) = match self.groups[group] {
                 Group::Full => ("full_attention", None),
                 Group::Window { window_tokens } => ("sliding_window", Some(window_tokens)),
@@ -85,10 +92,13 @@ impl Ledger {
             }));
         }
         if let Some(KvEvent::BlockStored(event)) = self.pending.last_mut() {
-            let keys = (!block.keys.is_empty()).then(|| block.keys.iter().map(untagged).collect());
+            let keys = (!keys.is_empty()).then(|| keys.iter().map(untagged).collect());
             event.block_hashes.push(hash);
             event.token_ids.extend_from_slice(&block.tokens);
             event.extra_keys.get_or_insert_default().push(keys);
+            if !block.lookahead.is_empty() {
+                event.lookahead_token_ids.get_or_insert_default().push(block.lookahead.to_vec());
+            }
         }
     }
 
@@ -122,6 +132,13 @@ impl Ledger {
     pub(super) fn clear(&mut self) {
         self.copies = HashMap::new();
         self.pending.push(KvEvent::AllBlocksCleared);
+    }
+
+    fn keys<'a>(&self, block: &'a Block, starts_event: bool) -> Cow<'a, [ExtraKey]> {
+        match self.dynamo_keys {
+            true => dynamo::keys(block, starts_event).into(),
+            false => Cow::Borrowed(&block.keys),
+        }
     }
 
     fn hash(&self, digest: Digest) -> BlockHash {

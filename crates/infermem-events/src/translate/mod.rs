@@ -1,15 +1,16 @@
 //! From a KV manager's events to vLLM's.
 
 mod block;
+mod dynamo;
 mod ledger;
 mod tier;
 
-use std::{collections::HashMap, fmt, mem, sync::Arc};
+use std::{collections::HashMap, fmt, mem};
 
-use infermem_kv::{BlockKeys, EntryId, Event, KvManager, Medium, OffloadedBlock};
+use infermem_kv::{Adapter, BlockKeys, EntryId, Event, KvManager, Medium, OffloadedBlock};
 
 use self::{
-    block::Block,
+    block::{AdapterPaths, Block},
     ledger::{Ledger, Place},
     tier::Tier,
 };
@@ -25,7 +26,7 @@ pub struct Translator {
     #[cfg(feature = "zmq")]
     pub(crate) has_events: bool,
     hasher: BlockHasher,
-    adapter_paths: HashMap<String, Arc<str>>,
+    adapter_paths: AdapterPaths,
     max_offloaded_blocks: usize,
     /// Without private blocks and what follows them: no request can hit those, and their keys are
     /// incomplete.
@@ -42,7 +43,7 @@ impl Translator {
             #[cfg(feature = "zmq")]
             has_events: kv.records_events(),
             hasher: BlockHasher::default(),
-            adapter_paths: HashMap::new(),
+            adapter_paths: AdapterPaths::default(),
             max_offloaded_blocks: 1 << 20,
             blocks: HashMap::new(),
             tiers: HashMap::new(),
@@ -61,11 +62,30 @@ impl Translator {
         self
     }
 
+    /// Writes salts and media ids as NVIDIA Dynamo reads them. Without this, Dynamo takes their blocks
+    /// for plain ones. Hashes do not change.
+    ///
+    /// It leaves out what Dynamo could only mistake: the blocks of an adapter with an empty name or of
+    /// a salt that is empty or not UTF-8, and the windows and recurrent states in a store.
+    ///
+    /// Leave it off for other routers, and behind Dynamo's vLLM worker, whose requests come with
+    /// their keys in that form.
+    pub fn with_dynamo_keys(mut self, dynamo_keys: bool) -> Self {
+        self.ledger.dynamo_keys = dynamo_keys;
+        self
+    }
+
     /// The path that is hashed with an adapter's name. By default it is the name again, which will
     /// do unless the hashes must equal those of a vLLM that serves the same adapter.
     pub fn with_adapter_path(mut self, name: &str, path: &str) -> Self {
-        self.adapter_paths.insert(name.into(), path.into());
+        self.adapter_paths.by_name.insert(name.into(), path.into());
         self
+    }
+
+    /// As [`with_adapter_path`](Self::with_adapter_path), for one version of an adapter, and at any
+    /// time before its first block is translated. It takes precedence over the path of the name.
+    pub fn set_adapter_path(&mut self, adapter: &Adapter, path: &str) {
+        self.adapter_paths.by_adapter.insert(adapter.clone(), path.into());
     }
 
     /// The most blocks to keep track of in each kind of lower tier, since a remote one never says
@@ -82,7 +102,8 @@ impl Translator {
 
     fn apply(&mut self, event: Event) {
         match event {
-            Event::Stored { parent, entries, token_ids, keys, .. } => {
+            Event::Stored { parent, entries, mut token_ids, next_token_ids, keys, .. } => {
+                token_ids.extend(next_token_ids);
                 self.store(parent, &entries, &token_ids, keys.as_deref());
             }
             Event::Removed { entries, .. } => {
@@ -108,6 +129,7 @@ impl Translator {
         }
     }
 
+    /// `token_ids` are those of the entries, and then the last one's lookahead.
     fn store(
         &mut self,
         mut parent: Option<EntryId>,
@@ -116,14 +138,18 @@ impl Translator {
         mut keys: Option<&BlockKeys>,
     ) {
         if keys.is_some_and(BlockKeys::is_private)
+            || self.ledger.dynamo_keys && !keys.is_none_or(dynamo::can_query)
             || parent.is_some_and(|parent| !self.blocks.contains_key(&parent))
         {
             return;
         }
-        for (&entry, tokens) in entries.iter().zip(token_ids.chunks_exact(self.block_size)) {
+        let num_lookahead = token_ids.len().saturating_sub(entries.len() * self.block_size);
+        let windows = token_ids.windows(self.block_size + num_lookahead).step_by(self.block_size);
+        for (&entry, window) in entries.iter().zip(windows) {
+            let (tokens, lookahead) = window.split_at(self.block_size);
             let before = parent.replace(entry).and_then(|parent| self.blocks.get(&parent));
-            let block =
-                Block::new(before, tokens, keys.take(), &self.adapter_paths, &mut self.hasher);
+            let (paths, hasher) = (&self.adapter_paths, &mut self.hasher);
+            let block = Block::new(before, tokens, lookahead, keys.take(), paths, hasher);
             self.blocks.insert(entry, block);
         }
         for group in 0..self.ledger.groups.len() {

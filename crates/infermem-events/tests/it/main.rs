@@ -2,6 +2,7 @@
 
 mod auto_traits;
 mod codec;
+mod dynamo;
 #[cfg(feature = "zmq")]
 mod publisher;
 mod random;

@@ -1,12 +1,12 @@
 //! The fields that routers read.
 
-use infermem_events::{BlockStored, KvEvent, Translator};
+use infermem_events::{BlockHash, BlockHasher, BlockStored, ExtraKey, KvEvent, Translator};
 use infermem_kv::{Adapter, Group, KvManager, Media, Prompt};
 use serde_json::{json, to_value};
 
 use crate::{BLOCK_SIZE, compute, manager, subscriber::Subscriber};
 
-fn stored(events: Vec<KvEvent>) -> Vec<BlockStored> {
+pub fn stored(events: Vec<KvEvent>) -> Vec<BlockStored> {
     let stored = |event| if let KvEvent::BlockStored(it) = event { Some(it) } else { None };
     events.into_iter().filter_map(stored).collect()
 }
@@ -28,6 +28,36 @@ fn keys_are_untagged_and_repeated_in_each_block_that_they_apply_to() {
     ]);
     assert_eq!(to_value(&event.extra_keys).unwrap(), expected);
     assert_eq!((event.lora_name.as_deref(), &event.token_ids[..]), (Some("sql"), &tokens[..]));
+}
+
+#[test]
+fn with_draft_layers_a_block_has_the_tokens_and_media_just_after_it() {
+    let mut kv = KvManager::builder(8, BLOCK_SIZE).draft_depth(2).events(true).build().unwrap();
+    let (tokens, media) = (Vec::from_iter(0..14), [Media::new(5..7, b"image")]);
+    compute(&mut kv, Prompt::new(&tokens).media(&media));
+    let events: Vec<_> = kv.drain_events().collect();
+
+    let [event] = &stored(Translator::new(&kv).translate(events.clone()))[..] else { panic!() };
+    assert_eq!(json!(event.lookahead_token_ids), json!([[4, 5], [8, 9], [12, 13]]));
+    assert_eq!(json!(event.extra_keys), json!([[["image", 5]], [["image", 1]], null]));
+
+    // Dynamo's queries know nothing of drafts.
+    let for_dynamo = stored(Translator::new(&kv).with_dynamo_keys(true).translate(events));
+    let has_keys = for_dynamo[0].extra_keys.iter().flatten().map(Option::is_some);
+    assert_eq!(Vec::from_iter(has_keys), [false, true, false]);
+}
+
+#[test]
+fn each_version_of_an_adapter_can_have_its_own_path() {
+    let (mut kv, versions) = (manager(8), [b"1", b"2"].map(|it| Adapter::new("sql", it)));
+    let mut translator = Translator::new(&kv).with_adapter_path("sql", "old");
+    translator.set_adapter_path(&versions[1], "new");
+    for (adapter, path) in versions.iter().zip(["old", "new"]) {
+        compute(&mut kv, Prompt::new(&[1; 4]).adapter(adapter));
+        let key = ExtraKey::Lora { name: "sql".into(), path: path.into() };
+        let expected = BlockHash::Int(BlockHasher::default().hash(None, &[1; 4], &[key]).to_u64());
+        assert_eq!(stored(translator.translate(kv.drain_events()))[0].block_hashes, [expected]);
+    }
 }
 
 #[test]
