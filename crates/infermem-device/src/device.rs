@@ -111,7 +111,7 @@ impl Device {
     ///   and stays so until `owner` is dropped.
     /// - While an operation or a view uses the returned buffer, nothing reaches the same bytes by
     ///   another way, unless both only read. Another adoption or a buffer from `alloc` counts as
-    ///   another way.
+    ///   another way. On the host, the owner can take its turn with [`with_claims`](crate::with_claims).
     pub unsafe fn adopt(
         &self,
         address: usize,

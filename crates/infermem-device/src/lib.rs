@@ -60,7 +60,7 @@ pub use reservation::Reservation;
 pub use stream::{Hold, HostTask, Stream, StreamMode};
 pub use typed::TypedBuffer;
 pub use view_plan::ViewPlan;
-pub use views::{Access, Views, with_views};
+pub use views::{Access, Views, with_claims, with_views};
 pub use wrappers::{FaultSite, Faulty, LeakReport, Limited, Stats, Tracked};
 
 /// Every allocation starts at a multiple of this.

@@ -8,7 +8,7 @@ use std::{fmt, ptr, slice};
 use infermem_dtype::Element;
 
 use crate::buffer::len_as;
-use crate::claim::with_claim;
+use crate::claim::{distinct, hold, with_claim};
 use crate::{Buffer, Error, Result};
 
 /// How an operation uses a buffer.
@@ -64,6 +64,31 @@ pub fn with_views<R>(
         check(buffers.iter().copied())?;
         Ok(work(&Views { source: Source::Buffers(buffers), taken: Cell::new(0) }))
     })?
+}
+
+/// Runs `work` while no operation or view on another thread uses these buffers' allocations in a way
+/// that conflicts. It is for [adopted](crate::Device::adopt) memory, which its owner reaches by its own way.
+///
+/// It waits as [`with_views`] does, and the same holds inside `work`. But it makes no slices, which
+/// would alias the owner's, and it takes any number of buffers. It passes over those that are not
+/// [mappable](Buffer::is_mappable): only streams order the work on a GPU's memory.
+///
+/// ```
+/// use infermem_device::{Access, Device, with_claims};
+///
+/// let buffer = Device::host().alloc(8, "x")?;
+/// // SAFETY: the buffer is host memory, and the claim keeps every other user out.
+/// with_claims([(&buffer, Access::Write)], || unsafe { buffer.as_ptr().write(7) })?;
+/// assert_eq!(buffer.map(|bytes: &[u8]| bytes[0])?, 7);
+/// # Ok::<_, infermem_device::Error>(())
+/// ```
+pub fn with_claims<'a, R>(
+    buffers: impl IntoIterator<Item = (&'a Buffer, Access)>,
+    work: impl FnOnce() -> R,
+) -> Result<R> {
+    let mappable = buffers.into_iter().filter(|(buffer, _)| buffer.is_mappable());
+    let allocations = distinct(mappable.map(|(buffer, access)| (buffer, access == Access::Write)));
+    hold(allocations.iter().copied(), work)
 }
 
 /// Fails unless all these can be borrowed at once.

@@ -76,7 +76,8 @@ impl KvCacheBuilder {
     /// of a raw pointer.
     ///
     /// Give, for each shard in turn, the buffers that [`KvLayout::buffer_block_bytes`] lists for
-    /// [its layout](KvLayout::shard).
+    /// [its layout](KvLayout::shard). On the host, use the engine's own handles to that memory only
+    /// inside [`KvCache::with_storage_claimed`].
     pub fn storage(self, buffers: impl IntoIterator<Item = Buffer>) -> Self {
         Self { size: Some(Size::Storage(buffers.into_iter().collect())), ..self }
     }

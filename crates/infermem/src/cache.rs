@@ -4,7 +4,7 @@ use std::{ops::Deref, time::Duration};
 
 use crate::{
     Device, KvCacheBuilder, KvError, KvLayout, KvTensor, Metadata, PrepareError, Prompt, Sequence,
-    device::Stream,
+    device::{self, Access, Stream},
     kv::{BlockId, Event, Foreign, KvManager, Media, PinnedPrefix, Retention, Slots, Step},
     storage::Shard,
     tier::{TieredManager, Worker},
@@ -72,6 +72,21 @@ impl KvCache {
     /// The stream on which a shard's block copies are queued, and so its kernels must be.
     pub fn stream(&self, shard: usize) -> Option<&Stream> {
         self.shards.get(shard).map(|shard| &shard.stream)
+    }
+
+    /// Runs `work` while no transfer touches the cache's storage, for a CPU engine that reaches
+    /// [lent memory](KvCacheBuilder::storage) through its own tensors.
+    ///
+    /// Tiers copy blocks on other threads. Those are never the step's blocks, but a tensor library in
+    /// Rust borrows a whole tensor to reach any part of it. Transfers wait meanwhile, so keep `work` to
+    /// the reads and writes of K and V. A GPU's memory needs no claim, and gets none.
+    ///
+    /// # Errors
+    ///
+    /// See [`device::with_claims`].
+    pub fn with_storage_claimed<R>(&self, work: impl FnOnce() -> R) -> device::Result<R> {
+        let tensors = self.shards.iter().flat_map(|shard| shard.layers.iter().flatten());
+        device::with_claims(tensors.map(|tensor| (tensor.buffer(), Access::Write)), work)
     }
 
     /// Writes the metadata for one step, as [`KvManager::prepare`] does, and queues the step's

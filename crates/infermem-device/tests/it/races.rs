@@ -2,7 +2,7 @@ use std::sync::Barrier;
 use std::thread;
 
 use infermem_device::StreamMode::{Inline, Queued};
-use infermem_device::{Access, CopyPiece, CopyRange, Device, Error, with_views};
+use infermem_device::{Access, CopyPiece, CopyRange, Device, Error, with_claims, with_views};
 
 use crate::Outcome;
 
@@ -40,6 +40,28 @@ fn opposite_copies_neither_deadlock_nor_tear() -> Outcome {
         assert!(b.map(|bytes| bytes[1..] == bytes[..len - 1])?);
     }
     Ok(there.synchronize().and(back.synchronize())?)
+}
+
+#[test]
+fn a_claim_on_many_buffers_keeps_other_threads_from_each() -> Outcome {
+    let device = Device::host();
+    let buffers = (0..100).map(|_| device.alloc(8, "layer")).collect::<Result<Vec<_>, _>>()?;
+    // Inside a claim of its own, a thread is refused where it would otherwise wait.
+    let is_refused = |buffer, access| {
+        let ask = move || with_claims([], || with_views(&[(buffer, access)], |_| ()).is_err());
+        thread::scope(|scope| scope.spawn(ask).join().unwrap().unwrap())
+    };
+    for held in [Access::Read, Access::Write] {
+        let twice = buffers.iter().chain(&buffers).map(|buffer| (buffer, held));
+        with_claims(twice, || {
+            for buffer in [&buffers[0], &buffers[99]] {
+                assert!(is_refused(buffer, Access::Write));
+                assert_eq!(is_refused(buffer, Access::Read), held == Access::Write);
+            }
+        })?;
+    }
+    assert!(!is_refused(&buffers[99], Access::Write));
+    Ok(())
 }
 
 #[test]

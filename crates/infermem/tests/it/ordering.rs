@@ -2,7 +2,7 @@
 
 use infermem::{
     DType, Device, KvCache, KvLayout, Metadata, PrepareError, Prompt, Sequence,
-    device::{FaultSite, Faulty, StreamMode},
+    device::{Error, FaultSite, Faulty, StreamMode},
 };
 
 use crate::{backend, device, thoroughly};
@@ -52,6 +52,19 @@ fn copies_wait_their_turn_on_the_engines_stream() {
         drop(hold);
         assert_copied(&cache);
     });
+}
+
+#[test]
+fn claimed_storage_is_closed_to_everything_else() {
+    let devices = [Device::host(), Device::host()];
+    let layout = KvLayout::new(40, 2, 1, DType::F32);
+    let cache = KvCache::sharded(&devices, layout).num_blocks(2).build().unwrap();
+    let read = |shard, layer| cache.tensors(shard, layer)[1].buffer().map(|_: &[u8]| ());
+    for (shard, layer) in [(0, 0), (1, 39)] {
+        let inside = cache.with_storage_claimed(|| read(shard, layer)).unwrap();
+        assert!(matches!(inside, Err(Error::WouldDeadlock)));
+        read(shard, layer).unwrap();
+    }
 }
 
 #[test]
