@@ -58,8 +58,12 @@ enum Task {
     Compat,
     /// Package the crates, then build a consumer and install the command, from the packages and from a git URL
     Package,
-    /// Run infermem-kv alone under candle tensors, and check that paged attention equals unpaged
-    Candle,
+    /// Run a candle-transformers model on KvCache in two processes with one disk tier, and check its tokens
+    Candle {
+        /// The folder of reference outputs, whose model is downloaded [default: a small seeded model]
+        #[arg(long, value_name = "DIR")]
+        data: Option<PathBuf>,
+    },
     /// Run the tests of the crates that have `unsafe` under AddressSanitizer
     Sanitize {
         /// [default: all that have `unsafe`]
@@ -138,7 +142,7 @@ fn run(task: Task) -> Result<()> {
         Task::Features => features::run(),
         Task::Compat => compat::run(),
         Task::Package => package::run(),
-        Task::Candle => candle::run(),
+        Task::Candle { data } => candle::run(data.as_deref()),
         Task::Sanitize { crates } => sanitize::run(&crates),
         Task::Conformance { data, suite } => conformance::run(data.as_deref(), suite),
         Task::Bench { area, data, json, only } => bench::run(area, &only, data.as_deref(), json),

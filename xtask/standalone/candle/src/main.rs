@@ -1,119 +1,79 @@
-//! `infermem-kv` alone, under tensors that the engine owns. Run it with `cargo xtask candle`.
+//! A `candle-transformers` model on `KvCache`, over tensors that candle owns. Run it with
+//! `cargo xtask candle`.
 //!
-//! The manager says where each token's K and V go, and candle does the rest. Every step's output is
-//! checked against plain attention over the whole sequence, which has no cache.
+//! Two processes in turn must give the reference tokens. They share only a disk tier, from which the
+//! second must get every whole block of every prompt.
 
+mod engine;
 mod model;
+mod pool;
+mod seeded;
 
-use anyhow::{Result, ensure};
-use candle_core::{DType, Device::Cpu, Tensor};
-use infermem_kv::{KvManager, Metadata, Prompt, Sequence};
+use std::{env, fs, path::Path, process::Command};
 
-use crate::model::{HEAD_DIM, Model, NUM_HEADS, attention};
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 
-const BLOCK_SIZE: usize = 4;
-const MAX_BLOCKS_PER_SEQUENCE: usize = 8;
+use crate::engine::{BLOCK_SIZE, Completion, Engine};
+use crate::model::Model;
 
-struct Engine {
-    model: Model,
-    kv: KvManager,
-    /// `[block, offset, K or V, head, dim]`
-    cache: Tensor,
+#[derive(Serialize, Deserialize)]
+struct Reference {
+    cases: Vec<Case>,
 }
 
-struct Request {
-    seq: Sequence,
-    tokens: Vec<u32>,
-}
-
-impl Engine {
-    fn new(num_blocks: usize) -> Result<Self> {
-        let kv = KvManager::new(num_blocks, BLOCK_SIZE)?;
-        let shape = (kv.num_storage_blocks(), BLOCK_SIZE, 2, NUM_HEADS, HEAD_DIM);
-        Ok(Self { model: Model::new()?, kv, cache: Tensor::zeros(shape, DType::F32, &Cpu)? })
-    }
-
-    fn admit(&mut self, tokens: Vec<u32>) -> Result<Request> {
-        Ok(Request { seq: self.kv.admit(Prompt::new(&tokens))?, tokens })
-    }
-
-    /// Computes up to `max_tokens` of the request that are not cached yet.
-    fn step(&mut self, name: &str, request: &Request, max_tokens: usize) -> Result<()> {
-        let start = self.kv.num_committed(&request.seq)?;
-        let end = request.tokens.len().min(start + max_tokens);
-        let new = &request.tokens[start..end];
-
-        // The manager plans the step.
-        let mut table = [0; MAX_BLOCKS_PER_SEQUENCE];
-        let (mut slots, mut positions) = (vec![0; new.len()], vec![0; new.len()]);
-        let mut metadata = Metadata::new()
-            .block_tables(&mut table, MAX_BLOCKS_PER_SEQUENCE)
-            .slot_mapping(&mut slots)
-            .positions(&mut positions);
-        self.kv.reserve(&request.seq, new.len())?;
-        let copies = self.kv.prepare([&request.seq], &mut metadata)?.copies;
-
-        // Copy the shared blocks that are about to be written to.
-        for copy in copies {
-            let block = self.cache.narrow(0, copy.source.index(), 1)?.force_contiguous()?;
-            self.cache.slice_set(&block, 0, copy.destination.index())?;
-        }
-
-        // Write K and V through the slots, and attend through the table.
-        let (q, new_kv) = self.model.project(new, &positions)?;
-        let by_slot = self.cache.flatten_to(1)?;
-        for (token, &slot) in slots.iter().enumerate() {
-            by_slot.slice_set(&new_kv.narrow(0, token, 1)?, 0, slot as usize)?;
-        }
-        let blocks = self.cache.index_select(&Tensor::new(&table.map(i64::from), &Cpu)?, 0)?;
-        let paged = attention(&q, &blocks.flatten_to(1)?.narrow(0, 0, end)?)?;
-
-        let unpaged = self.model.unpaged(&request.tokens[..end])?.narrow(0, start, new.len())?;
-        let error: f32 = (paged - unpaged)?.abs()?.sum_all()?.to_scalar()?;
-        let (table, num_copies) = (&table[..end.div_ceil(BLOCK_SIZE)], copies.len());
-        println!(
-            "{name:<10} {start:>2}..{end:<2}  error {error:.0e}  copies {num_copies}  {table:?}"
-        );
-        ensure!(error < 1e-4, "paged attention differs from unpaged");
-
-        // Only now can other requests reuse these tokens.
-        Ok(self.kv.commit(&request.seq, new)?)
-    }
-
-    fn decode(&mut self, name: &str, request: &mut Request, token: u32) -> Result<()> {
-        request.tokens.push(token);
-        self.step(name, request, 1)
-    }
+#[derive(Serialize, Deserialize)]
+struct Case {
+    name: String,
+    prompt_ids: Vec<u32>,
+    output_ids: Vec<u32>,
 }
 
 fn main() -> Result<()> {
-    let mut engine = Engine::new(16)?;
-    let system_prompt = [3, 1, 4, 1, 5, 9, 2, 6];
-
-    // A prompt is computed in chunks, which need not end where blocks do.
-    let first = engine.admit([&system_prompt[..], &[10, 11, 12, 13, 14]].concat())?;
-    while engine.kv.num_committed(&first.seq)? < first.tokens.len() {
-        engine.step("prefill", &first, 5)?;
+    let args = Vec::from_iter(env::args_os().skip(1));
+    match &args[..] {
+        [] => {
+            let folder = tempfile::tempdir()?;
+            let reference = folder.path().join("reference.json");
+            fs::write(&reference, serde_json::to_vec(&seeded::create(folder.path())?)?)?;
+            run_twice(folder.path(), &reference)
+        }
+        [model, reference] => run_twice(model.as_ref(), reference.as_ref()),
+        [model, reference, disk, turn] => {
+            run(model.as_ref(), reference.as_ref(), disk.as_ref(), turn == "second")
+        }
+        _ => bail!("usage: paged-llama [MODEL_DIR REFERENCE_JSON]"),
     }
-    engine.kv.release(first.seq)?;
+}
 
-    // The next request finds the system prompt cached, and computes only the rest.
-    let mut second = engine.admit([&system_prompt[..], &[20, 21, 22]].concat())?;
-    ensure!(engine.kv.num_committed(&second.seq)? == system_prompt.len());
-    engine.step("prefix hit", &second, 5)?;
-    for token in [30, 31, 32] {
-        engine.decode("decode", &mut second, token)?;
+fn run_twice(model: &Path, reference: &Path) -> Result<()> {
+    let disk = tempfile::tempdir()?;
+    for turn in ["first", "second"] {
+        println!("the {turn} process:");
+        let mut process = Command::new(env::current_exe()?);
+        let status = process.args([model, reference, disk.path()]).arg(turn).status()?;
+        ensure!(status.success(), "the {turn} process ended with {status}");
     }
+    println!("both gave the reference tokens, and the second hit from disk");
+    Ok(())
+}
 
-    // A fork shares every block, until one side writes to the half-full last one.
-    let mut fork = Request { seq: engine.kv.fork(&second.seq)?, tokens: second.tokens.clone() };
-    for token in [40, 41, 42] {
-        engine.decode("fork", &mut fork, token)?;
-        engine.decode("original", &mut second, token + 10)?;
+fn run(model: &Path, reference: &Path, disk: &Path, is_second: bool) -> Result<()> {
+    let Reference { cases } = serde_json::from_slice(&fs::read(reference)?)?;
+    let mut engine = Engine::new(Model::load(model)?, disk)?;
+    for Case { name, prompt_ids: prompt, output_ids: expected } in &cases {
+        let Completion { num_hit_tokens, output } = engine.complete(prompt, expected.len())?;
+        ensure!(output == *expected, "{name} gave {output:?}, not {expected:?}");
+        let (num_prompt, num_output) = (prompt.len(), output.len());
+        println!("  {name:<10} {num_hit_tokens:>3} of {num_prompt:>3} hit, {num_output} exact");
+        // A hit never includes the last token.
+        let most = (num_prompt - 1) / BLOCK_SIZE * BLOCK_SIZE;
+        ensure!(!is_second || num_hit_tokens == most, "{name} should have hit {most} tokens");
     }
-    engine.kv.release(fork.seq)?;
-    engine.kv.release(second.seq)?;
-
-    println!("paged attention equals unpaged at every step");
+    let (num_loaded, num_copies) = (engine.cache.tier_stats()[0].loaded_blocks, engine.num_copies);
+    let num_evicted = engine.cache.stats().evicted_blocks;
+    println!("  blocks: {num_loaded} from disk, {num_copies} copied, {num_evicted} evicted");
+    ensure!(num_copies > 0 && num_evicted > 0, "the cases must make the cache copy and evict");
+    ensure!(!is_second || num_loaded > 0, "nothing came from disk");
     Ok(())
 }
