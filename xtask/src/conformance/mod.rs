@@ -4,6 +4,7 @@
 //! vLLM are so heavy that they run only when named.
 
 mod configs;
+mod dynamo;
 mod model;
 mod nvidia;
 mod plan;
@@ -45,6 +46,8 @@ pub enum Suite {
     Nvidia,
     /// The CUDA back end beside candle's cudarc features, and for each toolkit
     Cudarc,
+    /// Our KV events, scored by Dynamo's real indexer, which it installs
+    Dynamo,
     /// Messages and KV events exchanged with the real vLLM, which it installs; only when named
     Vllm,
     /// Real vLLM engines on our manager, and the Python package's tests; only when named
@@ -75,6 +78,7 @@ pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
             Suite::Model => model::run(&data()?, &mut checks),
             Suite::Nvidia => nvidia::run(&mut checks),
             Suite::Cudarc => nvidia::cudarc(&mut checks),
+            Suite::Dynamo => dynamo::run(&mut checks),
             Suite::Vllm | Suite::VllmEngine if only.is_none() => {
                 let name = suite.to_possible_value().context("a suite with no name")?;
                 println!(

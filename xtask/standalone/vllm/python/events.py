@@ -23,13 +23,22 @@ def check_xxhash(peer: Peer) -> str:
     return check(peer, "xxhash_cbor", whole_digests=True, hash_seed="42")
 
 
-def check(peer: Peer, algorithm: str, whole_digests: bool, hash_seed: str | None) -> str:
+def check_drafts(peer: Peer) -> str:
+    return check(peer, "sha256_cbor", whole_digests=False, hash_seed=None, draft_depth=3)
+
+
+def check(
+    peer: Peer, algorithm: str, whole_digests: bool, hash_seed: str | None, draft_depth: int = 0
+) -> str:
     options = {
         "topic": TOPIC.decode(),
         "xxhash": algorithm == "xxhash_cbor",
         "whole_digests": whole_digests,
         "hash_seed": hash_seed,
+        "draft_depth": draft_depth,
         "adapters": list(ADAPTER_PATHS.items()),
+        "salts": [f"tenant-{number}" for number in range(3)],
+        "image_ids": [f"image-{number}" for number in range(4)],
     }
     live_endpoint, replay_endpoint = peer.ask("start", tuple[str, str], options)
     with (
@@ -45,6 +54,7 @@ def check(peer: Peer, algorithm: str, whole_digests: bool, hash_seed: str | None
         live.subscribe(TOPIC)
         live.connect(live_endpoint)
         replay.connect(replay_endpoint)
+        peer.call("await_subscriber")
         return rebuild(peer, Subscriber(live, replay), hash_function)
 
 

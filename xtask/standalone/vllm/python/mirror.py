@@ -29,7 +29,9 @@ class Served:
     salt: str | None
     images: list[tuple[str, int, int]]
 
-    def hashes(self, block_size: int, hash_function: HashFunction) -> list[int | bytes]:
+    def hashes(
+        self, block_size: int, hash_function: HashFunction, draft_depth: int
+    ) -> list[int | bytes]:
         """As a vLLM engine would compute them for this request."""
         images = [
             MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, length))
@@ -43,7 +45,7 @@ class Served:
             mm_features=images,
             lora_request=self.adapter and LoRARequest(self.adapter, 1, ADAPTER_PATHS[self.adapter]),
             cache_salt=self.salt,
-            block_hasher=get_request_block_hasher(block_size, hash_function),
+            block_hasher=get_request_block_hasher(block_size, hash_function, draft_depth),
         )
         return list(map(maybe_convert_block_hash, request.block_hashes))
 
@@ -53,6 +55,7 @@ class Contents:
     """`Contents` of `workload.rs`: found by probing the cache, with no help from events."""
 
     block_size: int
+    draft_depth: int
     num_cached_blocks: int
     num_evicted_blocks: int
     requests: list[tuple[Served, int]]
@@ -60,7 +63,8 @@ class Contents:
     def hashes(self, hash_function: HashFunction) -> set[int | bytes]:
         hashes: set[int | bytes] = set()
         for request, num_blocks in self.requests:
-            hashes.update(request.hashes(self.block_size, hash_function)[:num_blocks])
+            computed = request.hashes(self.block_size, hash_function, self.draft_depth)
+            hashes.update(computed[:num_blocks])
         require(len(hashes) == self.num_cached_blocks, "probing did not find every cached block")
         return hashes
 
@@ -95,7 +99,10 @@ class Mirror:
         for i, block in enumerate(event.block_hashes):
             keys = tagged(event.lora_name, event.extra_keys and event.extra_keys[i])
             tokens = event.token_ids[i * size : (i + 1) * size]
-            digest = hash_block_tokens(self.hash_function, digest, tokens, tuple(keys) or None)
+            extra: tuple[object, ...] | None = tuple(keys) or None
+            if event.lookahead_token_ids:
+                extra = (extra, *event.lookahead_token_ids[i])
+            digest = hash_block_tokens(self.hash_function, digest, tokens, extra)
             require(maybe_convert_block_hash(digest) == block, "vLLM computes another hash")
             require(block not in self.blocks, "a block was stored twice")
             self.blocks[block] = digest

@@ -1,7 +1,9 @@
 """The Rust process, and the socket to it."""
 
+import json
 import subprocess
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
@@ -66,3 +68,18 @@ def start(program: str) -> Iterator[Peer]:
                 yield Peer(socket)
             finally:
                 process.kill()
+
+
+def outcome(check: Callable[[Peer], str], program: str) -> dict[str, str]:
+    try:
+        with start(program) as peer:
+            return {"found": check(peer)}
+    except Exception as error:  # noqa: BLE001 (it fails this check, and the others still run)
+        traceback.print_exc()
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+def report(version: str, checks: Mapping[str, Callable[[Peer], str]], program: str) -> None:
+    """Runs each check against a new process of `program`, and prints the outcomes as JSON."""
+    outcomes = [{"name": name, **outcome(check, program)} for name, check in checks.items()]
+    print(json.dumps({"version": version, "checks": outcomes}))

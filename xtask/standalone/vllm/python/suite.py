@@ -1,8 +1,6 @@
 """Runs every check against the Rust program in `argv[1]`, and prints the outcomes as JSON."""
 
-import json
 import sys
-import traceback
 from collections.abc import Callable
 
 import vllm
@@ -10,7 +8,7 @@ import vllm
 import arrays
 import engine
 import events
-from peer import Peer, start
+from peer import Peer, report
 
 CHECKS: dict[str, Callable[[Peer], str]] = {
     "PyTorch tensors, both ways": arrays.check_torch,
@@ -20,22 +18,9 @@ CHECKS: dict[str, Callable[[Peer], str]] = {
     "EngineCoreOutputs, both ways": engine.check_outputs,
     "KV events, sha256_cbor as integers": events.check_sha256,
     "KV events, xxhash_cbor as digests": events.check_xxhash,
+    "KV events, with draft layers": events.check_drafts,
 }
 
 
-def outcome(check: Callable[[Peer], str], program: str) -> dict[str, str]:
-    try:
-        with start(program) as peer:
-            return {"found": check(peer)}
-    except Exception as error:  # noqa: BLE001 (it fails this check, and the others still run)
-        traceback.print_exc()
-        return {"error": f"{type(error).__name__}: {error}"}
-
-
-def main() -> None:
-    checks = [{"name": name, **outcome(check, sys.argv[1])} for name, check in CHECKS.items()]
-    print(json.dumps({"version": vllm.__version__, "checks": checks}))
-
-
 if __name__ == "__main__":
-    main()
+    report(vllm.__version__, CHECKS, sys.argv[1])

@@ -1,4 +1,5 @@
-//! The Rust end of `cargo xtask conformance vllm`, which `python/suite.py` starts and commands.
+//! The Rust end of `cargo xtask conformance vllm` and `dynamo`, which `python/suite.py` and
+//! `python/router.py` start and command.
 //!
 //! A request is a [`Command`] and then the frames of a message, if there is one to check. The reply
 //! is `ok` and a message's frames, or `error` and its text.
@@ -15,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use infermem_wire::{Bytes, DType, Decoder, Encoder, Message};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::workload::Workload;
+use crate::workload::{Request, Workload};
 
 /// How long to outlive a Python process that was killed.
 const TIMEOUT_MS: i32 = 120_000;
@@ -31,8 +32,14 @@ enum Command {
     Check(Sample),
     /// Makes a cache and its publisher, and sends their endpoints.
     Start(workload::Options),
-    /// Serves this many requests.
+    /// Waits until someone has subscribed to the events.
+    AwaitSubscriber(()),
+    /// Serves this many random requests.
     Run(usize),
+    /// Serves this request, and sends how many of its tokens were cached, in the tiers too.
+    Serve(Request),
+    /// Sends how many blocks of each request are on the device.
+    Probe(Vec<Request>),
     /// Empties the cache.
     Reset(()),
     /// Asks the cache what it holds.
@@ -72,7 +79,10 @@ fn answer(frames: &[Bytes], workload: &mut Option<Workload>) -> Result<Message> 
         Command::Make(sample) => make(sample),
         Command::Check(sample) => encode(&check(sample, message).context("mismatch")?),
         Command::Start(options) => encode(&workload.insert(Workload::new(options)?).endpoints()),
+        Command::AwaitSubscriber(()) => encode(&started(workload)?.await_subscriber()?),
         Command::Run(num_requests) => encode(&started(workload)?.run(num_requests)?),
+        Command::Serve(mut request) => encode(&started(workload)?.serve(&mut request)?),
+        Command::Probe(requests) => encode(&started(workload)?.probe(&requests)?),
         Command::Reset(()) => encode(&started(workload)?.reset()?),
         Command::Contents(()) => encode(&started(workload)?.contents()?),
     }
