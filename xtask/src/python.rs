@@ -30,7 +30,7 @@ pub enum Step {
 const VLLM: [Step; 3] = [
     Step::Create(
         "micromamba create --quiet --yes -c conda-forge python=3.11 pip \
-         pytorch=2.13.0=cpu_generic* numpy=2.4.6 --prefix",
+         pytorch=2.13.0=cpu_generic* torchvision=0.28.0=cpu* numpy=2.4.6 --prefix",
     ),
     Step::Pip(
         "--no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1",
@@ -41,7 +41,8 @@ const VLLM: [Step; 3] = [
          py-cpuinfo uvloop llguidance<1.8 openai oss-harmony fastapi<0.137 jsonschema orjson \
          partial-json-parser einops sentencepiece tiktoken setproctitle python-json-logger ijson \
          watchfiles uvicorn python-multipart prometheus-fastapi-instrumentator anthropic \
-         model-hosting-container-standards<1 mistral_common loguru pytest tblib maturin",
+         model-hosting-container-standards<1 mistral_common loguru pytest tblib maturin \
+         mypy==2.5.0",
     ),
 ];
 
@@ -91,9 +92,10 @@ impl Vllm {
         if folder.exists() {
             fs::remove_dir_all(&folder)?;
         }
-        let wheel = build_wheel(&vllm.python, profile, &folder)?;
-        vllm.pip("install --no-deps --target").arg(&folder).arg(wheel).run()?;
-        let imports = env::join_paths([folder, package().join("tests/engine")])?;
+        maturin(&vllm.python, profile, &folder).run()?;
+        vllm.pip("install --no-deps --target").arg(&folder).arg(wheel_in(&folder)?).run()?;
+        let tests = package().join("tests");
+        let imports = env::join_paths([folder, tests.join("engine"), tests.join("upstream")])?;
         Ok(Self { imports: Some(imports), ..vllm })
     }
 
@@ -111,7 +113,6 @@ impl Vllm {
             ("VLLM_LOGGING_STREAM", "ext://sys.stderr"),
             ("VLLM_CPU_OMP_THREADS_BIND", "nobind"),
             ("OMP_NUM_THREADS", "1"),
-            ("TORCH_COMPILE_DISABLE", "1"),
         ]);
         command
     }
@@ -121,18 +122,16 @@ impl Vllm {
     }
 }
 
-/// Builds the package into `folder`, with the maturin that `python` has, and returns the wheel.
-pub fn build_wheel(python: &Path, profile: &str, folder: &Path) -> Result<PathBuf> {
-    outside_cargo(python)
-        .args(["-m", "maturin", "build", "--quiet", "--locked", "--profile", profile])
-        .arg("--interpreter")
-        .arg(python)
-        .arg("--manifest-path")
-        .arg(package().join("Cargo.toml"))
-        .arg("--out")
-        .arg(folder)
-        .stdout(io::stderr())
-        .run()?;
+/// Builds the package's wheel into `folder`, with the maturin that `python` has.
+pub fn maturin(python: &Path, profile: &str, folder: &Path) -> Command {
+    let mut command = outside_cargo(python);
+    command.args(["-m", "maturin", "build", "--quiet", "--locked", "--profile", profile]);
+    command.arg("--interpreter").arg(python).arg("--out").arg(folder);
+    command.arg("--manifest-path").arg(package().join("Cargo.toml")).stdout(io::stderr());
+    command
+}
+
+pub fn wheel_in(folder: &Path) -> Result<PathBuf> {
     let mut files = fs::read_dir(folder)?.flatten().map(|file| file.path());
     files.find(|file| file.extension() == Some("whl".as_ref())).context("maturin made no wheel")
 }
@@ -145,23 +144,24 @@ pub fn pip(python: &Path, args: &str) -> Command {
     command
 }
 
-/// ruff and mypy, on these scripts and the GPU bundle's, with the settings of these.
+/// ruff and mypy. The folder that they run in gives their settings.
 pub fn lint() -> Result<()> {
     let python = provide("python-lint", &LINTERS)
         .context("cannot install ruff and mypy, which takes python3 with venv")?;
-    for args in [
-        "ruff format --check --no-cache --config pyproject.toml",
-        "ruff check --no-cache --config pyproject.toml",
-        "mypy",
+    let run = |args: &str, folder: &Path, paths: &[PathBuf]| {
+        let mut command = Command::new(&python);
+        command.arg("-m").args(args.split(' ')).args(paths).current_dir(folder);
+        command.env("MYPY_CACHE_DIR", python.with_file_name("../mypy-cache")).run()
+    };
+    let all_scripts = vec![scripts(), bundle::scripts()];
+    // The package's tests are not type-checked: much of what they call is vLLM's.
+    for (folder, sources, typed) in [
+        (scripts(), all_scripts.clone(), all_scripts),
+        (package(), vec![package()], vec![package().join("python")]),
     ] {
-        Command::new(&python)
-            .arg("-m")
-            .args(args.split(' '))
-            .arg(".")
-            .arg(bundle::scripts())
-            .current_dir(scripts())
-            .env("MYPY_CACHE_DIR", python.with_file_name("../mypy-cache"))
-            .run()?;
+        run("ruff format --check --no-cache --config pyproject.toml", &folder, &sources)?;
+        run("ruff check --no-cache --config pyproject.toml", &folder, &sources)?;
+        run("mypy", &folder, &typed)?;
     }
     Ok(())
 }

@@ -13,6 +13,7 @@ mod redis;
 mod replay;
 mod vllm;
 mod vllm_engine;
+mod vllm_scheduler;
 
 use std::path::{Path, PathBuf};
 
@@ -52,6 +53,8 @@ pub enum Suite {
     Vllm,
     /// Real vLLM engines on our manager, and the Python package's tests; only when named
     VllmEngine,
+    /// vLLM's own tests of its scheduler, on our manager; only when named
+    VllmScheduler,
 }
 
 pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
@@ -79,7 +82,7 @@ pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
             Suite::Nvidia => nvidia::run(&mut checks),
             Suite::Cudarc => nvidia::cudarc(&mut checks),
             Suite::Dynamo => dynamo::run(&mut checks),
-            Suite::Vllm | Suite::VllmEngine if only.is_none() => {
+            Suite::Vllm | Suite::VllmEngine | Suite::VllmScheduler if only.is_none() => {
                 let name = suite.to_possible_value().context("a suite with no name")?;
                 println!(
                     "skipped {}: it installs 2 GB, so it runs only when named",
@@ -88,6 +91,7 @@ pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
             }
             Suite::Vllm => vllm::run(&mut checks),
             Suite::VllmEngine => vllm_engine::run(&data()?, &mut checks),
+            Suite::VllmScheduler => vllm_scheduler::run(&mut checks),
         }
     }
     println!("conformance: {} passed, {} failed", checks.num_passed, checks.num_failed);

@@ -1,8 +1,9 @@
-//! A real vLLM engine on our manager, and the Python package's own tests.
+//! Real vLLM engines on our manager, and the Python package's own tests.
 
-use std::{path::Path, time::Instant};
+use std::{path::Path, process::Command, time::Instant};
 
 use anyhow::Result;
+use infermem_testredis::Server;
 
 use super::{Checks, DATA_VARIABLE, require};
 use crate::{
@@ -11,30 +12,37 @@ use crate::{
 };
 
 /// A name, and what pytest is to run in the package's folder.
-const PARTS: [(&str, &str); 2] = [
-    ("the package's tests", "tests --ignore tests/engine --ignore tests/upstream"),
-    ("real engines", "tests/engine --verbose --durations 0 --durations-min 1"),
+const PARTS: [(&str, &str); 4] = [
+    ("the package's tests", "tests --ignore tests/engine --ignore tests/upstream --quiet"),
+    ("SmolLM2 gives the reference tokens", "tests/engine/test_reference.py --verbose"),
+    ("SmolLM2 over HTTP", "tests/engine/test_server.py --verbose"),
+    ("tiny models give stock vLLM's tokens", "tests/engine/test_tiny.py --verbose"),
 ];
 
 pub fn run(data: &Path, checks: &mut Checks) {
-    let vllm = require(data, "models/smollm2_greedy.json").and_then(|_| Vllm::with_infermem("dev"));
-    match vllm {
-        Ok(vllm) => {
-            for (name, args) in PARTS {
-                checks.record(&format!("vllm-engine: {name}"), pytest(&vllm, data, args));
-            }
-        }
-        Err(error) => checks.record("vllm-engine", Err(error)),
+    if let Err(error) = suite(data, checks) {
+        checks.record("vllm-engine", Err(error));
     }
 }
 
-fn pytest(vllm: &Vllm, data: &Path, args: &str) -> Result<String> {
+fn suite(data: &Path, checks: &mut Checks) -> Result<()> {
+    require(data, "models/smollm2_greedy.json")?;
+    let redis = Server::start()?;
+    let vllm = Vllm::with_infermem("dev")?;
+    for (name, args) in PARTS {
+        let mut python = vllm.python();
+        python.current_dir(python::package()).env("INFERMEM_CUDASIM", infermem_cudasim::folder());
+        // The tests read the line in which the plug-in says whose manager runs.
+        python.env("VLLM_LOGGING_LEVEL", "INFO");
+        python.env(DATA_VARIABLE, data).env("INFERMEM_REDIS_URL", redis.url());
+        checks.record(&format!("vllm-engine: {name}"), pytest(&mut python, args));
+    }
+    Ok(())
+}
+
+/// pytest prints what passed, failed or was skipped. This adds how long it all took.
+pub fn pytest(python: &mut Command, args: &str) -> Result<String> {
     let start = Instant::now();
-    vllm.python()
-        .args(["-m", "pytest", "-p", "no:cacheprovider", "-ra"])
-        .args(args.split(' '))
-        .current_dir(python::package())
-        .env(DATA_VARIABLE, data)
-        .run()?;
+    python.args(["-m", "pytest", "-p", "no:cacheprovider", "-ra"]).args(args.split(' ')).run()?;
     Ok(format!("passed in {} s", start.elapsed().as_secs()))
 }
