@@ -1,6 +1,7 @@
 //! `cargo xtask package`: what a user gets from a registry, and from a git URL.
 
 mod contents;
+mod python;
 mod user;
 
 use std::{
@@ -42,14 +43,16 @@ pub fn run() -> Result<()> {
         packages.push((member.name.clone(), folder));
     }
 
+    let repository = snapshot(scratch)?;
     for (name, source) in
-        [("packages", Source::Packages(packages)), ("git", Source::Git(snapshot(scratch)?))]
+        [("packages", Source::Packages(packages)), ("git", Source::Git(repository.clone()))]
     {
         let user = User { folder: scratch.join(name), target: &target, source };
         user.try_everything().with_context(|| format!("from {name}"))?;
         println!("ok      from {name}: a consumer runs, and the command installs and runs");
     }
-    println!("package: {} crates passed", members.len());
+    python::try_everything(scratch, &target, &repository)?;
+    println!("package: {} crates and the Python package passed", members.len());
     Ok(())
 }
 
