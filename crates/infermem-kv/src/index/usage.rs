@@ -67,7 +67,7 @@ impl Standing {
 
     /// Falls back on the longest claim if the highest has expired.
     #[inline]
-    pub(super) fn lapse(&mut self, now_micros: u64) {
+    pub(crate) fn lapse(&mut self, now_micros: u64) {
         if self.highest.has_expired(now_micros) {
             self.highest = self.longest;
         }

@@ -36,7 +36,7 @@ pub(super) enum Goal {
 #[derive(Debug)]
 #[must_use = "a load holds its blocks until it is finished"]
 pub struct Load {
-    id: ClaimId,
+    pub(crate) id: ClaimId,
     waiter: Waiter,
     goal: Goal,
     /// Those after the cached prefix. A prefix's include the draft depth's.

@@ -376,6 +376,15 @@ impl Engine {
                 || claim.nodes.iter().any(is_invalid))
             .then(|| holder.id())
         }));
+        // A load does not renew a run's time to live, so one that has expired goes once it is unheld.
+        let (tree, now_micros) = (&self.kv.index.tree, self.now.as_micros() as u64);
+        let has_expired = |node| {
+            let mut standing = tree[node].standing;
+            standing.lapse(now_micros);
+            standing.tick > 0 && standing.highest.has_expired(now_micros)
+        };
+        let claim = &self.kv.transfers.claims[&load.id];
+        let holds_expired = claim.nodes.iter().copied().any(has_expired);
         self.kv.finish_load(load, tier_of).unwrap();
         self.mirror.catch_up(&mut self.kv);
 
@@ -399,7 +408,11 @@ impl Engine {
             let end_of =
                 |index: &usize| (index / self.kv.groups().len() + 1) * self.kv.block_size();
             let ends_bare = needed(&self.kv, start, hit).last().map(end_of) != Some(hit);
-            assert!(ends_bare || self.mirror.longest(&self.kv, request.prompt()) >= hit);
+            assert!(
+                ends_bare
+                    || holds_expired
+                    || self.mirror.longest(&self.kv, request.prompt()) >= hit
+            );
             hit
         };
         match self.transfers.waiting.iter_mut().find(|waiting| waiting.sequence.id() == waiter) {
