@@ -9,6 +9,7 @@ use serde_json::json;
 use crate::{
     cargo::{self, Run, cargo, standalone},
     conformance::require,
+    python::{self, Vllm},
 };
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -20,33 +21,53 @@ pub enum Area {
     Tier,
     /// Downloads a model
     Engine,
+    /// Installs vLLM and SGLang's wheel
+    Vllm,
 }
 
-/// What tiers and events cost the engine's thread.
-#[derive(Clone, Copy, ValueEnum)]
-pub enum CacheBenchmark {
+/// A benchmark that can be run alone.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Part {
     ReplayHost,
     ReplayDisk,
     ReplayEvents,
     AdmitDisk,
     Poll,
+    Step,
+    PythonReplay,
+    Hits,
+    HitsHost,
+}
+
+impl Part {
+    fn area(self) -> Area {
+        match self {
+            Self::ReplayHost
+            | Self::ReplayDisk
+            | Self::ReplayEvents
+            | Self::AdmitDisk
+            | Self::Poll => Area::Kv,
+            Self::Step | Self::PythonReplay | Self::Hits | Self::HitsHost => Area::Vllm,
+        }
+    }
 }
 
 const TRACE: &str = "traces/conversation.jsonl";
+const SGLANG_VERSION: &str = "1.0.1";
 
-pub fn run(
-    only: Option<Area>,
-    named: &[CacheBenchmark],
-    data: Option<&Path>,
-    json: bool,
-) -> Result<()> {
+pub fn run(only: Option<Area>, parts: &[Part], data: Option<&Path>, json: bool) -> Result<()> {
     let input = |name| data.map(|data| require(data, name)).transpose();
-    if !named.is_empty() {
-        ensure!(only.is_none_or(|area| area == Area::Kv), "--only names benchmarks of `kv`");
-        return cache(named, input(TRACE)?, json);
+    if let Some(first) = parts.first() {
+        let area = only.unwrap_or(first.area());
+        ensure!(
+            parts.iter().all(|part| part.area() == area),
+            "--only names benchmarks of `kv`, or of `vllm`; docs/benchmarks.md lists them"
+        );
+        let run = if area == Area::Kv { cache } else { vllm };
+        return run(parts, input(TRACE)?, json);
     }
-    for &area in Area::value_variants().iter().filter(|&&area| only.is_none_or(|only| only == area))
-    {
+    let wanted = |&&area: &&Area| only.map_or(area != Area::Vllm, |only| only == area);
+    for &area in Area::value_variants().iter().filter(wanted) {
         let criterion = |name: &str| {
             if json { Ok(()) } else { cargo("bench --locked --bench * --package").arg(name).run() }
         };
@@ -63,6 +84,7 @@ pub fn run(
             // Not the system's temporary folder, which may be in memory.
             Area::Tier => peers("tier-peers", Some(cargo::target()), json)?,
             Area::Engine => engine(json).and_then(|()| crate::first_token::run(json))?,
+            Area::Vllm => vllm(&[], input(TRACE)?, json)?,
         }
     }
     Ok(())
@@ -73,15 +95,41 @@ fn peers(name: &str, input: Option<PathBuf>, json: bool) -> Result<()> {
     standalone(name, "run --locked --release --").args(input).args(json.then_some("--json")).run()
 }
 
-/// Runs all of them if none is `named`.
-fn cache(named: &[CacheBenchmark], trace: Option<PathBuf>, json: bool) -> Result<()> {
-    let names = named.iter().filter_map(CacheBenchmark::to_possible_value);
+/// What tiers and events cost the engine's thread. With no `parts`, it runs them all.
+fn cache(parts: &[Part], trace: Option<PathBuf>, json: bool) -> Result<()> {
     standalone("cache-peers", "run --locked --release --")
         .arg(cargo::target())
         .args(trace)
-        .args(names.map(|name| format!("--only={}", name.get_name())))
+        .args(only_flags(parts))
         .args(json.then_some("--json"))
         .run()
+}
+
+/// The Python package beside stock vLLM and SGLang. With no `parts`, it runs them all.
+fn vllm(parts: &[Part], trace: Option<PathBuf>, json: bool) -> Result<()> {
+    let vllm = Vllm::with_infermem("release")?;
+    // Only the tree's extension is loaded, so SGLang needs none of its dependencies.
+    let sglang = cargo::target().join(format!("python/sglang-{SGLANG_VERSION}"));
+    let needs_sglang = parts.is_empty() || parts.contains(&Part::PythonReplay);
+    if needs_sglang && !sglang.exists() {
+        vllm.pip("install --no-deps --no-compile --only-binary=:all: --target")
+            .arg(&sglang)
+            .arg(format!("sglang=={SGLANG_VERSION}"))
+            .run()?;
+    }
+    vllm.python()
+        .arg(python::package().join("benches/main.py"))
+        .args(trace)
+        .arg("--sglang")
+        .arg(sglang)
+        .args(only_flags(parts))
+        .args(json.then_some("--json"))
+        .run()
+}
+
+fn only_flags(parts: &[Part]) -> impl Iterator<Item = String> {
+    let names = parts.iter().filter_map(Part::to_possible_value);
+    names.map(|name| format!("--only={}", name.get_name()))
 }
 
 /// The peer is a plain read of as many bytes as the weights.

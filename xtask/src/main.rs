@@ -80,7 +80,7 @@ enum Task {
     },
     /// Run the benchmarks, and the comparisons with peers
     Bench {
-        /// [default: all]
+        /// [default: all but vllm]
         area: Option<bench::Area>,
         /// The folder of traces [default: built-in workloads]
         #[arg(long, value_name = "DIR")]
@@ -88,9 +88,9 @@ enum Task {
         /// Run only the comparisons, and print a line of JSON for each
         #[arg(long)]
         json: bool,
-        /// Run only these of the `kv` benchmarks of tiers and events
+        /// Run only these: of the `kv` benchmarks of tiers and events, or of `vllm`
         #[arg(long, value_name = "NAME", value_delimiter = ',')]
-        only: Vec<bench::CacheBenchmark>,
+        only: Vec<bench::Part>,
     },
     /// Time vLLM's own encoder and decoder on the wire benchmarks' messages; installs vLLM
     BenchVllm,
