@@ -13,16 +13,14 @@ use crate::{
     model::{Capacity, Model},
     output,
     size::parse_count,
-    trace::{self, Request},
-    workload,
+    trace::{Source, Trace},
 };
 
 /// The requests, and how they are served.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Traffic {
-    /// A trace in Mooncake's format, plain or gzip, or - for standard input
-    /// [default: a built-in multi-turn workload]
-    pub trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub trace: Source,
     /// A Hugging Face config.json, to convert between tokens and bytes
     #[arg(long, value_name = "FILE")]
     model_config: Option<PathBuf>,
@@ -39,17 +37,17 @@ pub struct Traffic {
 
 impl Traffic {
     pub fn inputs(&self) -> impl Iterator<Item = &Path> {
-        self.trace.iter().chain(&self.model_config).map(PathBuf::as_path)
+        self.trace.path.iter().chain(&self.model_config).map(PathBuf::as_path)
     }
 
     /// Says so if they are not the user's, unless `is_json`, when standard error may carry the JSON.
-    pub fn requests(&self, is_json: bool) -> Result<Vec<Request>> {
-        if self.trace.is_none() && !is_json {
+    pub fn read(&self, is_json: bool) -> Result<Trace> {
+        if self.trace.path.is_none() && !is_json {
             let notice =
                 "No trace given, so this is a built-in workload (`-` reads standard input).";
             output::print(io::stderr(), notice)?;
         }
-        self.trace.as_deref().map_or_else(|| Ok(workload::multi_turn()), trace::read)
+        self.trace.read(self.block_size)
     }
 
     pub fn model(&self) -> Result<Option<Model>> {
@@ -101,7 +99,7 @@ pub fn run(command: &Command) -> Result<()> {
     let report = replay_delayed(
         &mut kv,
         command.copy_steps.into(),
-        &command.traffic.requests(command.json)?,
+        &command.traffic.read(command.json)?.requests,
         &options,
     )?;
     let text = if command.json { serde_json::to_string(&report)? } else { report.to_string() };

@@ -1,8 +1,8 @@
 //! Which capacities are worth trying for a trace.
 
-use std::{collections::HashMap, ops::RangeInclusive};
+use std::ops::RangeInclusive;
 
-use crate::trace::Request;
+use crate::trace::{self, Request};
 
 /// Round numbers, as the tenths of a power of ten.
 const COARSE: [usize; 4] = [10, 20, 30, 50];
@@ -16,22 +16,14 @@ pub fn useful_tokens(
     block_size: usize,
     prompts_only: bool,
 ) -> RangeInclusive<usize> {
-    // A chunk is cached once for each prefix that it follows.
-    let mut prefixes = HashMap::new();
-    let (mut largest, mut shared, mut private) = (0, 0, 0);
+    let (mut largest, mut private) = (0, 0);
     for request in requests {
-        let mut prefix = 0;
-        for &chunk in &request.chunks {
-            let next = prefixes.len() + 1;
-            prefix = *prefixes.entry((prefix, chunk)).or_insert(next);
-            shared += if prefix == next { request.chunk_tokens } else { 0 };
-        }
         let num_steps = request.num_steps(prompts_only);
         largest = largest.max(request.input_tokens + num_steps);
         // Its first and last new blocks may be partly another's tokens, or empty.
         private += num_steps + 2 * block_size;
     }
-    largest.next_multiple_of(block_size)..=shared + private
+    largest.next_multiple_of(block_size)..=trace::distinct_tokens(requests) + private
 }
 
 /// Round numbers from the start of `range` until one reaches its end.

@@ -66,9 +66,10 @@ pub fn run(options: &Options) -> Result<()> {
     }
     output::ensure_apart("--out and --svg", Some(&page), svg.as_ref())?;
 
-    let requests = traffic.requests(options.json)?;
+    let requests = traffic.read(options.json)?.requests;
     let sweep = Sweep::run(traffic, &requests, capacities)?;
-    let name = traffic.trace.as_deref().map_or("the built-in workload".into(), input::file_name_of);
+    let name =
+        traffic.trace.path.as_deref().map_or("the built-in workload".into(), input::file_name_of);
     let findings = Findings { name, traffic, requests, model, sweep };
 
     let html = page::render(&findings)?;

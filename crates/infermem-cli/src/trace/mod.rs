@@ -1,11 +1,18 @@
 //! Request traces in Mooncake's format.
 
+mod source;
+mod summary;
+
 use std::{collections::HashMap, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
+pub use self::{
+    source::{Source, TimeUnit},
+    summary::Trace,
+};
 use crate::input;
 
 /// Tokens that one of a trace's `hash_ids` stands for, unless its line has `tokens_per_id`.
@@ -45,6 +52,21 @@ impl Request {
 /// The token that request number `index` generates, over and over. No other request has it.
 pub fn generated_token(index: usize) -> u32 {
     GENERATED | index as u32
+}
+
+/// The prompt tokens that a cache holds if it never evicts, with each prompt's last id as full.
+pub fn distinct_tokens(requests: &[Request]) -> usize {
+    // A chunk is cached once for each prefix that it follows.
+    let (mut prefixes, mut tokens) = (HashMap::new(), 0);
+    for request in requests {
+        let mut prefix = 0;
+        for &chunk in &request.chunks {
+            let next = prefixes.len() + 1;
+            prefix = *prefixes.entry((prefix, chunk)).or_insert(next);
+            tokens += if prefix == next { request.chunk_tokens } else { 0 };
+        }
+    }
+    tokens
 }
 
 /// Reads a trace, and puts it in order of arrival.
