@@ -9,15 +9,20 @@ use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     intern,
     prelude::*,
-    types::{PyList, PyMemoryView, PyTuple},
+    types::{PyList, PyMemoryView, PyRange, PyTuple},
 };
 
 /// A view of anything with the buffer protocol, or of a torch tensor in host memory. The array
 /// cannot be resized while the view lives.
 pub fn view<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyMemoryView>> {
-    PyMemoryView::from(array).or_else(|no_buffer| {
-        let to_numpy = array.getattr_opt(intern!(array.py(), "numpy"))?.ok_or(no_buffer)?;
-        PyMemoryView::from(&to_numpy.call0()?)
+    PyMemoryView::from(array).or_else(|cause| {
+        match array.getattr_opt(intern!(array.py(), "numpy"))? {
+            Some(to_numpy) => PyMemoryView::from(&to_numpy.call0()?),
+            None if cause.is_instance_of::<PyTypeError>(array.py()) => Err(PyTypeError::new_err(
+                format!("expected an array, not {}", array.get_type().name()?),
+            )),
+            None => Err(cause),
+        }
     })
 }
 
@@ -36,18 +41,20 @@ pub enum Tokens {
 
 impl Tokens {
     pub fn read(tokens: &Bound<'_, PyAny>) -> PyResult<Self> {
-        if tokens.is_instance_of::<PyList>() || tokens.is_instance_of::<PyTuple>() {
-            let ids = tokens.try_iter()?.map(|id| token_id(id?.extract::<i128>()?));
+        if tokens.is_instance_of::<PyList>()
+            || tokens.is_instance_of::<PyTuple>()
+            || tokens.is_instance_of::<PyRange>()
+        {
+            check_len(tokens.len()?)?;
+            let ids = tokens.try_iter()?.map(|id| token_id(id?.extract::<i64>()?.into()));
             return ids.collect::<PyResult<_>>().map(Self::Copied);
         }
-        let (py, name) = (tokens.py(), tokens.get_type());
-        let buffer = PyUntypedBuffer::get(tokens)
-            .or_else(|_| PyUntypedBuffer::get(view(tokens)?.as_any()))
-            .map_err(|cause| {
-                PyTypeError::new_err(format!(
-                    "tokens must be a list or an array, not {name}: {cause}"
-                ))
-            })?;
+        let py = tokens.py();
+        let buffer = match PyUntypedBuffer::get(tokens) {
+            Ok(buffer) => buffer,
+            Err(_) => PyUntypedBuffer::get(view(tokens)?.as_any())?,
+        };
+        check_len(buffer.item_count())?;
         if buffer.dimensions() != 1 {
             let shape = buffer.shape();
             return Err(PyValueError::new_err(format!(
@@ -91,6 +98,14 @@ impl Tokens {
     }
 }
 
+/// A range or a broadcast array can be far longer than there is memory to copy it to.
+fn check_len(num_tokens: usize) -> PyResult<()> {
+    match num_tokens {
+        0..=infermem::kv::MAX_SEQUENCE_TOKENS => Ok(()),
+        _ => Err(PyValueError::new_err(format!("{num_tokens} tokens are too many"))),
+    }
+}
+
 fn token_id(id: i128) -> PyResult<u32> {
     id.try_into()
         .map_err(|_| PyValueError::new_err(format!("the token id {id} is not from 0 to 2**32 - 1")))
@@ -101,13 +116,6 @@ fn copy<T: Element + Into<i128>>(
     buffer: &PyUntypedBuffer,
 ) -> Option<PyResult<Vec<u32>>> {
     let ids = typed::<T>(buffer)?;
-    // A broadcast array can be far longer than the memory behind it.
-    if ids.item_count() > infermem::kv::MAX_SEQUENCE_TOKENS {
-        return Some(Err(PyValueError::new_err(format!(
-            "{} tokens are too many",
-            ids.item_count()
-        ))));
-    }
     Some(ids.to_vec(py).and_then(|ids| ids.into_iter().map(|id| token_id(id.into())).collect()))
 }
 

@@ -6,13 +6,14 @@ use pyo3::{prelude::*, types::PyBytes};
 use crate::{
     error::{ConfigError, KvError, unknown},
     manager::KvManager,
+    prompt::Adapter,
 };
 
 /// Turns the changes to a manager's cache into vLLM's KV events, which routers read.
 ///
 /// The manager must have `events=True`. Make one translator for it, before its first request.
 /// `algorithm` is "sha256_cbor" or "xxhash_cbor", and `seed` is vLLM's `PYTHONHASHSEED`. Hashes are
-/// integers, or with `whole_digests` bytes.
+/// integers, or with `whole_digests` bytes. `dynamo_keys` marks salts and media as Dynamo's indexer needs.
 #[pyclass(module = "infermem")]
 pub struct Translator {
     kv: Py<KvManager>,
@@ -22,12 +23,13 @@ pub struct Translator {
 #[pymethods]
 impl Translator {
     #[new]
-    #[pyo3(signature = (kv, *, algorithm = "sha256_cbor", seed = None, whole_digests = false))]
+    #[pyo3(signature = (kv, *, algorithm = "sha256_cbor", seed = None, whole_digests = false, dynamo_keys = false))]
     fn new(
         kv: Bound<'_, KvManager>,
         algorithm: &str,
         seed: Option<&str>,
         whole_digests: bool,
+        dynamo_keys: bool,
     ) -> PyResult<Self> {
         let algorithm = match algorithm {
             "sha256_cbor" => Algorithm::Sha256Cbor,
@@ -40,8 +42,14 @@ impl Translator {
         }
         let translator = events::Translator::new(manager.kv())
             .with_hasher(BlockHasher::new(algorithm, seed.unwrap_or(BlockHasher::DEFAULT_SEED)))
-            .with_whole_digests(whole_digests);
+            .with_whole_digests(whole_digests)
+            .with_dynamo_keys(dynamo_keys);
         Ok(Self { kv: kv.clone().unbind(), translator })
+    }
+
+    /// Gives the path that vLLM hashes with an adapter's name, before the adapter's first block is cached.
+    fn set_adapter_path(&mut self, adapter: &Adapter, path: &str) {
+        self.translator.set_adapter_path(&adapter.0, path);
     }
 
     /// The events since the last call as one `KVEventBatch` in msgpack, or None if there are none.

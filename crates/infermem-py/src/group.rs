@@ -3,6 +3,8 @@
 use infermem::kv;
 use pyo3::prelude::*;
 
+use crate::list::List;
+
 /// Layers that keep the same part of a sequence, and so share one block table.
 #[pyclass(module = "infermem", frozen, eq, hash, from_py_object)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,6 +52,6 @@ impl Group {
 }
 
 /// One group of full attention, unless some are given.
-pub fn or_full(groups: Option<Vec<Group>>) -> Vec<kv::Group> {
-    groups.map_or(vec![kv::Group::Full], |groups| groups.iter().map(|group| group.0).collect())
+pub fn or_full(groups: Option<List<Group>>) -> Vec<kv::Group> {
+    groups.map_or(vec![kv::Group::Full], |groups| groups.into_iter().map(|group| group.0).collect())
 }

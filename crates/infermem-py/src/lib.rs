@@ -9,6 +9,7 @@ mod array;
 mod error;
 mod events;
 mod group;
+mod list;
 mod manager;
 mod metadata;
 mod prompt;

@@ -10,6 +10,7 @@ use crate::{
     array::Tokens,
     error::{KvError, bad_config, refused, seconds, unknown},
     group::{self, Group},
+    list::List,
     metadata::{self, Metadata, Step},
     prompt::{Media, with_prompt},
     stats::{BlockCounts, Stats},
@@ -112,7 +113,7 @@ impl KvManager {
     fn new(
         num_blocks: usize,
         block_size: usize,
-        groups: Option<Vec<Group>>,
+        groups: Option<List<Group>>,
         draft_depth: usize,
         policy: &str,
         append_only: bool,
@@ -185,7 +186,7 @@ impl KvManager {
     }
 
     /// Gives a running sequence the keys of more media, before their tokens are committed.
-    fn add_media(&mut self, sequence: &Sequence, media: Vec<Media>) -> PyResult<()> {
+    fn add_media(&mut self, sequence: &Sequence, media: List<Media>) -> PyResult<()> {
         let media = Vec::from_iter(media.into_iter().map(|media| media.0));
         self.kv_mut().add_media(sequence.get()?, &media).map_err(refused)
     }
@@ -228,10 +229,10 @@ impl KvManager {
     #[pyo3(signature = (batch, *metadata))]
     fn prepare(
         &mut self,
-        batch: Vec<PyRef<'_, Sequence>>,
+        batch: List<PyRef<'_, Sequence>>,
         metadata: Vec<PyRef<'_, Metadata>>,
     ) -> PyResult<Step> {
-        let batch = batch.iter().map(|sequence| sequence.get()).collect::<PyResult<Vec<_>>>()?;
+        let batch = batch.0.iter().map(|sequence| sequence.get()).collect::<PyResult<Vec<_>>>()?;
         metadata::prepare(self.kv_mut(), &batch, &metadata)
     }
 
@@ -327,10 +328,10 @@ impl KvManager {
     #[pyo3(signature = (batch, group = 0))]
     fn common_prefix_tokens(
         &self,
-        batch: Vec<PyRef<'_, Sequence>>,
+        batch: List<PyRef<'_, Sequence>>,
         group: usize,
     ) -> PyResult<usize> {
-        let batch = batch.iter().map(|sequence| sequence.get()).collect::<PyResult<Vec<_>>>()?;
+        let batch = batch.0.iter().map(|sequence| sequence.get()).collect::<PyResult<Vec<_>>>()?;
         self.kv().common_prefix_tokens(batch, group).map_err(refused)
     }
 
@@ -347,7 +348,7 @@ impl KvManager {
     /// Takes `blocks` out of the cache with all that follows them, or every block if none are named.
     /// A sequence that has used one raises `Invalidated` until it is truncated or released.
     #[pyo3(signature = (blocks = None))]
-    fn invalidate(&mut self, blocks: Option<Vec<u32>>) {
+    fn invalidate(&mut self, blocks: Option<List<u32>>) {
         match blocks {
             Some(blocks) => {
                 self.kv_mut().invalidate(&Vec::from_iter(blocks.into_iter().map(BlockId::new)))

@@ -5,7 +5,10 @@ use std::num::NonZeroUsize;
 use infermem::kv;
 use pyo3::{prelude::*, types::PyBytes};
 
-use crate::array::{self, Tokens};
+use crate::{
+    array::{self, Tokens},
+    list::List,
+};
 
 /// Bytes, or text that stands for its UTF-8.
 #[derive(FromPyObject)]
@@ -28,7 +31,7 @@ impl Key {
 /// An adapter, such as a LoRA. `digest` must change whenever its weights do.
 #[pyclass(module = "infermem", frozen, from_py_object)]
 #[derive(Clone)]
-pub struct Adapter(kv::Adapter);
+pub struct Adapter(pub kv::Adapter);
 
 #[pymethods]
 impl Adapter {
@@ -111,7 +114,7 @@ impl Prompt {
         tokens: Py<PyAny>,
         adapter: Option<Adapter>,
         salt: Option<Key>,
-        media: Option<Vec<Media>>,
+        media: Option<List<Media>>,
         resumed: bool,
         max_hit_tokens: Option<usize>,
     ) -> Self {

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use crate::{
     error::{ConfigError, bad_config, seconds},
     group::{self, Group},
+    list::List,
     prompt::Key,
 };
 
@@ -94,7 +95,7 @@ impl TierConfig {
         block_size: usize,
         block_bytes: usize,
         fingerprint: Key,
-        groups: Option<Vec<Group>>,
+        groups: Option<List<Group>>,
         draft_depth: usize,
         num_ranks: u16,
         host_bytes: usize,
@@ -102,27 +103,28 @@ impl TierConfig {
         disk_bytes: Option<u64>,
         redis_url: Option<String>,
         timeout: f64,
-        padding: Option<Vec<Vec<(usize, usize)>>>,
+        padding: Option<List<List<(usize, usize)>>>,
     ) -> PyResult<Self> {
         if disk_dir.is_some() != disk_bytes.is_some() {
             return Err(ConfigError::new_err("a disk tier needs both disk_dir and disk_bytes"));
         }
-        let padding = padding.unwrap_or_default();
+        let ranges =
+            |pairs: List<_>| Vec::from_iter(pairs.into_iter().map(|(start, end)| start..end));
+        let padding = Vec::from_iter(padding.into_iter().flatten().map(ranges));
         if let Some(bad) =
-            padding.iter().flatten().find(|(start, end)| start > end || *end > block_bytes)
+            padding.iter().flatten().find(|it| it.start > it.end || it.end > block_bytes)
         {
             return Err(ConfigError::new_err(format!(
                 "the padding {bad:?} is not within a block of {block_bytes} bytes"
             )));
         }
-        let ranges = |pairs: Vec<_>| pairs.into_iter().map(|(start, end)| start..end).collect();
         let layout = OpaqueBlocks {
             num_ranks: num_ranks.into(),
             block_size,
             block_bytes,
             groups: group::or_full(groups),
             draft_depth,
-            padding: padding.into_iter().map(ranges).collect(),
+            padding,
         };
         let timeout = seconds("timeout", timeout)?;
         let mut config = tier::TierConfig::new(layout)

@@ -11,6 +11,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     error::{TierError, bad_config, refused, seconds, tier_failed},
+    list::List,
     manager::{KvManager, Manager, Sequence, with_policy},
     prompt::Key,
     stats::TierStats,
@@ -80,8 +81,8 @@ impl TieredManager {
     }
 
     /// Takes in what `Worker.poll` gave. A transfer ends once every rank has reported it.
-    fn finish_transfers(mut this: This<'_>, reports: Vec<PyBackedBytes>) -> PyResult<()> {
-        let reports = reports.iter().map(|report| decode::<Report>("report", report));
+    fn finish_transfers(mut this: This<'_>, reports: List<PyBackedBytes>) -> PyResult<()> {
+        let reports = reports.0.iter().map(|report| decode::<Report>("report", report));
         let reports = reports.collect::<PyResult<Vec<_>>>()?;
         tiered(&mut this).finish_transfers(reports).map_err(tier_failed)
     }

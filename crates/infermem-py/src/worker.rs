@@ -17,6 +17,7 @@ use pyo3::{
 use crate::{
     array,
     error::{TierError, bad_config, seconds, tier_failed},
+    list::List,
     tier_config::TierConfig,
     tiered::{decode, encode},
 };
@@ -28,7 +29,7 @@ use crate::{
 /// tensors; view those of bfloat16 or fp8 as uint8.
 ///
 /// For tensors on a GPU, give the `torch.cuda.Stream` that the model runs on. A transfer comes after
-/// all that is on it when its plan is started.
+/// all that is on it when its plan is started. Call it from one thread at a time.
 #[pyclass(module = "infermem")]
 pub struct Worker(Option<tier::Worker>);
 
@@ -39,7 +40,7 @@ impl Worker {
     fn new(
         py: Python<'_>,
         config: &TierConfig,
-        buffers: Vec<Bound<'_, PyAny>>,
+        buffers: List<Bound<'_, PyAny>>,
         rank: usize,
         stream: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
@@ -48,8 +49,11 @@ impl Worker {
             Some(stream) => adopt_stream(&stream)?,
             None => Device::host().stream(StreamMode::Inline).map_err(tier_failed)?,
         };
-        let buffers = buffers.iter().map(|array| describe(array)?.adopt(stream.device()));
+        let buffers = buffers.0.iter().map(|array| describe(array)?.adopt(stream.device()));
         let buffers = buffers.collect::<PyResult<Vec<_>>>()?;
+        if (0..buffers.len()).any(|at| buffers[..at].iter().any(|it| overlap(it, &buffers[at]))) {
+            return Err(PyValueError::new_err("two of the buffers share memory"));
+        }
         // Pinning memory and opening a disk can take seconds.
         py.detach(|| {
             let mut builder = tier::Worker::builder(&config.config).rank(rank, &stream, buffers);
@@ -81,6 +85,16 @@ impl Worker {
         Ok(py.detach(|| worker.wait(timeout)))
     }
 
+    /// Stops the transfers that use the tensors, as before their memory is unmapped. It raises
+    /// `TierError` if a copy is still running after `timeout` seconds.
+    fn stop_transfers(&mut self, py: Python<'_>, timeout: f64) -> PyResult<()> {
+        let (worker, limit) = (self.open()?, seconds("timeout", timeout)?);
+        match py.detach(|| worker.stop_transfers(limit)) {
+            true => Ok(()),
+            false => Err(TierError::new_err(format!("a copy is still running after {timeout} s"))),
+        }
+    }
+
     /// Stops its threads, and lets go of the tensors and the disk. Dropping it does the same.
     fn close(&mut self, py: Python<'_>) {
         let worker = self.0.take();
@@ -92,6 +106,19 @@ impl Worker {
     fn open(&mut self) -> PyResult<&mut tier::Worker> {
         self.0.as_mut().ok_or_else(|| TierError::new_err("the worker is closed"))
     }
+}
+
+/// Buffers with the same stride may lie in each other's gaps.
+fn overlap(a: &StridedBuffer, b: &StridedBuffer) -> bool {
+    let [first, second] =
+        if a.buffer().address() <= b.buffer().address() { [a, b] } else { [b, a] };
+    let (distance, stride) =
+        (second.buffer().address() - first.buffer().address(), a.stride_bytes());
+    let offset = distance % stride;
+    let is_in_gaps = stride == b.stride_bytes()
+        && offset >= first.block_bytes()
+        && offset + second.block_bytes() <= stride;
+    distance < first.buffer().len_bytes() && !is_in_gaps
 }
 
 fn adopt_stream(stream: &Bound<'_, PyAny>) -> PyResult<Stream> {
@@ -152,7 +179,7 @@ impl Tensor {
 
     /// The bytes of a row, and the distance between rows.
     fn rows(&self) -> Result<(usize, usize), &'static str> {
-        if self.shape.is_empty() || self.shape.contains(&0) {
+        if self.item_bytes == 0 || self.shape.is_empty() || self.shape.contains(&0) {
             return Err("is empty");
         }
         let stride = |axis: usize| self.strides.as_ref().and_then(|strides| strides.get(axis));

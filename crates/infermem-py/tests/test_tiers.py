@@ -111,7 +111,9 @@ ROWS = np.zeros((NUM_BLOCKS + 1, BLOCK_BYTES), np.uint8)
     ("arguments", "cause"),
     [
         ({"buffers": []}, "bytes of a block"),
-        ({"buffers": [ROWS, ROWS]}, "bytes of a block"),
+        ({"buffers": [ROWS, ROWS.copy()]}, "bytes of a block"),
+        ({"buffers": [ROWS[:, :16], ROWS[:, 8:24]]}, "share memory"),
+        ({"buffers": range(10**13)}, "past the limit"),
         ({"buffers": [ROWS[:, ::2]]}, "not contiguous"),
         ({"buffers": [ROWS[::-1]]}, "backwards"),
         ({"buffers": [ROWS[:0]]}, "empty"),
@@ -158,6 +160,32 @@ def test_bad_plans_and_reports_are_refused() -> None:
     worker.close()
     with pytest.raises(infermem.TierError, match="closed"):
         worker.poll()
+
+
+def test_no_copy_reads_the_buffers_once_transfers_are_stopped() -> None:
+    block_bytes, tokens = 8 << 20, prompt(1)
+    config = TierConfig(BLOCK_SIZE, block_bytes, "weights", host_bytes=NUM_BLOCKS * block_bytes)
+    engine = Engine(TierConfig(BLOCK_SIZE, BLOCK_BYTES, "weights"))
+    memory = np.ones((NUM_BLOCKS + 1, block_bytes), np.uint8)
+    kv, worker = TieredManager(NUM_BLOCKS, config), Worker(config, [memory])
+    engine.kv, engine.workers = kv, [worker]
+    seq = kv.admit(tokens)
+    kv.cancel_load(seq)
+    kv.reserve(seq, len(tokens))
+    kv.commit(seq, tokens)
+    kv.release(seq)
+    kv.advance(0)
+    worker.start(kv.take_transfers())
+    assert kv.num_transfers > 0
+
+    worker.stop_transfers(60)
+    kv.finish_transfers([worker.poll()])
+    assert kv.num_transfers == 0
+    memory[:] = 0
+    kv.evict_idle(NUM_BLOCKS)
+    seq = kv.admit(tokens)
+    engine.exchange_while(lambda: kv.poll_load(seq) is None)
+    assert memory[kv.block_table(seq)].all()
 
 
 def test_a_buffer_cannot_move_while_it_is_lent() -> None:

@@ -56,6 +56,14 @@ impl Job {
         self.change(|state| state.is_cancelled = true);
     }
 
+    /// Cancels it if it may touch the device's blocks, and tells whether no copy does any more.
+    pub(super) fn stop_copying(&self) -> bool {
+        self.change(|state| {
+            state.is_cancelled |= state.may_copy;
+            state.num_copies == 0
+        })
+    }
+
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
         let result = change(&mut state);

@@ -30,7 +30,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use infermem_device::Stream;
 
@@ -211,6 +211,22 @@ impl Worker {
     /// Has [`wait`](Self::wait) ignore all that has happened so far. Poll after it.
     pub fn mark_seen(&self) {
         self.seen.store(self.shared.news.signal.count(), Relaxed);
+    }
+
+    /// Stops the transfers that use the ranks' buffers, as before the engine unmaps those, and tells
+    /// whether the last copy ended within `timeout`. They are reported as having got no further.
+    pub fn stop_transfers(&self, timeout: Duration) -> bool {
+        let (signal, start) = (&self.shared.news.signal, Instant::now());
+        loop {
+            let seen = signal.count();
+            if self.jobs.values().filter(|job| !job.stop_copying()).count() == 0 {
+                self.shared.stores.iter().for_each(|store| store.staging.wake());
+                return true;
+            }
+            if !signal.wait(seen, timeout.saturating_sub(start.elapsed())) {
+                return false;
+            }
+        }
     }
 
     /// Gives a rank other buffers for the transfers from now on, as after its pool has been resized.

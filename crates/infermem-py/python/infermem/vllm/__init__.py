@@ -5,7 +5,7 @@
 | `scheduler` | vLLM's schedulers, with our manager put in |
 | `support` | Tells when vLLM's own manager must stay |
 | `manager`, `tiered` | The calls that vLLM's scheduler makes, without tiers and with them |
-| `prompts` | A request's tokens and keys |
+| `prompts`, `adapters` | A request's tokens and keys |
 | `connector` | Carries plans and reports between the scheduler and the workers |
 | `layout`, `fingerprint` | Where a block's bytes lie, and what they depend on |
 | `options`, `plugin` | The settings, and the hook that routes `--kv-offloading-size` to us |

@@ -132,6 +132,11 @@ class InfermemConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def build_connector_worker_meta(self) -> Reports | None:
         return None if self._worker is None else Reports([self._worker.poll()])
 
+    def unregister_kv_caches(self) -> None:
+        """The tensors are about to be unmapped. They come back at the same addresses."""
+        if self._worker is not None:
+            self._worker.stop_transfers(timeout=60)
+
     def shutdown(self) -> None:
         worker, self._worker = self._worker, None
         if worker is not None:

@@ -38,7 +38,7 @@ def install_hooks() -> None:
     def add_and_note_lora(core: EngineCore, lora_request: LoRARequest) -> bool:
         is_added: bool = add_lora(core, lora_request)
         if (manager := _our_manager(core)) is not None:
-            manager.prompts.reload_adapter(lora_request)
+            manager.note_adapter_load(lora_request)
         return is_added
 
     EngineCore.add_lora = add_and_note_lora

@@ -17,7 +17,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from .. import Group
+from .. import ConfigError, Group
 
 
 class Unsupported(Exception):
@@ -67,12 +67,14 @@ class BlockLayout:
 
     def regions(self, layers: dict[str, torch.Tensor], num_blocks: int) -> list[torch.Tensor]:
         """Each region as rows of bytes, given vLLM's view of each layer."""
-        regions = {}
+        regions: dict[int, torch.Tensor] = {}
         for name, page in self.pages.items():
             layer, row_bytes = layers[name], self.row_bytes[page.region]
             start = layer.storage_offset() * layer.element_size() - page.offset
             memory = layer.new_empty(0, dtype=torch.uint8).set_(layer.untyped_storage())
-            regions[page.region] = memory.as_strided((num_blocks, row_bytes), (row_bytes, 1), start)
+            rows = memory.as_strided((num_blocks, row_bytes), (row_bytes, 1), start)
+            if regions.setdefault(page.region, rows).data_ptr() != rows.data_ptr():
+                raise ConfigError(f"infermem's tiers expected {name} elsewhere in vLLM's cache")
         return [regions[region] for region in range(len(self.row_bytes))]
 
 
@@ -80,15 +82,27 @@ def block_layout(cache: KVCacheConfig) -> BlockLayout:
     order = KVCacheLayout[cache.kv_cache_layout]
     if not order.is_block_compact:
         raise Unsupported(f"tiers do not support the KV cache layout {order.name}")
-    # For each layer: where its region starts, the bytes of a row, and where its page is in the row.
+    # For each layer: where its region's row starts in a block, that row's bytes, and where the layer's
+    # page is in it. A group's regions follow each other. Their offsets would tell the same, but a
+    # worker whose cache is extensible is told that each starts at 0.
     places = {}
-    for tensor in cache.kv_cache_tensors:
-        for index, name in enumerate(tensor.layers):
-            start = tensor.offset + index * tensor.layer_stride
-            offset = start if order.is_block_outermost else 0
-            places[name] = (start - offset, tensor.block_stride, offset)
+    for group in cache.kv_cache_groups:
+        row_start = 0
+        for tensor in cache.kv_cache_tensors:
+            for index, name in enumerate(tensor.layers):
+                if name not in group.kv_cache_specs:
+                    continue
+                if order.is_block_outermost:
+                    places[name] = (
+                        0,
+                        tensor.block_stride,
+                        tensor.offset + index * tensor.layer_stride,
+                    )
+                else:
+                    places[name] = (row_start, tensor.block_stride, 0)
+                    row_start += tensor.block_stride
     regions = sorted({(start, row_bytes) for start, row_bytes, _ in places.values()})
-    if any(a + row_bytes * cache.num_blocks > b for (a, row_bytes), (b, _) in pairwise(regions)):
+    if any(a + row_bytes != b for (a, row_bytes), (b, _) in pairwise(regions)):
         raise Unsupported("tiers do not support layer groups whose blocks overlap unevenly")
 
     pages = {name: Page(regions.index(place[:2]), place[2]) for name, place in places.items()}

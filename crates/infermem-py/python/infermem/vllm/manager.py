@@ -23,6 +23,7 @@ import msgspec
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent, KVEventBatch
+from vllm.lora.request import LoRARequest
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import Request, RequestStatus
@@ -39,6 +40,7 @@ from .. import (
     StepTooLarge,
     Translator,
 )
+from .adapters import Adapters
 from .layout import groups_of
 from .options import options
 from .prompts import Prompts, tokens
@@ -108,10 +110,11 @@ class KVCacheManager:
         self.kv = self._make_manager(config, groups, has_events)
         self._translator = _translator(self.kv, config) if has_events else None
         self._event_decoder = msgspec.msgpack.Decoder(KVEventBatch)
-        self.prompts = Prompts(
-            self._block_size, config.model_config.is_mm_prefix_lm, self._has_stores(config)
+        self._adapters = Adapters(self._has_stores(config), self._translator)
+        self._prompts = Prompts(
+            self._block_size, config.model_config.is_mm_prefix_lm, self._adapters
         )
-        self.trace = Trace.open(config, self._block_size)
+        self._trace = Trace.open(config, self._block_size)
 
         self._running: dict[str, Running] = {}
         # Requests that have been looked up and hold their hit, but have no slots yet.
@@ -235,8 +238,8 @@ class KVCacheManager:
 
     def pop_blocks_for_free(self, request: Request) -> list[Sequence]:
         """Forgets a request. What it gives holds the blocks until `block_pool.free_blocks`."""
-        if self.trace is not None and request.is_finished():
-            self.trace.record(request)
+        if self._trace is not None and request.is_finished():
+            self._trace.record(request)
         running = self._running.pop(request.request_id, None)
         if running is None:
             sequence = self._admitted.pop(request.request_id, None)
@@ -251,11 +254,16 @@ class KVCacheManager:
         running = self._running.get(request.request_id)
         if running is None:
             return
-        media = self.prompts.media(request, request.mm_features[old_media:])
+        media = self._prompts.media(request, request.mm_features[old_media:])
         if self._draft_depth:
             # Draft layers have seen the dropped token, so no plain prompt may hit what follows.
             media.append(Media(old_tokens - 1, old_tokens, os.urandom(32)))
         self.kv.add_media(running.sequence, media)
+
+    def note_adapter_load(self, lora: LoRARequest) -> None:
+        if self._adapters.note_load(lora):
+            # A waiting request may hold a hit under the old weights.
+            self._release_admitted(list(self._admitted))
 
     def reset_prefix_cache(self) -> bool:
         self._release_admitted(list(self._admitted))
@@ -277,13 +285,10 @@ class KVCacheManager:
         return 1 - self.kv.num_available_blocks / self.kv.num_blocks
 
     def get_num_cached_tokens(self, request: Request) -> int:
-        try:
-            return self.kv.probe(self.prompts.prompt(request))
-        except NeverFits:
-            return 0
+        return self._probe(request)
 
     def extend_cached_prefix(self, request: Request, num_tokens: int) -> int:
-        return max(num_tokens, self.get_num_cached_tokens(request))
+        return max(num_tokens, self._probe(request))
 
     def estimate_cached_tokens(self, request: Request) -> int:
         running = self._running.get(request.request_id)
@@ -303,6 +308,12 @@ class KVCacheManager:
         return stats
 
     # What the scheduler asks only if there is a connector.
+
+    def get_computed_blocks_for_connector(
+        self, request: Request, max_cache_hit_length: int | None = None
+    ) -> tuple[Blocks, int, int, bool]:
+        """Every group has the same hit, so it never diverges."""
+        return *self.get_computed_blocks(request, max_cache_hit_length), False
 
     def get_block_ids(self, request_id: str) -> BlockIds:
         return self.get_blocks(request_id).blocks
@@ -325,7 +336,7 @@ class KVCacheManager:
             self._blocks_to_zero += ids[start_token // self._block_size :]
 
     def evict_blocks(self, block_ids: set[int]) -> None:
-        self.kv.invalidate(list(block_ids))
+        self.kv.invalidate(block_ids)
 
     def _num_missing_blocks(self, request_id: str, num_tokens: int, **rest: object) -> int:
         running = self._running.get(request_id)
@@ -371,9 +382,15 @@ class KVCacheManager:
 
     # The rest.
 
+    def _probe(self, request: Request) -> int:
+        try:
+            return self.kv.probe(self._prompts.prompt(request))
+        except NeverFits:
+            return 0
+
     def _admit(self, request: Request, max_hit_tokens: int | None) -> Sequence | None:
         try:
-            sequence = self.kv.admit(self.prompts.prompt(request, max_hit_tokens))
+            sequence = self.kv.admit(self._prompts.prompt(request, max_hit_tokens))
         except NeverFits:
             return None
         self._admitted[request.request_id] = sequence
@@ -465,4 +482,5 @@ def _translator(kv: KvManager, config: VllmConfig) -> Translator:
         algorithm="xxhash_cbor" if is_xxhash else "sha256_cbor",
         seed=os.environ.get("PYTHONHASHSEED"),
         whole_digests=not envs.VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES,
+        dynamo_keys=options(config).dynamo_keys,
     )

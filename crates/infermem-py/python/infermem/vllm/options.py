@@ -21,6 +21,7 @@ class Options:
 
     policy: Literal["adaptive", "lru"] = "adaptive"
     trace: str | None = None
+    dynamo_keys: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

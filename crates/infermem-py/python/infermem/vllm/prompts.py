@@ -1,16 +1,14 @@
 """A request's tokens, and all else that its K and V depend on."""
 
-import secrets
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 import torch
-from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.request import Request
 
-from .. import Adapter, Media, Prompt
-from . import fingerprint
+from .. import Media, Prompt
+from .adapters import Adapters
 
 
 def tokens(request: Request, start: int, end: int) -> memoryview:
@@ -22,11 +20,10 @@ def tokens(request: Request, start: int, end: int) -> memoryview:
 class Prompts:
     """Makes infermem's prompts from vLLM's requests."""
 
-    def __init__(self, block_size: int, has_bidirectional_media: bool, has_stores: bool) -> None:
+    def __init__(self, block_size: int, has_bidirectional_media: bool, adapters: Adapters) -> None:
         self._block_size = block_size
         self._has_bidirectional_media = has_bidirectional_media
-        self._has_stores = has_stores
-        self._adapter_digests: dict[tuple[int, str], str] = {}
+        self._adapters = adapters
         # A request that waits is looked up at every step, and hashing its embeddings is slow.
         self._embeddings: WeakKeyDictionary[Request, list[Media]] = WeakKeyDictionary()
 
@@ -34,7 +31,7 @@ class Prompts:
         lora, salt = request.lora_request, request.cache_salt
         return Prompt(
             tokens(request, 0, request.num_tokens),
-            adapter=Adapter(lora.lora_name, self._adapter_digest(lora)) if lora else None,
+            adapter=self._adapters.identify(lora) if lora else None,
             salt=_utf8(salt) if salt else None,
             media=self.media(request, request.mm_features) + self._embedding_spans(request),
             resumed=request.num_preemptions > 0,
@@ -50,19 +47,6 @@ class Prompts:
                 digest = _utf8(feature.identifier)
                 media.append(Media(start, end, digest, bidirectional=self._has_bidirectional_media))
         return media
-
-    def reload_adapter(self, lora: LoRARequest) -> None:
-        """Notes that the workers have read the adapter's files anew."""
-        self._adapter_digests.pop((lora.lora_int_id, lora.lora_path), None)
-        self._adapter_digest(lora)
-
-    def _adapter_digest(self, lora: LoRARequest) -> str:
-        key = (lora.lora_int_id, lora.lora_path)
-        if key not in self._adapter_digests:
-            # A random digest is safe too: it only keeps the blocks to this load of the adapter.
-            of_files = fingerprint.of_files(lora.lora_path) if self._has_stores else None
-            self._adapter_digests[key] = of_files or secrets.token_hex()
-        return self._adapter_digests[key]
 
     def _embedding_spans(self, request: Request) -> list[Media]:
         if request.prompt_embeds is None:

@@ -29,7 +29,7 @@ class Scheduler(scheduler.Scheduler):
     ) -> scheduler.Scheduler:
         if reason := support.why_not(vllm_config, kv_cache_config):
             if connector_name(vllm_config) == CONNECTOR:
-                reason += ". Its tiers are off too"
+                reason += ". No tier or offloading is in use"
             logger.warning("infermem leaves vLLM's own KV cache manager in place: %s", reason)
             return _stock_class(vllm_config)(vllm_config, kv_cache_config, *args, **kwargs)
         is_async = cls is Scheduler and vllm_config.scheduler_config.async_scheduling
@@ -66,7 +66,7 @@ class Scheduler(scheduler.Scheduler):
     def add_request(self, request: Request) -> None:
         lora = request.lora_request
         if lora is not None and lora.load_inplace:
-            self.kv_cache_manager.prompts.reload_adapter(lora)
+            self.kv_cache_manager.note_adapter_load(lora)
         super().add_request(request)
 
     def _update_request_as_session(self, session: Request, update: object) -> bool:

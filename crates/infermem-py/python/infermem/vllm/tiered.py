@@ -123,7 +123,7 @@ class TieredKVCacheManager(KVCacheManager):
         if load.hit is None:
             load.hit = self._poll(request, sequence, load)
         else:
-            load.hit = self.kv.refresh(sequence, self.prompts.prompt(request, max_hit_tokens))
+            load.hit = self.kv.refresh(sequence, self._prompts.prompt(request, max_hit_tokens))
         if load.hit is not None and request.skip_reading_external_kv:
             load.device_hit = load.hit
         return load.device_hit
