@@ -1,7 +1,7 @@
 """How the plug-in chooses, and what it is told, in vLLM's real engine core on workers with no model."""
 
+import copy
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -18,9 +18,12 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
 
 import infermem
 from infermem.vllm import KVCacheManager, fingerprint
+from infermem.vllm.layout import block_layout
 
 BLOCK_SIZE = 16
 FULL = managers.FullAttentionManager.config()
@@ -37,13 +40,13 @@ class Worker(fake.Worker):
 
 
 def engine(
-    kinds: tuple[object, ...] = (FULL,), **flags: object
+    kinds: tuple[object, ...] = (FULL,), layout: str = "LBNHC", **flags: object
 ) -> AbstractContextManager[EngineCore]:
     layers = {f"layers.{at}": fake.layer(kind, BLOCK_SIZE) for at, kind in enumerate(kinds)}
     # As the class, since the harness refuses a fallback under the name.
     usual = {"scheduler_cls": infermem.vllm.Scheduler, "max_model_len": 256}
     sizes = {"block_size": BLOCK_SIZE, "num_gpu_blocks_override": 64}
-    return fake.engine_core(lambda config: Worker(config, layers), **usual | sizes | flags)
+    return fake.engine_core(lambda config: Worker(config, layers, layout), **usual | sizes | flags)
 
 
 def connector(name: str = "InfermemConnector", **extra: object) -> KVTransferConfig:
@@ -51,7 +54,11 @@ def connector(name: str = "InfermemConnector", **extra: object) -> KVTransferCon
 
 
 def hit(core: EngineCore, tokens: list[int] = PROMPT, **keys: object) -> int:
-    """Runs a request to its end."""
+    add(core, tokens, **keys)
+    return finish(core)
+
+
+def add(core: EngineCore, tokens: list[int], **keys: object) -> None:
     unused = dict.fromkeys(["mm_features", "pooling_params", "data_parallel_rank"])
     request = EngineCoreRequest(
         request_id="request",
@@ -61,6 +68,10 @@ def hit(core: EngineCore, tokens: list[int] = PROMPT, **keys: object) -> int:
         **unused | {"lora_request": None, "cache_salt": None} | keys,
     )
     core.add_request(*core.preprocess_add_request(request))
+
+
+def finish(core: EngineCore) -> int:
+    """Runs the one request to its end, and gives its hit."""
     outputs = []
     while fake.is_busy(core):
         outputs += fake.step(core)
@@ -68,17 +79,17 @@ def hit(core: EngineCore, tokens: list[int] = PROMPT, **keys: object) -> int:
 
 
 @pytest.fixture
-def log(caplog: pytest.LogCaptureFixture) -> Iterator[pytest.LogCaptureFixture]:
-    """vLLM sets up its own loggers anew for an engine, so this is another."""
-    logger = logging.getLogger(__name__)
-    caplog.set_level(logging.INFO, __name__)
-    with patch("infermem.vllm.scheduler.logger", logger):
-        yield caplog
+def log() -> Iterator[list[str]]:
+    """The plug-in's lines alone."""
+    lines = []
+    with patch("infermem.vllm.scheduler.logger") as logger:
+        logger.info = logger.warning = lambda text, *values: lines.append(text % values)
+        yield lines
 
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_it_takes_over_and_only_its_own_engine_stops_hashing(
-    is_async: bool, log: pytest.LogCaptureFixture
+    is_async: bool, log: list[str]
 ) -> None:
     with engine(async_scheduling=is_async) as core:
         assert isinstance(core.scheduler.kv_cache_manager, KVCacheManager)
@@ -86,9 +97,7 @@ def test_it_takes_over_and_only_its_own_engine_stops_hashing(
         assert core.request_block_hasher is core.prefix_hash_config is None
         assert core.get_kv_cache_group_metadata()[0]["block_size"] == BLOCK_SIZE
         assert [hit(core), hit(core), hit(core, cache_salt="half a pair: \ud800")] == [0, 32, 0]
-    assert log.messages == [
-        "infermem manages the KV cache: 63 blocks, policy adaptive, tiers: none"
-    ]
+    assert log == ["infermem manages the KV cache: 63 blocks, policy adaptive, tiers: none"]
     with engine(scheduler_cls=None) as stock:
         assert [hit(stock), hit(stock)] == [0, 32]
 
@@ -98,26 +107,26 @@ def test_it_takes_over_and_only_its_own_engine_stops_hashing(
     [
         ({"kinds": (FULL, managers.RSWAManager.config(rswa_window=32))}, "RSWAManager"),
         ({"kv_transfer_config": connector("DecodeBenchConnector")}, "DecodeBenchConnector"),
-        ({"kv_transfer_config": connector(), "kv_cache_metrics": True}, "tiers are off too"),
+        ({"kv_transfer_config": connector(), "kv_cache_metrics": True}, "No tier or offloading"),
     ],
 )
 def test_what_it_cannot_do_is_left_to_vllm(
-    flags: dict[str, object], reason: str, log: pytest.LogCaptureFixture
+    flags: dict[str, object], reason: str, log: list[str]
 ) -> None:
     with engine(**flags) as core:
         assert type(core.scheduler).__module__.startswith("vllm.")
         assert core.request_block_hasher is not None
         hit(core)
-    [line] = log.messages
+    [line] = log
     assert (
         line.startswith("infermem leaves vLLM's own KV cache manager in place") and reason in line
     )
 
 
-def test_an_untested_version_is_left_to_vllm(log: pytest.LogCaptureFixture) -> None:
+def test_an_untested_version_is_left_to_vllm(log: list[str]) -> None:
     with patch.object(vllm, "__version__", "0.36.0"), engine() as core:
         assert type(core.scheduler).__module__.startswith("vllm.")
-    assert "vLLM 0.36.0 has not been tested, only 0.35.0" in log.text
+    assert "vLLM 0.36.0 has not been tested, only 0.35.0" in log[0]
 
 
 def test_the_usual_offloading_flag_gives_our_host_tier() -> None:
@@ -197,6 +206,68 @@ def test_an_adapter_that_is_loaded_again_gets_no_old_block() -> None:
         assert [hit(core, lora_request=lora) for _ in range(2)] == [0, 32]
         core.add_lora(lora)
         assert [hit(core, lora_request=lora) for _ in range(2)] == [0, 32]
+
+
+def test_changed_files_name_no_stored_block_until_they_are_loaded(tmp_path: Path) -> None:
+    weights, lora = tmp_path / "adapter.safetensors", LoRARequest("sql", 1, str(tmp_path))
+    disk = {"disk_dir": str(tmp_path / "kv"), "disk_bytes": 1 << 24, "timeout_s": 60}
+    flags = {"kv_transfer_config": connector(fingerprint="model", **disk), "enable_lora": True}
+    other = PROMPT[::-1]
+    weights.write_bytes(b"old")
+    with engine(**flags) as core:
+        core.add_lora(lora)
+        hit(core, lora_request=lora)
+        weights.write_bytes(b"retrained")
+        # The workers have this id, and so keep the old weights.
+        core.add_lora(lora)
+        assert hit(core, lora_request=lora) == 0
+        core.add_lora(LoRARequest("sql", 1, str(tmp_path), load_inplace=True))
+        hit(core, other, lora_request=lora)
+    with engine(**flags) as core:
+        assert [hit(core, tokens, lora_request=lora) for tokens in (PROMPT, other)] == [0, 32]
+
+
+def test_a_request_that_waits_for_a_tier_hears_of_a_reloaded_adapter(tmp_path: Path) -> None:
+    lora = LoRARequest("sql", 1, "adapters/sql")
+    disk = connector(fingerprint="model", disk_dir=str(tmp_path), disk_bytes=1 << 24, timeout_s=60)
+    with engine(kv_transfer_config=disk, enable_lora=True) as core:
+        hit(core, lora_request=lora)
+        add(core, PROMPT * 2, lora_request=lora)
+        assert not fake.step(core) and core.scheduler.kv_cache_manager.kv.num_sequences == 1
+        core.add_lora(lora)
+        assert finish(core) == 0
+
+
+def test_a_model_on_the_hub_is_named_by_its_commit() -> None:
+    class Revision(str):
+        resolved = "a" * 40
+
+    with engine() as core:
+        config, cache = core.vllm_config, core.scheduler.kv_cache_config
+        config.kv_transfer_config = connector()
+        config.model_config.model = "maker/model"
+        with pytest.raises(infermem.ConfigError, match="cannot tell which weights"):
+            fingerprint.of_engine(config, cache, [])
+        config.model_config.revision = Revision("main")
+        first = fingerprint.of_engine(config, cache, [])
+        Revision.resolved = "b" * 40
+        assert fingerprint.of_engine(config, cache, []) != first
+
+
+@pytest.mark.parametrize("layout", ["LBNHC", "BLHNC"])
+def test_a_worker_with_an_extensible_cache_finds_the_same_blocks(layout: str) -> None:
+    """That is the default on a GPU. vLLM then describes the tensors anew for the connector."""
+    with engine((FULL, FULL, FULL, WINDOW, WINDOW), layout) as core:
+        plan, order = core.scheduler.kv_cache_config, KVCacheLayout[layout]
+    extensible = object.__new__(ExtensibleKVCache)
+    extensible.size, extensible.capacity_blocks = plan.kv_cache_tensors[0].size, plan.num_blocks
+    extensible._is_block_outermost = order.is_block_outermost
+    extensible.segment_offsets, strides = extensible._segments(plan.kv_cache_tensors, order)
+    extensible.bytes_per_block = sum(strides)
+    committed = copy.copy(plan)
+    committed.kv_cache_tensors = extensible.committed_kv_cache_tensors(plan, order, plan.num_blocks)
+    assert block_layout(committed) == block_layout(plan)
+    assert sum(block_layout(plan).row_bytes) == extensible.bytes_per_block
 
 
 def test_a_trace_has_prefixes_and_no_tokens(tmp_path: Path) -> None:

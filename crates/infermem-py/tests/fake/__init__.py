@@ -1,0 +1,1 @@
+"""vLLM's real engine core, with fake workers and clients around it."""
