@@ -74,3 +74,4 @@ jobs:
       - run: cargo xtask conformance cudarc
       - uses: mamba-org/setup-micromamba@v2
       - run: cargo xtask conformance nvidia
+      - run: cargo xtask conformance vllm-scheduler

@@ -77,6 +77,9 @@ enum Task {
         data: Option<PathBuf>,
         /// [default: all but those that install vLLM]
         suite: Option<conformance::Suite>,
+        /// Of `vllm-engine`, run the package's tests and only a few real engines
+        #[arg(long)]
+        quick: bool,
     },
     /// Run the benchmarks, and the comparisons with peers
     Bench {
@@ -144,7 +147,7 @@ fn run(task: Task) -> Result<()> {
         Task::Package => package::run(),
         Task::Candle { data } => candle::run(data.as_deref()),
         Task::Sanitize { crates } => sanitize::run(&crates),
-        Task::Conformance { data, suite } => conformance::run(data.as_deref(), suite),
+        Task::Conformance { data, suite, quick } => conformance::run(data.as_deref(), suite, quick),
         Task::Bench { area, data, json, only } => bench::run(area, &only, data.as_deref(), json),
         Task::BenchVllm => python::vllm("bench.py")?.run(),
     }

@@ -57,7 +57,7 @@ pub enum Suite {
     VllmScheduler,
 }
 
-pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
+pub fn run(data: Option<&Path>, only: Option<Suite>, quick: bool) -> Result<()> {
     let data = || {
         let data = data.context("this suite needs --data DIR")?;
         data.canonicalize().with_context(|| format!("--data {}", data.display()))
@@ -90,7 +90,7 @@ pub fn run(data: Option<&Path>, only: Option<Suite>) -> Result<()> {
                 )
             }
             Suite::Vllm => vllm::run(&mut checks),
-            Suite::VllmEngine => vllm_engine::run(&data()?, &mut checks),
+            Suite::VllmEngine => vllm_engine::run(&data()?, quick, &mut checks),
             Suite::VllmScheduler => vllm_scheduler::run(&mut checks),
         }
     }

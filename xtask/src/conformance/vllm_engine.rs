@@ -19,17 +19,30 @@ const PARTS: [(&str, &str); 4] = [
     ("tiny models give stock vLLM's tokens", "tests/engine/test_tiny.py --verbose"),
 ];
 
-pub fn run(data: &Path, checks: &mut Checks) {
-    if let Err(error) = suite(data, checks) {
+/// What `--quick` runs in their place.
+const QUICK_PARTS: [(&str, &str); 2] = [
+    PARTS[0],
+    (
+        "SmolLM2 from disk in a second process, and a window under preemption",
+        "tests/engine/test_reference.py::test_second_process_hits_from_disk \
+         tests/engine/test_tiny.py::test_hits_and_preemption[window-18-async] --verbose",
+    ),
+];
+
+pub fn run(data: &Path, quick: bool, checks: &mut Checks) {
+    if quick {
+        println!("skipped vllm-engine: most real engines, because of --quick");
+    }
+    if let Err(error) = suite(data, if quick { &QUICK_PARTS } else { &PARTS }, checks) {
         checks.record("vllm-engine", Err(error));
     }
 }
 
-fn suite(data: &Path, checks: &mut Checks) -> Result<()> {
+fn suite(data: &Path, parts: &[(&str, &str)], checks: &mut Checks) -> Result<()> {
     require(data, "models/smollm2_greedy.json")?;
     let redis = Server::start()?;
     let vllm = Vllm::with_infermem("dev")?;
-    for (name, args) in PARTS {
+    for (name, args) in parts {
         let mut python = vllm.python();
         python.current_dir(python::package()).env("INFERMEM_CUDASIM", infermem_cudasim::folder());
         // The tests read the line in which the plug-in says whose manager runs.
