@@ -173,6 +173,19 @@ fn a_bad_first_frame_is_refused_with_its_cause() {
 }
 
 #[test]
+fn too_many_values_are_refused_before_any_is_kept() {
+    let saved = Saved::new(&(), &[]);
+    // Two lists of 2²³ nils would take 768 MiB.
+    let nils = [&b"\xdd\0\x80\0\0"[..], &vec![0xc0; 1 << 23]].concat();
+    fs::write(saved.path("0.bin"), [&b"\x81"[..], &nils, &nils].concat()).unwrap();
+    let limited = r#"ulimit -d 100000 && exec "$0" inspect "$1""#;
+    let mut command = Command::new("sh");
+    command.args(["-c", limited, env!("CARGO_BIN_EXE_infermem")]).arg(saved.0.path());
+    let error = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    assert!(error.contains("it has 16777219 values, and the limit is 16777216"), "{error}");
+}
+
+#[test]
 fn a_last_frame_that_is_lost_or_a_frame_of_the_wrong_length_gets_a_warning() {
     let triples = [("uint8", [4], 1), ("uint8", [4], 3), ("uint8", [4], 4)];
     let expected = "warning: 1.bin has 3 bytes, which does not fit the uint8 [4] that names it\n\

@@ -2,9 +2,14 @@
 
 use std::{cell::OnceCell, collections::BTreeMap};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use infermem::wire::{Bytes, Decoder, Tensor, Value, WireDType};
 use sha2::{Digest, Sha256};
+
+use super::count::NumValues;
+
+/// A `Value` takes 48 bytes, even for a nil that is one byte on the wire.
+const MAX_VALUES: usize = 1 << 24;
 
 pub struct Message {
     pub frames: Vec<Bytes>,
@@ -25,6 +30,8 @@ pub struct Found {
 impl Message {
     /// `frames` is not empty.
     pub fn decode(frames: Vec<Bytes>) -> Result<Self> {
+        let NumValues(count) = Decoder::new().decode(&frames[..1])?;
+        ensure!(count <= MAX_VALUES, "it has {count} values, and the limit is {MAX_VALUES}");
         let value = Decoder::new().decode(&frames[..1])?;
         Ok(Self { digests: vec![OnceCell::new(); frames.len()], frames, value })
     }

@@ -1,5 +1,6 @@
 //! `infermem inspect`: what is in a message that was saved one frame a file.
 
+mod count;
 mod files;
 mod json;
 mod message;
