@@ -14,57 +14,7 @@ const MAX_LINE_BYTES: u64 = 16 << 20;
 const MAX_FILE_BYTES: u64 = 128 << 20;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
-/// Calls `each` with every line that is not blank. Errors name the file and the line.
-///
-/// `-` is standard input. The text may be gzipped, and may be UTF-8 or, after a byte-order mark,
-/// UTF-16.
-pub fn for_each_line(path: &Path, mut each: impl FnMut(&str) -> Result<()>) -> Result<()> {
-    let name = name_of(path);
-    let mut reader = open(path).with_context(|| format!("cannot read {name}"))?;
-    let mut line = Vec::new();
-    for number in 1u64.. {
-        let mut read_one = || {
-            line.clear();
-            let len = read_line(&mut reader, &mut line)?;
-            ensure!(
-                len as u64 <= MAX_LINE_BYTES,
-                "the line is longer than {} MiB",
-                MAX_LINE_BYTES >> 20
-            );
-            let text = String::from_utf8_lossy(&line);
-            // Files joined with `cat` have byte-order marks in the middle.
-            let text = text.trim_start_matches('\u{feff}').trim_end();
-            if !text.is_empty() {
-                each(text)?;
-            }
-            Ok(len > 0)
-        };
-        if !read_one().with_context(|| format!("{name}, line {number}"))? {
-            break;
-        }
-    }
-    Ok(())
-}
-
-/// Appends a line that ends in LF, CRLF or CR, and gives its length. It stops past the limit.
-fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
-    while line.len() as u64 <= MAX_LINE_BYTES {
-        let buffer = reader.fill_buf()?;
-        let end = buffer.iter().position(|byte| matches!(byte, b'\r' | b'\n'));
-        let len = end.map_or(buffer.len(), |end| end + 1);
-        line.extend_from_slice(&buffer[..len]);
-        reader.consume(len);
-        if end.is_some() || len == 0 {
-            break;
-        }
-    }
-    if line.ends_with(b"\r") && reader.fill_buf()?.starts_with(b"\n") {
-        reader.consume(1);
-    }
-    Ok(line.len())
-}
-
-/// The whole of a file that [`for_each_line`] could read. Only UTF-16 is converted.
+/// The whole of a file, as [`open`] gives it.
 pub fn read_all(path: &Path) -> Result<Vec<u8>> {
     let (name, mut text) = (name_of(path), Vec::new());
     let len = open(path)
@@ -97,7 +47,9 @@ pub fn file_name_of(path: &Path) -> String {
     name.map_or_else(|| name_of(path), |name| name.to_string_lossy().into_owned())
 }
 
-fn open(path: &Path) -> io::Result<impl BufRead> {
+/// A file's text. `-` is standard input, gzip is unpacked, and UTF-16 after a byte-order mark becomes
+/// UTF-8. Other bytes pass unchecked.
+pub fn open(path: &Path) -> io::Result<impl BufRead + use<>> {
     let mut raw: Box<dyn Read> =
         if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut start = Vec::new();

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::trace::{CHUNK_TOKENS, Request};
+use crate::trace::{PrefixTree, Request, Shape};
 
+/// Tokens that one id of a prompt stands for.
+const CHUNK_TOKENS: usize = 512;
 const SEED: u64 = 1;
 const NUM_CONVERSATIONS: usize = 2500;
 const NUM_SYSTEM_PROMPTS: u32 = 8;
@@ -17,12 +19,13 @@ const MAX_PROMPT_TOKENS: usize = 100_000;
 /// it, and the further a conversation has got, the likelier it is to go on.
 pub fn multi_turn() -> Vec<Request> {
     let mut rng = Rng::with_seed(SEED);
-    let mut fresh_chunks = NUM_SYSTEM_PROMPTS * SYSTEM_CHUNKS..;
-    let mut requests = Vec::new();
+    let mut fresh_chunks = u64::from(NUM_SYSTEM_PROMPTS * SYSTEM_CHUNKS)..;
+    let (mut tree, mut shapes) = (PrefixTree::default(), Vec::new());
     for _ in 0..NUM_CONVERSATIONS {
         let system = rng.u32(..NUM_SYSTEM_PROMPTS).min(rng.u32(..NUM_SYSTEM_PROMPTS));
-        let mut chunks: Vec<u32> =
-            (system * SYSTEM_CHUNKS..).take((1 + system % SYSTEM_CHUNKS) as usize).collect();
+        let mut chunks: Vec<u64> = (u64::from(system * SYSTEM_CHUNKS)..)
+            .take((1 + system % SYSTEM_CHUNKS) as usize)
+            .collect();
         let mut input_tokens =
             chunks.len() * CHUNK_TOKENS + between(&mut rng, 50.0, 30_000.0) as usize;
         let mut seconds = rng.f64() * 3600.0;
@@ -31,12 +34,12 @@ pub fn multi_turn() -> Vec<Request> {
             chunks.extend(fresh_chunks.by_ref().take(missing));
             let (arrival, output_tokens) =
                 (Duration::from_secs_f64(seconds), between(&mut rng, 20.0, 1000.0) as usize);
-            requests.push(Request {
+            tree.insert(0, &chunks);
+            shapes.push(Shape {
                 arrival,
                 input_tokens,
                 output_tokens,
-                chunk_tokens: CHUNK_TOKENS,
-                chunks: chunks.clone(),
+                tokens_per_id: CHUNK_TOKENS,
             });
 
             // A chunk that was not full gets more tokens, and so another id.
@@ -50,8 +53,7 @@ pub fn multi_turn() -> Vec<Request> {
             }
         }
     }
-    requests.sort_by_key(|request| request.arrival);
-    requests
+    tree.into_requests(shapes)
 }
 
 /// A number whose logarithm is uniform.

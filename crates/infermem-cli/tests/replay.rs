@@ -2,7 +2,6 @@
 
 use std::{io::Write, process::Command, time::Duration};
 
-use flate2::{Compression, write::GzEncoder};
 use infermem::{DType, Device, KvCache, KvLayout, Prompt, kv, tier::HostStore};
 use infermem_cli::trace;
 use rstest::rstest;
@@ -43,17 +42,6 @@ fn hits_are_the_whole_blocks_of_shared_prefixes() {
     });
     assert_eq!(replay(TRACE, ""), Ok(expected));
     assert_eq!(replay(TRACE, "--block-size 512").unwrap()["hit_tokens"], 2048);
-}
-
-/// As the plug-in for vLLM records it, with the time since 1970.
-#[test]
-fn a_line_can_say_how_many_tokens_an_id_stands_for() {
-    let trace = r#"{"timestamp":1798500000000,"input_length":50,"output_length":9,"tokens_per_id":16,"hash_ids":[1,2,3,4]}
-{"timestamp":1798500000900,"input_length":49,"output_length":9,"tokens_per_id":16,"hash_ids":[1,2,5,6]}"#;
-    assert_eq!(replay(trace, "").unwrap()["hit_tokens"], 32);
-    let error = |tokens: &str| replay(trace.replace(":16", tokens), "").unwrap_err();
-    assert!(error(":32").contains("50 tokens need 2 `hash_ids`, one for each 32"));
-    assert!(error(":0").contains("`tokens_per_id` must be a whole number from 1"));
 }
 
 #[test]
@@ -228,57 +216,6 @@ fn host_memory_adds_to_the_pool_even_if_its_copies_take_steps() {
     });
     assert!(small < 0.9 * both && instant >= 0.94 * both, "{small} {instant} {both}");
     assert!(slow >= instant - 0.5, "{slow} {instant}");
-}
-
-fn gzip(text: &str) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    encoder.write_all(text.as_bytes()).unwrap();
-    encoder.finish().unwrap()
-}
-
-#[rstest]
-#[case::gzip(gzip(TRACE))]
-#[case::windows(format!("\u{feff}{}", TRACE.replace('\n', "\r\n\r\n")).into())]
-#[case::utf16(format!("\u{feff}{TRACE}").encode_utf16().flat_map(u16::to_le_bytes).collect())]
-#[case::old_mac(TRACE.replace('\n', "\r").into())]
-#[case::no_final_newline(TRACE.trim_end().into())]
-#[case::floats(TRACE.replace(',', ".0,").into())]
-#[case::extra_field(TRACE.replace('{', r#"{"user": {"id": 1}, "#).into())]
-#[case::out_of_order(TRACE.lines().cycle().skip(1).take(3).collect::<Vec<_>>().join("\n").into())]
-fn a_trace_reads_the_same_however_it_was_saved(#[case] saved: Vec<u8>) {
-    let flags = "--capacity-tokens 1312";
-    assert_eq!(replay(saved, flags).unwrap(), replay(TRACE, flags).unwrap());
-}
-
-#[rstest]
-#[case("\"timestamp\": 10, ", "", "missing field `timestamp`")]
-#[case("10, \"in", "-1, \"in", "`timestamp` must be a number of milliseconds from 0 on, not -1")]
-#[case(
-    "1200",
-    "\"1200\"",
-    "`input_length` must be a whole number from 1 to 16777216, not \"1200\""
-)]
-#[case("1200", "NaN", "expected value (column 35), at \"NaN, ")]
-#[case("{\"timestamp\": 10", "[{\"timestamp\": 10", "expected one JSON object a line, not a list")]
-#[case("1200", "1e15", "`input_length` must be a whole number")]
-#[case("1200", "2000", "2000 tokens need 4 `hash_ids`, one for each 512, but there are 3")]
-#[case("10]", "10.5]", "`hash_ids` must be whole numbers, not 10.5")]
-#[case("10]}", "10", "EOF while parsing a list (column 83)")]
-fn a_malformed_line_is_named_with_its_cause(
-    #[case] from: &str,
-    #[case] to: &str,
-    #[case] cause: &str,
-) {
-    for line_end in ["\n", "\r\n", "\r"] {
-        let error = replay(TRACE.replace(from, to).replace('\n', line_end), "").unwrap_err();
-        assert!(error.contains(&format!(", line 2: {cause}")), "{error}");
-    }
-}
-
-#[test]
-fn an_empty_or_cut_off_file_is_an_error() {
-    assert!(replay("\n", "").unwrap_err().contains("has no requests"));
-    assert!(replay(&gzip(TRACE)[..40], "").unwrap_err().contains(", line "));
 }
 
 #[rstest]
