@@ -42,7 +42,7 @@ def replay(serve: Callable[[float, Any], int], prompts: Iterable[tuple[float, An
 def ours(requests: list[Request], policy: str) -> Replayed:
     kv = infermem.KvManager(CAPACITY_TOKENS // BLOCK_SIZE, BLOCK_SIZE, policy=policy)
 
-    def serve(seconds: float, prompt: NDArray[np.int32]) -> int:
+    def serve(seconds: float, prompt: NDArray[np.uint32]) -> int:
         kv.advance(seconds)
         sequence = kv.admit(prompt)
         hit: int = kv.num_committed(sequence)
@@ -51,7 +51,8 @@ def ours(requests: list[Request], policy: str) -> Replayed:
         kv.release(sequence)
         return hit
 
-    return replay(serve, ((request.seconds, request.prompt()) for request in requests))
+    # Signed tokens would be checked for negative ones.
+    return replay(serve, ((it.seconds, it.prompt().view(np.uint32)) for it in requests))
 
 
 def load_sglang(folder: Path) -> ModuleType:

@@ -2,16 +2,21 @@
 //!
 //! It tells an evicted prefix from a cold one, and lets a policy learn from reuse that came too
 //! late. It keeps fingerprints rather than tokens: a collision can only skew a statistic.
+//!
+//! Each evicted run leaves a ghost in a ring. Ghosts are found through hash chains, newest first,
+//! from which nothing is ever removed: a chain ends where a later ghost has taken the slot. So an
+//! eviction never waits for a lookup in memory that is not in the CPU's cache.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
 };
 
-use hashbrown::{HashTable, hash_table::Entry};
-
 use super::MAX_RUN_BLOCKS;
 use crate::{BlockKeys, Mark};
+
+/// A lookup gives up after this many ghosts. Chains have about one.
+const MAX_CHAIN: usize = 16;
 
 /// What an evicted run takes with it, and hands to whoever computes it again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +33,9 @@ struct Ghost {
     len: u32,
     end: u32,
     legacy: Legacy,
+    /// The chain that it is in, and the slot of the ghost that was first in it before.
+    chain: u32,
+    next: u32,
 }
 
 impl Ghost {
@@ -43,11 +51,6 @@ fn key(position: u32, fingerprint: u32) -> u64 {
     u64::from(position) << 32 | u64::from(fingerprint)
 }
 
-#[inline]
-fn spread(key: u64) -> u64 {
-    fold(key, ODD[0])
-}
-
 #[derive(Debug)]
 pub(super) struct History {
     /// A ring: the oldest ghost makes way for the newest.
@@ -56,7 +59,8 @@ pub(super) struct History {
     newest: usize,
     /// Whether the newest ghost may still grow. Its key would change, so it is not listed yet.
     is_growing: bool,
-    by_key: HashTable<u32>,
+    /// The slot of each chain's newest ghost. Their number is a power of two.
+    heads: Vec<u32>,
 }
 
 impl History {
@@ -66,12 +70,12 @@ impl History {
             capacity,
             newest: capacity.saturating_sub(1),
             is_growing: false,
-            // At half load the table never has to grow to clear out its deleted entries.
-            by_key: HashTable::with_capacity(2 * capacity),
+            heads: vec![0; capacity.next_power_of_two()],
         }
     }
 
     /// Remembers the blocks before `end`. Whatever is lost to make room is passed to `forget`.
+    #[inline]
     pub(super) fn record(
         &mut self,
         end: u32,
@@ -99,23 +103,49 @@ impl History {
         ghost.len += fingerprints.len() as u32;
     }
 
+    #[inline]
     fn start_ghost(&mut self, end: u32, legacy: Legacy, mut forget: impl FnMut(Legacy, u32)) {
-        self.list_newest(&mut forget);
+        self.list_newest();
         self.newest = if self.newest + 1 == self.capacity { 0 } else { self.newest + 1 };
         self.is_growing = true;
-        let empty = Ghost { fingerprints: [0; MAX_RUN_BLOCKS], len: 0, end, legacy };
-        if self.newest == self.ghosts.len() {
-            return self.ghosts.push(empty);
+        let empty =
+            Ghost { fingerprints: [0; MAX_RUN_BLOCKS], len: 0, end, legacy, chain: 0, next: 0 };
+        match self.ghosts.get_mut(self.newest) {
+            Some(oldest) => {
+                forget(oldest.legacy, oldest.len);
+                *oldest = empty;
+            }
+            None => self.ghosts.push(empty),
         }
-        self.unlist(self.newest);
-        let oldest = std::mem::replace(&mut self.ghosts[self.newest], empty);
-        forget(oldest.legacy, oldest.len);
     }
 
-    fn list_newest(&mut self, forget: impl FnMut(Legacy, u32)) {
+    #[inline]
+    fn list_newest(&mut self) {
         if std::mem::take(&mut self.is_growing) {
-            self.list(self.newest, forget);
+            let chain = self.chain_of(self.ghosts[self.newest].key());
+            let ghost = &mut self.ghosts[self.newest];
+            ghost.chain = chain;
+            ghost.next = std::mem::replace(&mut self.heads[chain as usize], self.newest as u32);
         }
+    }
+
+    #[inline]
+    fn chain_of(&self, key: u64) -> u32 {
+        fold(key, ODD[0]) as u32 & (self.heads.len() - 1) as u32
+    }
+
+    /// The slot of the newest ghost that starts with this block.
+    fn find(&self, key: u64) -> Option<usize> {
+        let chain = self.chain_of(key);
+        let mut slot = self.heads[chain as usize] as usize;
+        for _ in 0..MAX_CHAIN {
+            let ghost = self.ghosts.get(slot).filter(|ghost| ghost.chain == chain)?;
+            if ghost.len > 0 && ghost.key() == key {
+                return Some(slot);
+            }
+            slot = ghost.next as usize;
+        }
+        None
     }
 
     /// Takes out as many of these blocks, which start at `position`, as one ghost remembers.
@@ -123,50 +153,29 @@ impl History {
         &mut self,
         position: u32,
         fingerprints: &[u32],
-        mut forget: impl FnMut(Legacy, u32),
+        forget: impl FnMut(Legacy, u32),
     ) -> Option<(Legacy, usize)> {
-        self.list_newest(&mut forget);
-        let key = key(position, fingerprints[0]);
-        let is_wanted = |&slot: &u32| self.ghosts[slot as usize].key() == key;
-        let (slot, _) = self.by_key.find_entry(spread(key), is_wanted).ok()?.remove();
-        let ghost = &mut self.ghosts[slot as usize];
-        let remembered = ghost.fingerprints[..ghost.len as usize].iter().rev();
+        self.list_newest();
+        let slot = self.find(key(position, fingerprints[0]))?;
+        let ghost = &mut self.ghosts[slot];
+        let len = std::mem::take(&mut ghost.len) as usize;
+        let remembered = ghost.fingerprints[..len].iter().rev();
         let count = remembered.zip(fingerprints).take_while(|(a, b)| a == b).count();
-        ghost.len -= count as u32;
         let legacy = ghost.legacy;
-        if ghost.len > 0 {
-            self.list(slot as usize, forget);
+        if count < len {
+            // The rest starts with another block, and so needs a place in another chain.
+            let rest = Ghost { len: (len - count) as u32, ..*ghost };
+            self.start_ghost(rest.end, legacy, forget);
+            self.ghosts[self.newest] = rest;
+            self.list_newest();
         }
         Some((legacy, count))
     }
 
     pub(super) fn clear(&mut self, mut forget: impl FnMut(Legacy, u32)) {
         self.ghosts.drain(..).for_each(|ghost| forget(ghost.legacy, ghost.len));
-        self.by_key.clear();
         self.is_growing = false;
         self.newest = self.capacity.saturating_sub(1);
-    }
-
-    fn list(&mut self, slot: usize, mut forget: impl FnMut(Legacy, u32)) {
-        let key = self.ghosts[slot].key();
-        let key_of = |&slot: &u32| self.ghosts[slot as usize].key();
-        match self.by_key.entry(spread(key), |s| key_of(s) == key, |s| spread(key_of(s))) {
-            Entry::Vacant(entry) => drop(entry.insert(slot as u32)),
-            Entry::Occupied(entry) => {
-                let stale = std::mem::replace(entry.into_mut(), slot as u32);
-                let stale = &mut self.ghosts[stale as usize];
-                forget(stale.legacy, std::mem::take(&mut stale.len));
-            }
-        }
-    }
-
-    fn unlist(&mut self, slot: usize) {
-        let ghost = &self.ghosts[slot];
-        if ghost.len > 0
-            && let Ok(entry) = self.by_key.find_entry(spread(ghost.key()), |&s| s as usize == slot)
-        {
-            entry.remove();
-        }
     }
 }
 
@@ -205,5 +214,41 @@ pub(super) fn fingerprint(
         }
         previous = ((hash ^ u64::from(previous)).wrapping_mul(ODD[0]) >> 32) as u32;
         *out = previous;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn legacy(num_uses: u32) -> Legacy {
+        Legacy { awaited: None, num_uses }
+    }
+
+    #[test]
+    fn exactly_the_newest_ghosts_are_found() {
+        for capacity in [1, 5, 64, 1000] {
+            let (mut history, mut num_forgotten) = (History::new(capacity as usize), 0);
+            for run in 0..7 * capacity {
+                history.record(2, &[run, 9], legacy(run), false, |_, len| num_forgotten += len);
+            }
+            assert_eq!(num_forgotten, 2 * 6 * capacity);
+            for run in 0..7 * capacity {
+                let expected = (run >= 6 * capacity).then_some((legacy(run), 2));
+                assert_eq!(history.recall(0, &[run, 9], |_, _| panic!()), expected);
+                assert_eq!(history.recall(0, &[run, 9], |_, _| panic!()), None);
+            }
+        }
+    }
+
+    #[test]
+    fn the_rest_of_a_ghost_is_found_by_its_own_first_block() {
+        for capacity in [1, 8] {
+            let (mut history, lose_nothing) = (History::new(capacity), |_, len| assert_eq!(len, 0));
+            history.record(7, &[1, 2, 3], legacy(5), false, lose_nothing);
+            assert_eq!(history.recall(4, &[1, 8], lose_nothing), Some((legacy(5), 1)));
+            assert_eq!(history.recall(4, &[1], lose_nothing), None);
+            assert_eq!(history.recall(5, &[2, 3, 4], lose_nothing), Some((legacy(5), 2)));
+        }
     }
 }

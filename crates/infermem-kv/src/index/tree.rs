@@ -496,7 +496,9 @@ impl Tree {
         self[id].end = end;
     }
 
-    #[inline]
+    // Inlined, it need not read `standing` back from the stack. That read would wait for the
+    // tokens that the last run has just stored.
+    #[inline(always)]
     fn allocate(
         &mut self,
         parent: NodeId,
