@@ -9,6 +9,7 @@ use std::{env, error::Error, fs, path::Path};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../../README.md");
+    println!("cargo::rerun-if-changed=../../CHANGELOG.md");
     println!("cargo::rerun-if-changed=../../docs");
     println!("cargo::rustc-env=RUSTC={}", env::var("RUSTC")?);
     let code = page::manual()?.iter().map(examples::functions).collect::<Result<String, _>>()?;

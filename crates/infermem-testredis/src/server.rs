@@ -100,9 +100,9 @@ impl Server {
         Ok(value.with_context(|| format!("INFO has no {name}"))?.parse()?)
     }
 
-    /// Gives it a limit, or none if that is 0, and has it evict as `docs/remote-tier.md` advises.
+    /// Gives it a limit, or none if that is 0, and has it evict as `docs/stores.md` advises.
     pub fn limit_memory(&self, max_bytes: u64) -> Result<()> {
-        let page = include_str!("../../../docs/remote-tier.md");
+        let page = include_str!("../../../docs/stores.md");
         let advice = page.lines().filter(|line| line.starts_with("maxmemory-"));
         for (name, value) in advice.filter_map(|line| line.split_once(' ')) {
             self.command(&["CONFIG", "SET", name, value])?;

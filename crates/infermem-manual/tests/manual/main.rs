@@ -23,9 +23,11 @@ fn relative_links_and_anchors_resolve() {
 }
 
 #[test]
-fn the_readme_links_to_every_page() {
+fn the_contents_link_to_every_page() {
+    let contents = page::Page::read("docs/README.md".as_ref()).unwrap();
+    let linked = Vec::from_iter(links::targets(&contents).map(|(_, to)| format!("docs/{to}")));
     let mut pages = page::manual().unwrap();
-    let readme = pages.remove(0);
-    pages.retain(|page| links::targets(&readme).all(|(_, target)| page.path != *target));
+    pages.retain(|page| page.path.starts_with("docs") && page.path != contents.path);
+    pages.retain(|page| linked.iter().all(|target| page.path != *target));
     assert_eq!(Vec::from_iter(pages.iter().map(|page| page.path.to_str().unwrap())), [""; 0]);
 }

@@ -36,9 +36,9 @@ pub fn root() -> PathBuf {
     Path::new(&folder).join("../..")
 }
 
-/// The README, and then the pages in `docs/`.
+/// The README, the changelog and the pages in `docs/`.
 pub fn manual() -> io::Result<Vec<Page>> {
-    let mut paths = vec![PathBuf::from("README.md")];
+    let mut paths = vec![PathBuf::from("README.md"), PathBuf::from("CHANGELOG.md")];
     for entry in fs::read_dir(root().join("docs"))? {
         paths.push(Path::new("docs").join(entry?.file_name()));
     }

@@ -1,4 +1,4 @@
-//! Format 1, which `docs/disk-tier.md` specifies. Stored data depends on everything here.
+//! Format 1, which `docs/formats.md` specifies. Stored data depends on everything here.
 //!
 //! A file is a row of groups. Each is a table, of a header and 63 entries, and then 63 slots of one
 //! size. So every offset follows from the file's name, and no damage can hide more than it touches.

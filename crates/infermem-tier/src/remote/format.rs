@@ -1,4 +1,4 @@
-//! Names and values, as `docs/remote-tier.md` specifies them.
+//! Names and values, as `docs/formats.md` specifies them.
 
 use crate::{Checksum, Key};
 

@@ -19,9 +19,9 @@ fn patient(url: &str) -> RemoteStoreBuilder {
     RemoteStore::builder(url).timeout(PATIENCE)
 }
 
-/// Adds `engine`, with the password `secret` and only the rights in `docs/remote-tier.md`.
+/// Adds `engine`, with the password `secret` and only the rights in `docs/stores.md`.
 fn add_user(server: &Server, pattern: &str) -> anyhow::Result<()> {
-    let page = include_str!("../../../../docs/remote-tier.md");
+    let page = include_str!("../../../../docs/stores.md");
     let line = page.lines().find(|line| line.starts_with("user engine")).unwrap();
     let rights = line.split(' ').filter(|word| word.starts_with('+'));
     let user = ["ACL", "SETUSER", "engine", "on", ">secret", pattern];

@@ -1,6 +1,6 @@
 //! Messages over a byte stream: a prefix, the length of each frame, then the frames.
 //!
-//! `docs/wire.md` specifies the format.
+//! `docs/formats.md` specifies the format.
 
 mod error;
 mod incoming;

@@ -63,7 +63,7 @@ fn a_flush_puts_back_what_the_server_forgot(
     Ok(())
 }
 
-/// Format 1 spreads a prompt over every node. `docs/remote-tier.md` says why it must.
+/// Format 1 spreads a prompt over every node. `docs/stores.md` says why it must.
 #[test]
 #[ignore = "needs a server"]
 fn with_a_node_down_hits_are_short_but_right_and_prompt() -> Result<()> {
