@@ -66,7 +66,7 @@ pub struct Model {
 
 /// Reads a `config.json`, which may have the `Infinity` and `NaN` that Python writes.
 ///
-/// K and V are of `kv_dtype`, or else of the model's dtype, or else of `float32`. A recurrent state
+/// K and V are of `kv_dtype`, or else of the model's dtype, or else of `bfloat16`. A recurrent state
 /// is of `float32` unless the config says otherwise.
 pub fn read(json: &str, kv_dtype: Option<DType>) -> Result<Model> {
     let root = json::parse(json)?;
@@ -143,8 +143,14 @@ fn dtypes(
     let named = nest.dtype(keys)?;
     if kv_dtype.is_none() && named.is_none() {
         notes.push(
-            "the config names no dtype, so the cache is counted in float32; most models are served \
-             in 16 bits, which takes half"
+            "the config names no dtype, so the cache is counted in bfloat16, as most models are \
+             served"
+                .into(),
+        );
+    }
+    if kv_dtype.is_none() && named == Some(DType::F32) {
+        notes.push(
+            "the config's dtype is float32; most models are served in 16 bits, which takes half"
                 .into(),
         );
     }
@@ -153,6 +159,6 @@ fn dtypes(
             "the weights come with scales for a quantized cache, which would take less".into(),
         );
     }
-    let model = named.unwrap_or(DType::F32);
+    let model = named.unwrap_or(DType::BF16);
     Ok(DTypes { kv: kv_dtype.unwrap_or(model), conv: model, state })
 }

@@ -55,7 +55,7 @@ fn keys_that_are_off_or_belong_elsewhere_are_no_guess() {
 fn a_dtype_that_is_not_named_is_noted_unless_the_caller_names_one() {
     let json = config("llama", json!({})).to_string();
     let model = config::read(&json, None).unwrap();
-    assert_eq!((model.layout.dtype(), model.assumptions.len()), (DType::F32, 0));
+    assert_eq!((model.layout.dtype(), model.assumptions.len()), (DType::BF16, 0));
     assert!(model.notes[0].contains("names no dtype"));
     assert_eq!(config::read(&json, Some(DType::BF16)).unwrap().notes, [""; 0]);
 }
