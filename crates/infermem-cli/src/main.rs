@@ -17,7 +17,7 @@ use infermem_cli::{explain, inspect, plan, replay, report};
 enum Command {
     /// Replay a request trace through the KV manager, and report its cache hits
     Replay(replay::Command),
-    /// Find how much cache a request trace needs, and write a page of charts
+    /// Find how much cache a request trace needs, and what host memory adds to the device's
     Report(report::Options),
     /// Explain what a model caches, from its config.json, and what a sequence costs
     Model(explain::Options),

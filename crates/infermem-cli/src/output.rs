@@ -19,8 +19,7 @@ pub fn print(mut stream: impl Write, text: impl Display) -> Result<()> {
 /// Puts written results in their places, and then prints `summary`: to standard error if one of
 /// them has taken standard output.
 pub fn finish(results: [Option<Destination>; 2], summary: impl Display) -> Result<()> {
-    let is_stdout_taken =
-        results.iter().flatten().any(|result| matches!(result.sink, Sink::Stdout));
+    let is_stdout_taken = results.iter().flatten().any(Destination::is_stdout);
     results.into_iter().flatten().try_for_each(Destination::commit)?;
     if is_stdout_taken { print(io::stderr(), summary) } else { print(io::stdout(), summary) }
 }
@@ -60,6 +59,10 @@ impl Destination {
     pub fn open(path: &Path) -> Result<Self> {
         let sink = Sink::open(path).with_context(|| cannot_write(path))?;
         Ok(Self { path: path.into(), sink })
+    }
+
+    pub fn is_stdout(&self) -> bool {
+        matches!(self.sink, Sink::Stdout)
     }
 
     /// Refuses to replace `input`. The error names `flag`.

@@ -28,6 +28,8 @@ fn run(command: &mut Command, flags: &str) -> Result<Value, String> {
     }
     let mut report: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert!(report["ns_per_block"].take().is_f64());
+    assert!(report["trace"].take()["duration_seconds"].is_f64());
+    assert!(report["assumptions"].take().is_array());
     Ok(report)
 }
 
@@ -38,7 +40,11 @@ fn hits_are_the_whole_blocks_of_shared_prefixes() {
         "requests": 3, "input_tokens": 3400, "hit_tokens": 1024 + 1088, "hit_rate": 2112.0 / 3400.0,
         "device_hit_tokens": 2112, "host_hit_tokens": 0,
         "miss_tokens": {"cold": 1100 + 176, "evicted": 0, "unaligned": 12},
-        "preemptions": 0, "rejected": 0, "ns_per_block": null,
+        "waits": 0, "preemptions": 0, "rejected": 0, "host_capacity_tokens": 0, "block_size": 16,
+        "ns_per_block": null, "trace": null, "assumptions": null,
+        // These need a model.
+        "capacity_bytes": null, "host_capacity_bytes": null, "kv_dtype": null, "tensor_parallel": null,
+        "bytes_per_token": null, "bytes_per_block": null, "model_caveats": null,
     });
     assert_eq!(replay(TRACE, ""), Ok(expected));
     assert_eq!(replay(TRACE, "--block-size 512").unwrap()["hit_tokens"], 2048);
@@ -56,6 +62,23 @@ fn a_crowded_pool_preempts_and_counts_each_prompt_once() {
     let report = replay(TRACE, "--capacity-tokens 1400 --concurrency 3").unwrap();
     assert!(report["preemptions"].as_u64().unwrap() > 0);
     assert_eq!((&report["input_tokens"], &report["hit_tokens"]), (&json!(3400), &json!(2112)));
+}
+
+#[test]
+fn a_request_that_finds_no_room_beside_the_others_waits() {
+    let waits = |tokens: u32| {
+        let flags = format!("--capacity-tokens {tokens} --concurrency 3 --prompts-only");
+        replay(TRACE, &flags).unwrap()["waits"].clone()
+    };
+    // The three prompts take 69, 11 and 1 blocks of their own.
+    assert_eq!([waits(81 * 16), waits(80 * 16)], [0, 1]);
+}
+
+#[test]
+fn a_size_in_bytes_needs_only_what_a_token_takes() {
+    let flags = "--bytes-per-token 1KiB --capacity-tokens 2MiB --host-capacity-tokens 1GiB";
+    let report = replay(TRACE, flags).unwrap();
+    assert_eq!([&report["capacity_tokens"], &report["host_capacity_tokens"]], [2048, 1 << 20]);
 }
 
 #[test]
@@ -223,6 +246,12 @@ fn host_memory_adds_to_the_pool_even_if_its_copies_take_steps() {
 #[case("--host-capacity-tokens 15", "--host-capacity-tokens 15 is less than one block of 16")]
 #[case("--host-capacity-tokens 9T", "is more than 1073741824 blocks")]
 #[case("--host-capacity-tokens 3,000", "--host-capacity-tokens")]
+#[case("--prefill-tokens 0", "--prefill-tokens must be from 1")]
+#[case("--bytes-per-token 0", "--bytes-per-token must be from 1")]
+#[case("--bytes-per-token 1MiB --capacity-tokens 2MiB", "in blocks of 16 (16.0 MiB) is 0 blocks")]
+#[case("--bytes-per-token 1k --tensor-parallel 2", "need --model-config")]
+#[case("--kv-dtype fp8", "need --model-config")]
+#[case("--groups window:0", "window_tokens")]
 #[case("--concurrency 0", "--concurrency must be at least 1")]
 #[case("--capacity-tokens 15", "--capacity-tokens 15 in blocks of 16")]
 #[case("--capacity-tokens 9999G", "must be from 1 to 67108864")]

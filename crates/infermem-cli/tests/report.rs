@@ -75,17 +75,22 @@ fn every_figure_is_that_of_a_replay(
 ) {
     let folder = Folder::new();
     let report = folder.json(&format!("report t.jsonl --out r.html {flags}"));
-    let replay = |flags: String| {
-        let mut replay = folder.json(&format!("replay t.jsonl {flags}"));
-        replay.as_object_mut().unwrap().remove("ns_per_block");
-        replay["capacity_bytes"] = Value::Null;
-        replay
-    };
+    let replay = |flags: String| folder.json(&format!("replay t.jsonl {flags}"));
     let runs = report["runs"].as_array().unwrap();
     assert!(runs.len() >= 12 && runs[0]["miss_tokens"]["evicted"] != 0, "{report}");
-    for run in runs {
+    let host_runs = report["host_runs"].as_array().unwrap();
+    assert!(
+        host_runs.iter().any(|run| run["host_hit_tokens"] != 0) || flags.contains("concurrency")
+    );
+    for run in runs.iter().chain(host_runs) {
         let (policy, tokens) = (run["policy"].as_str().unwrap(), &run["capacity_tokens"]);
-        assert_eq!(*run, replay(format!("{flags} --policy {policy} --capacity-tokens {tokens}")));
+        let host = &run["host_capacity_tokens"];
+        let replay = replay(format!(
+            "{flags} --policy {policy} --capacity-tokens {tokens} --host-capacity-tokens {host}"
+        ));
+        for (field, value) in run.as_object().unwrap() {
+            assert_eq!(*value, replay[field], "{field} of {run}");
+        }
         assert_eq!(run["rejected"], 0);
     }
     let vast = replay(format!("{flags} --capacity-tokens 10M"));
@@ -93,7 +98,8 @@ fn every_figure_is_that_of_a_replay(
         assert_eq!(report["ceiling"][field], vast[field]);
     }
 
-    let mut expected = Vec::new();
+    let hit_percent = |run: &Value| format!("{:.1}%", 100.0 * run["hit_rate"].as_f64().unwrap());
+    let mut expected = Vec::from_iter(host_runs.iter().map(hit_percent));
     for policy in ["adaptive", "lru"] {
         for run in runs.iter().filter(|run| run["policy"] == policy).chain([&vast]) {
             let misses = ["evicted", "unaligned", "cold"].map(|cause| &run["miss_tokens"][cause]);
@@ -126,6 +132,71 @@ fn the_page_leads_with_the_least_that_gets_most_hits() {
     }
 }
 
+#[test]
+fn enough_holds_the_requests_in_flight() {
+    // Every prompt has the same first chunk, which is all that a cache can serve.
+    let line = |index: usize| {
+        let ids = [0, 1 + 2 * index, 2 + 2 * index];
+        let line = json!({
+            "timestamp": 1000 * index, "input_length": 1536, "output_length": 17, "hash_ids": ids,
+        });
+        format!("{line}\n")
+    };
+    let folder = Folder::new().with("t.jsonl", String::from_iter((0..32).map(line)));
+    let report = folder.json("report t.jsonl --concurrency 16");
+    assert_eq!(report["in_flight_tokens"], 512 + 16 * (1024 + 16));
+    assert_eq!(report["runs"][0]["hit_tokens"], report["ceiling"]["hit_tokens"]);
+    for answer in ["enough", "enough_adaptive", "enough_lru"] {
+        assert_eq!(report[answer]["capacity_tokens"], 20_000);
+    }
+    assert_eq!(report["host_runs"][0]["capacity_tokens"], 40_000);
+}
+
+#[test]
+fn the_terminal_has_both_answers_and_what_host_memory_adds() {
+    let arguments = "report t.jsonl --bytes-per-token 1MiB --device-budget 2GiB \
+                     --host-capacity-tokens 16GiB";
+    let text =
+        String::from_utf8(Folder::new().command(arguments).output().unwrap().stdout).unwrap();
+    let words = Vec::from_iter(text.split_whitespace()).join(" ");
+    for expected in [
+        "LRU, which stock engines run, needs",
+        "The device budget is 2 GiB.",
+        "16 GiB 50.0% +",
+        "A token takes 1.0 MiB",
+        "18 requests",
+    ] {
+        assert!(words.contains(expected), "no {expected:?} in {text}");
+    }
+}
+
+#[test]
+fn a_warning_about_the_trace_is_on_the_terminal_and_the_page() {
+    let folder = Folder::new();
+    let report = folder.json("report t.jsonl --time-unit ns --out r.html");
+    let warnings = report["trace"]["warnings"].as_array().unwrap();
+    assert!(warnings.iter().any(|warning| warning.as_str().unwrap().contains("--time-unit")));
+    let page = folder.read("r.html");
+    let page = String::from_iter(parse(&page).descendants().filter_map(|node| node.text()));
+    let texts = ["report", "replay"].map(|command| {
+        let output = folder.command(&format!("{command} t.jsonl --time-unit ns")).output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    });
+    for text in texts.iter().chain([&page]) {
+        assert!(warnings.iter().all(|warning| text.contains(warning.as_str().unwrap())), "{text}");
+    }
+}
+
+#[test]
+fn the_number_of_threads_changes_nothing() {
+    let folder = Folder::new();
+    let [one, many] = ["1", "7"].map(|count| {
+        let mut command = folder.command("report t.jsonl --json");
+        command.env("RAYON_NUM_THREADS", count).output().unwrap()
+    });
+    assert!(one.status.success() && one.stdout == many.stdout, "{one:?} {many:?}");
+}
+
 #[rstest]
 #[case("one.jsonl", "This traffic gains nothing from a cache")]
 #[case("t.jsonl --capacity-tokens 16", "None of the capacities tried is enough")]
@@ -138,7 +209,7 @@ fn the_page_says_when_there_is_no_answer(#[case] arguments: &str, #[case] headli
 #[test]
 fn with_no_trace_it_uses_the_workload_of_replay() {
     let (folder, flags) = (Folder::new(), "--prompts-only --block-size 512 --capacity-tokens 1M");
-    let report = folder.json(&format!("report --out r.html {flags}"));
+    let report = folder.json(&format!("report --host-capacity-tokens 0 {flags}"));
     let replay = folder.json(&format!("replay {flags}"));
     assert_eq!(report["runs"][0]["hit_tokens"], replay["hit_tokens"]);
 }
@@ -194,7 +265,8 @@ fn a_closed_pipe_is_no_error(
 #[case("t.jsonl --out r.html --capacity-tokens 8GiB", "add --model-config")]
 #[case("t.jsonl --out r.html --capacity-tokens 9999G", "must be from 1 to 67108864")]
 #[case("t.jsonl --out r.html --block-size 0", "--block-size must be from 1")]
-#[case("long.jsonl --out r.html --block-size 1", "use a larger --block-size")]
+#[case("long.jsonl --out r.html --block-size 1 --memory-limit 1GiB", "a larger --block-size")]
+#[case("t.jsonl --out r.html --device-budget 8GiB", "--device-budget is 8.0 GiB")]
 #[case("- --out r.html --model-config -", "cannot both be standard input")]
 #[case("t.jsonl --out t.jsonl", "--out would replace the input")]
 #[case("t.jsonl --out r.html --svg ./r.html", "--out and --svg name the same file")]

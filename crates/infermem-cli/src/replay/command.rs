@@ -1,75 +1,18 @@
-//! The flags of `infermem replay`, most of which `infermem report` shares.
+//! `infermem replay`: one trace in one cache.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-};
+use std::io;
 
-use anyhow::{Result, ensure};
-use infermem::kv::Group;
+use anyhow::Result;
 
-use super::{Options, Policy, groups::Groups, replay_delayed};
-use crate::{
-    model::{Capacity, Model},
-    output,
-    size::parse_count,
-    trace::{Source, Trace},
-};
-
-/// The requests, and how they are served.
-#[derive(Clone, Debug, clap::Args)]
-pub struct Traffic {
-    #[command(flatten)]
-    pub trace: Source,
-    /// A Hugging Face config.json, to convert between tokens and bytes
-    #[arg(long, value_name = "FILE")]
-    model_config: Option<PathBuf>,
-    /// Tokens in a block
-    #[arg(long, default_value = "16", value_parser = parse_count::<usize>, value_name = "TOKENS")]
-    pub block_size: usize,
-    /// Requests in flight
-    #[arg(long, default_value = "1", value_parser = parse_count::<usize>, value_name = "N")]
-    pub concurrency: usize,
-    /// Run the prompts and skip decoding
-    #[arg(long)]
-    pub prompts_only: bool,
-}
-
-impl Traffic {
-    pub fn inputs(&self) -> impl Iterator<Item = &Path> {
-        self.trace.path.iter().chain(&self.model_config).map(PathBuf::as_path)
-    }
-
-    /// Says so if they are not the user's, unless `is_json`, when standard error may carry the JSON.
-    pub fn read(&self, is_json: bool) -> Result<Trace> {
-        if self.trace.path.is_none() && !is_json {
-            let notice =
-                "No trace given, so this is a built-in workload (`-` reads standard input).";
-            output::print(io::stderr(), notice)?;
-        }
-        self.trace.read(self.block_size)
-    }
-
-    pub fn model(&self) -> Result<Option<Model>> {
-        ensure!(
-            self.inputs().filter(|path| *path == "-").count() < 2,
-            "the trace and --model-config cannot both be standard input"
-        );
-        self.model_config.as_deref().map(Model::read).transpose()
-    }
-
-    pub fn options(&self, policy: Policy, capacity_tokens: usize) -> Options {
-        let Self { block_size, concurrency, prompts_only, .. } = *self;
-        Options { capacity_tokens, block_size, policy, concurrency, prompts_only }
-    }
-}
+use super::{Assumptions, Cache, Capacity, Place, Policy, Replayer, Traffic, groups::Groups};
+use crate::output;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Command {
-    /// Size of the KV pool: tokens, such as 3M, or with --model-config bytes, such as 80GiB
+    /// Size of the KV pool: tokens, such as 3M, or with a model bytes on each GPU, such as 80GiB
     #[arg(long, default_value = "3M", value_parser = Capacity::parse, value_name = "SIZE")]
     capacity_tokens: Capacity,
-    /// Size of a tier in host memory below the pool, in the same way; 0 is none
+    /// Size of a tier in host memory below the pool: tokens, or bytes for all the GPUs; 0 is none
     #[arg(long, default_value = "0", value_parser = Capacity::parse, value_name = "SIZE")]
     host_capacity_tokens: Capacity,
     /// How many steps a copy to host memory takes. A step is a prefill, or a token for each request
@@ -77,7 +20,8 @@ pub struct Command {
     copy_steps: u8,
     /// The layer groups that share the pool's blocks, such as full,5xwindow:1024. The other kinds
     /// are chunked:TOKENS and recurrent:CHECKPOINT_TOKENS
-    #[arg(long, value_parser = Groups::parse, value_name = "LIST", conflicts_with = "model_config")]
+    #[arg(long, value_parser = Groups::parse, value_name = "LIST")]
+    #[arg(conflicts_with_all = ["model_config", "bytes_per_token"])]
     groups: Option<Groups>,
     /// What to evict
     #[arg(long, value_enum, default_value_t = Policy::Adaptive)]
@@ -90,18 +34,20 @@ pub struct Command {
 }
 
 pub fn run(command: &Command) -> Result<()> {
-    let model = command.traffic.model()?;
-    let pool = command.capacity_tokens.tokens("--capacity-tokens", model.as_ref())?;
-    let host = command.host_capacity_tokens.tokens("--host-capacity-tokens", model.as_ref())?;
-    let options = command.traffic.options(command.policy, pool);
-    let groups = command.groups.as_ref().map_or(&[Group::Full][..], |Groups(groups)| groups);
-    let mut kv = options.manager_for(groups, host)?;
-    let report = replay_delayed(
-        &mut kv,
-        command.copy_steps.into(),
-        &command.traffic.read(command.json)?.requests,
-        &options,
-    )?;
-    let text = if command.json { serde_json::to_string(&report)? } else { report.to_string() };
-    output::print(io::stdout(), text)
+    let mut setup = command.traffic.setup(command.groups.as_ref().map(|groups| &groups.0[..]))?;
+    setup.schedule.copy_steps = command.copy_steps.into();
+    let pool = setup.checked_size("--capacity-tokens", command.capacity_tokens, Place::Device)?;
+    let host =
+        setup.checked_size("--host-capacity-tokens", command.host_capacity_tokens, Place::Host)?;
+    let trace = command.traffic.read(&setup, command.json)?;
+    let cache = Cache { policy: command.policy, pool, host };
+    let report = Replayer::new(&setup, &trace.requests).run(cache)?;
+
+    let assumptions = Assumptions::new(&setup, &trace);
+    if command.json {
+        assumptions.print_beside_json()?;
+        output::print(io::stdout(), assumptions.join(serde_json::to_value(report)?))
+    } else {
+        output::print(io::stdout(), format!("{report}\n\n{assumptions}"))
+    }
 }

@@ -1,7 +1,7 @@
-//! A hybrid model's layer groups, as `--groups` gives them.
+//! A hybrid model's layer groups: as `--groups` gives them, and what a sequence holds of them.
 
 use anyhow::{Context, Result, bail, ensure};
-use infermem::kv::{Group, KvManager, MAX_GROUPS};
+use infermem::kv::{Group, MAX_GROUPS};
 
 #[derive(Clone, Debug)]
 pub(super) struct Groups(pub(super) Vec<Group>);
@@ -34,14 +34,34 @@ impl Groups {
     }
 }
 
-/// The most blocks that a sequence of `num_tokens` can take, when it runs in one step.
-pub(super) fn most_blocks(kv: &KvManager, num_tokens: usize) -> usize {
-    let of_group = |group: &Group| match group {
+/// How far back a group reads, if it gives back the blocks behind that.
+pub(super) fn window_tokens(group: Group) -> Option<usize> {
+    match group {
+        Group::Window { window_tokens } => Some(window_tokens),
+        Group::Chunked { chunk_tokens } => Some(chunk_tokens),
+        _ => None,
+    }
+}
+
+/// The most blocks that a sequence of `num_tokens` holds at once, if its prompt runs `step_tokens`
+/// at a time. Those are whole blocks.
+pub(super) fn most_blocks(
+    groups: &[Group],
+    block_size: usize,
+    step_tokens: usize,
+    num_tokens: usize,
+) -> usize {
+    let of_group = |&group: &Group| match group {
         // Its state, and the checkpoint that it starts from.
         Group::Recurrent { .. } => 2,
-        _ => num_tokens.div_ceil(kv.block_size()),
+        // A trace has no input for an encoder.
+        Group::Cross => 0,
+        _ => {
+            let reach = window_tokens(group).map(|tokens| step_tokens.saturating_add(tokens - 1));
+            num_tokens.min(reach.unwrap_or(usize::MAX)).div_ceil(block_size)
+        }
     };
-    kv.groups().iter().map(of_group).sum()
+    groups.iter().map(of_group).sum()
 }
 
 #[cfg(test)]

@@ -50,8 +50,11 @@ impl HostMemory {
             self.run(kv, offload)?;
         }
         if let Some(wanted) = wanted {
-            let load = kv.begin_load(&wanted, |_| false)?;
-            kv.finish_load(load, |_| Some(0))?;
+            match kv.begin_load(&wanted, |_| false) {
+                // No wait would make room for this load, so the prompt is computed instead.
+                Err(KvError::StepTooLarge { .. }) => {}
+                load => kv.finish_load(load?, |_| Some(0))?,
+            }
         }
         kv.stop_loading(sequence).map(drop)
     }

@@ -1,4 +1,4 @@
-//! The report's charts, as SVG with no background, in colours that suit a light or a dark one.
+//! The charts against capacity, as SVG with no background, in colours that suit a light or a dark one.
 //!
 //! `style.css` repeats the colours.
 
@@ -11,20 +11,21 @@ use plotters::{
 
 use super::{
     Findings,
-    sweep::POLICIES,
+    runner::POLICIES,
     words::{Count, gib, name, percent},
 };
-use crate::replay::{Policy, Report};
+use crate::replay::{Capacity, Place, Policy, Report};
 
-const INK: RGBColor = RGBColor(0x73, 0x7b, 0x86);
+pub const INK: RGBColor = RGBColor(0x73, 0x7b, 0x86);
 const BLUE: RGBColor = RGBColor(0x2f, 0x7d, 0xe1);
 const PURPLE: RGBColor = RGBColor(0xb0, 0x5c, 0xc8);
 const GREEN: RGBColor = RGBColor(0x2a, 0x9d, 0x78);
 const ORANGE: RGBColor = RGBColor(0xe0, 0x6c, 0x1f);
 const SAND: RGBColor = RGBColor(0xf0, 0xb8, 0x78);
+const RED: RGBColor = RGBColor(0xc2, 0x3b, 0x5a);
 /// Plotters makes this 13 pixels.
 const FONT_SIZE: f64 = 16.12;
-const LINE_PIXELS: i32 = 17;
+pub const LINE_PIXELS: i32 = 17;
 
 type Area<'b> = DrawingArea<SVGBackend<'b>, Shift>;
 type Chart<'a, 'b> =
@@ -54,7 +55,7 @@ pub fn hit_rates(findings: &Findings<'_>, width: Width) -> Result<String> {
 
         let mut legend_x = area.dim_in_pixel().0 as i32 - 190;
         for policy in POLICIES {
-            let colour = if policy == Policy::Adaptive { BLUE } else { PURPLE };
+            let colour = colour(policy);
             let points = sweep.runs_of(policy).map(point);
             chart.draw_series(LineSeries::new(points.clone(), colour.stroke_width(2)))?;
             // Shapes as well as colours tell the two apart.
@@ -95,9 +96,11 @@ pub fn misses(findings: &Findings<'_>, policy: Policy) -> Result<String> {
         let new = misses.cold.min(ceiling.miss_tokens.cold);
         // The ceiling served other requests than this run did.
         let new = if run.rejected > 0 { misses.cold } else { new };
-        [run.hit_tokens, misses.evicted, misses.cold - new, misses.unaligned, new]
+        let forgotten = misses.cold - new;
+        [run.hit_tokens, misses.outside_window, misses.evicted, forgotten, misses.unaligned, new]
     };
-    let colours = [GREEN.mix(1.0), ORANGE.mix(1.0), SAND.mix(1.0), INK.mix(1.0), INK.mix(0.25)];
+    let [green, red, orange, sand, ink] = [GREEN, RED, ORANGE, SAND, INK].map(|it| it.mix(1.0));
+    let colours = [green, red, orange, sand, ink, INK.mix(0.25)];
     draw((400, 300), |area| {
         let mut chart = axes(area, findings, "Prompt tokens", 100.0, Width::Narrow)?;
         let (left, right) = (chart.x_range().start, chart.x_range().end);
@@ -119,7 +122,11 @@ pub fn misses(findings: &Findings<'_>, policy: Policy) -> Result<String> {
     })
 }
 
-fn draw(size: (u32, u32), content: impl FnOnce(&Area<'_>) -> Result<()>) -> Result<String> {
+pub fn colour(policy: Policy) -> RGBColor {
+    if policy == Policy::Adaptive { BLUE } else { PURPLE }
+}
+
+pub fn draw(size: (u32, u32), content: impl FnOnce(&Area<'_>) -> Result<()>) -> Result<String> {
     let mut svg = String::new();
     {
         let area = SVGBackend::with_string(&mut svg, size).into_drawing_area();
@@ -145,10 +152,11 @@ fn axes<'a, 'b>(
     let across = (low / margin..high * margin).log_scale();
     let across = across.with_key_points(ticks.iter().map(|&tick| tick as f64).collect());
 
-    let num_lines = 2 + i32::from(findings.model.is_some());
+    let has_bytes = findings.setup.model.is_some();
+    let num_lines = 2 + i32::from(has_bytes);
     let mut chart = ChartBuilder::on(area)
         .margin_top(32)
-        .margin_right(if findings.model.is_some() { 40 } else { 28 })
+        .margin_right(if has_bytes { 40 } else { 28 })
         .y_label_area_size(44)
         .x_label_area_size(num_lines * LINE_PIXELS + 12)
         .build_cartesian_2d(across, 0.0..top)?;
@@ -166,14 +174,17 @@ fn axes<'a, 'b>(
 
     let (width, height) = area.dim_in_pixel();
     area.draw_text(title, &text(INK, HPos::Left), (4, 11))?;
-    let mut caption = "Cache capacity in tokens (log scale)";
-    if let Some(model) = &findings.model {
-        caption = "Cache capacity in tokens and GiB (log scale)";
-        for tick in ticks {
+    for tick in ticks {
+        if let Some(bytes) = findings.setup.size(Capacity::Tokens(tick), Place::Device).bytes {
             let (x, y) = chart.backend_coord(&(tick as f64, 0.0));
-            area.draw_text(&gib(model, tick), &text(INK, HPos::Center), (x, y + LINE_PIXELS + 12))?;
+            area.draw_text(&gib(bytes), &text(INK, HPos::Center), (x, y + LINE_PIXELS + 12))?;
         }
     }
+    let caption = match findings.setup.model.as_ref().map(|model| model.num_gpus) {
+        None => "Cache capacity in tokens (log scale)",
+        Some(1) => "Cache capacity in tokens and GiB (log scale)",
+        Some(_) => "Capacity in tokens and GiB on each GPU (log scale)",
+    };
     area.draw_text(caption, &text(INK, HPos::Center), (width as i32 / 2 + 8, height as i32 - 10))?;
     Ok(chart)
 }
@@ -198,7 +209,7 @@ fn ticks(capacities: &[usize], max: u32) -> Vec<usize> {
     ticks
 }
 
-fn text(colour: RGBColor, side: HPos) -> TextStyle<'static> {
+pub fn text(colour: RGBColor, side: HPos) -> TextStyle<'static> {
     let mut style = TextStyle::from(("sans-serif", FONT_SIZE)).pos(Pos::new(side, VPos::Center));
     style.color = plotters::style::Color::to_backend_color(&colour);
     style

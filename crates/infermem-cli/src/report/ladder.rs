@@ -1,49 +1,43 @@
-//! Which capacities are worth trying for a trace.
+//! Round sizes, and which of them to try.
+//!
+//! A report tries the same number of sizes however long its trace is, so that its time grows only as
+//! one replay's does.
 
 use std::ops::RangeInclusive;
 
-use crate::trace::{self, Request};
-
-/// Round numbers, as the tenths of a power of ten.
-const COARSE: [usize; 4] = [10, 20, 30, 50];
-const FINE: [usize; 11] = [10, 12, 15, 20, 25, 30, 40, 50, 60, 70, 80];
-/// With fewer coarse steps than this, a curve has no shape.
-const MIN_STEPS: usize = 6;
-
-/// From the least that holds any one request, to enough that nothing is ever evicted.
-pub fn useful_tokens(
-    requests: &[Request],
-    block_size: usize,
-    prompts_only: bool,
-) -> RangeInclusive<usize> {
-    let (mut largest, mut private) = (0, 0);
-    for request in requests {
-        let num_steps = request.num_steps(prompts_only);
-        largest = largest.max(request.input_tokens + num_steps);
-        // Its first and last new blocks may be partly another's tokens, or empty.
-        private += num_steps + 2 * block_size;
-    }
-    largest.next_multiple_of(block_size)..=trace::distinct_tokens(requests) + private
+/// Round counts, in rising order: 10, 12, 15, 20, 25, 30, 40 and so on.
+pub fn round_tokens() -> impl Iterator<Item = usize> {
+    steps(10, &[10, 12, 15, 20, 25, 30, 40, 50, 60, 70, 80])
 }
 
-/// Round numbers from the start of `range` until one reaches its end.
-pub fn across(range: &RangeInclusive<usize>) -> Vec<usize> {
-    let cover = |tenths| {
-        let mut steps = Vec::from_iter(steps(tenths).filter(|step| step >= range.start()));
-        steps.truncate(1 + steps.partition_point(|step| step < range.end()));
-        steps
-    };
-    Some(cover(&COARSE[..])).filter(|steps| steps.len() >= MIN_STEPS).unwrap_or(cover(&FINE[..]))
+/// Round sizes of memory, in rising order, such as 64 GiB, 96 GiB, 128 GiB and 192 GiB.
+pub fn round_bytes() -> impl Iterator<Item = usize> {
+    steps(2, &[2, 3])
 }
 
-/// The finer steps between two neighbours.
-pub fn between(low: usize, high: usize) -> Vec<usize> {
-    steps(&FINE).filter(|&step| low < step && step < high).collect()
+fn steps(base: usize, factors: &[usize]) -> impl Iterator<Item = usize> {
+    let powers = (0..).map_while(move |exponent| base.checked_pow(exponent));
+    powers.flat_map(move |power| factors.iter().filter_map(move |factor| factor.checked_mul(power)))
 }
 
-fn steps(tenths: &[usize]) -> impl Iterator<Item = usize> {
-    let powers = (0..).map_while(|exponent| 10usize.checked_pow(exponent));
-    powers.flat_map(move |power| tenths.iter().filter_map(move |tenth| tenth.checked_mul(power)))
+/// The `steps` from the start of `range` until one reaches its end.
+pub fn across(steps: impl Iterator<Item = usize>, range: RangeInclusive<usize>) -> Vec<usize> {
+    let mut steps = Vec::from_iter(steps.filter(|step| step >= range.start()));
+    steps.truncate(1 + steps.partition_point(|step| step < range.end()));
+    steps
+}
+
+/// Up to `count` of `sizes`, evenly spaced from the first to the last.
+pub fn spread<T: Copy>(sizes: &[T], count: usize) -> Vec<T> {
+    let count = count.min(sizes.len());
+    let gaps = count.saturating_sub(1).max(1);
+    (0..count).map(|index| sizes[(index * (sizes.len() - 1) + gaps / 2) / gaps]).collect()
+}
+
+/// The round count in the middle of those between two others.
+pub fn between(low: usize, high: usize) -> Option<usize> {
+    let steps = Vec::from_iter(round_tokens().filter(|&step| low < step && step < high));
+    steps.get(steps.len() / 2).copied()
 }
 
 #[cfg(test)]
@@ -52,8 +46,9 @@ mod tests {
 
     #[test]
     fn the_steps_are_round_and_reach_the_end_of_the_range() {
-        assert_eq!(across(&(130..=2100)), [200, 300, 500, 1000, 2000, 3000]);
-        assert_eq!(across(&(1000..=2000)), [1000, 1200, 1500, 2000]);
-        assert_eq!(between(5000, 10_000), [6000, 7000, 8000]);
+        assert_eq!(across(round_tokens(), 1000..=1900), [1000, 1200, 1500, 2000]);
+        assert_eq!(spread(&across(round_bytes(), 30..=500), 3), [32, 128, 512]);
+        assert_eq!(spread(&[7], 3), [7]);
+        assert_eq!((between(5000, 10_000), between(5000, 6000)), (Some(7000), None));
     }
 }

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use crate::{model::Model, replay::Policy};
+use crate::{
+    replay::{Policy, Report},
+    size::Bytes,
+};
 
 /// A count to three digits, as `1.5M`. A round one reads back exactly as a flag.
 pub struct Count(pub usize);
@@ -23,9 +26,30 @@ pub fn grouped(number: u64) -> String {
     }
 }
 
-/// The memory that `tokens` take.
-pub fn gib(model: &Model, tokens: usize) -> String {
-    format!("{} GiB", three_digits(model.bytes_of(tokens) as f64 / f64::from(1 << 30)))
+/// Such as "1 token" or "1,024 tokens".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(count as u64), if count == 1 { "" } else { "s" })
+}
+
+pub fn gib(bytes: u64) -> String {
+    format!("{} GiB", three_digits(bytes as f64 / f64::from(1 << 30)))
+}
+
+/// The size of a run's host memory, in bytes if those are known.
+pub fn host_memory(run: &Report) -> String {
+    match run.host_capacity_bytes {
+        _ if run.host_capacity_tokens == 0 => "None".to_owned(),
+        Some(bytes) => {
+            let (name, unit) = Bytes(bytes).unit();
+            format!("{} {name}", three_digits(bytes as f64 / unit as f64))
+        }
+        None => format!("{} tokens", Count(run.host_capacity_tokens)),
+    }
+}
+
+/// The points of hit rate that a run's host memory adds, if it has any.
+pub fn added(run: &Report, points: f64) -> String {
+    if run.host_capacity_tokens == 0 { String::new() } else { format!("{points:+.1}") }
 }
 
 pub fn percent(fraction: f64) -> String {
