@@ -4,8 +4,8 @@
 //! late. It keeps fingerprints rather than tokens: a collision can only skew a statistic.
 //!
 //! Each evicted run leaves a ghost in a ring. Ghosts are found through hash chains, newest first,
-//! from which nothing is ever removed: a chain ends where a later ghost has taken the slot. So an
-//! eviction never waits for a lookup in memory that is not in the CPU's cache.
+//! from which nothing is ever removed: a chain ends where a later ghost has taken the slot. New
+//! ghosts join their chains together, at the next lookup, so that the CPU's cache misses overlap.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -57,8 +57,10 @@ pub(super) struct History {
     ghosts: Vec<Ghost>,
     capacity: usize,
     newest: usize,
-    /// Whether the newest ghost may still grow. Its key would change, so it is not listed yet.
-    is_growing: bool,
+    /// How many of the newest ghosts are in no chain yet. Until then, the last of them may grow.
+    num_unchained: usize,
+    /// The slot of the ghost that was recalled last.
+    last_found: usize,
     /// The slot of each chain's newest ghost. Their number is a power of two.
     heads: Vec<u32>,
 }
@@ -69,7 +71,8 @@ impl History {
             ghosts: Vec::with_capacity(capacity),
             capacity,
             newest: capacity.saturating_sub(1),
-            is_growing: false,
+            num_unchained: 0,
+            last_found: 0,
             heads: vec![0; capacity.next_power_of_two()],
         }
     }
@@ -88,7 +91,7 @@ impl History {
             return forget(legacy, fingerprints.len() as u32);
         }
         // Decoding evicts a block at a time; without merging, each would take a ghost of its own.
-        let merges = continues_newest && self.is_growing && {
+        let merges = continues_newest && self.num_unchained > 0 && {
             let newest = &self.ghosts[self.newest];
             newest.end - newest.len == end
                 && newest.legacy == legacy
@@ -105,9 +108,8 @@ impl History {
 
     #[inline]
     fn start_ghost(&mut self, end: u32, legacy: Legacy, mut forget: impl FnMut(Legacy, u32)) {
-        self.list_newest();
         self.newest = if self.newest + 1 == self.capacity { 0 } else { self.newest + 1 };
-        self.is_growing = true;
+        self.num_unchained = self.capacity.min(self.num_unchained + 1);
         let empty =
             Ghost { fingerprints: [0; MAX_RUN_BLOCKS], len: 0, end, legacy, chain: 0, next: 0 };
         match self.ghosts.get_mut(self.newest) {
@@ -119,13 +121,13 @@ impl History {
         }
     }
 
-    #[inline]
-    fn list_newest(&mut self) {
-        if std::mem::take(&mut self.is_growing) {
-            let chain = self.chain_of(self.ghosts[self.newest].key());
-            let ghost = &mut self.ghosts[self.newest];
+    fn chain_newest(&mut self) {
+        for age in (0..std::mem::take(&mut self.num_unchained)).rev() {
+            let slot = self.newest.checked_sub(age).unwrap_or(self.newest + self.capacity - age);
+            let chain = self.chain_of(self.ghosts[slot].key());
+            let ghost = &mut self.ghosts[slot];
             ghost.chain = chain;
-            ghost.next = std::mem::replace(&mut self.heads[chain as usize], self.newest as u32);
+            ghost.next = std::mem::replace(&mut self.heads[chain as usize], slot as u32);
         }
     }
 
@@ -134,13 +136,19 @@ impl History {
         fold(key, ODD[0]) as u32 & (self.heads.len() - 1) as u32
     }
 
-    /// The slot of the newest ghost that starts with this block.
+    /// The slot of a ghost that starts with this block.
     fn find(&self, key: u64) -> Option<usize> {
+        let is_wanted = |ghost: &Ghost| ghost.len > 0 && ghost.key() == key;
+        // A prompt is evicted from its end, so its next run is usually one slot earlier.
+        let earlier = self.last_found.wrapping_sub(1);
+        if self.ghosts.get(earlier).is_some_and(is_wanted) {
+            return Some(earlier);
+        }
         let chain = self.chain_of(key);
         let mut slot = self.heads[chain as usize] as usize;
         for _ in 0..MAX_CHAIN {
             let ghost = self.ghosts.get(slot).filter(|ghost| ghost.chain == chain)?;
-            if ghost.len > 0 && ghost.key() == key {
+            if is_wanted(ghost) {
                 return Some(slot);
             }
             slot = ghost.next as usize;
@@ -155,9 +163,9 @@ impl History {
         fingerprints: &[u32],
         forget: impl FnMut(Legacy, u32),
     ) -> Option<(Legacy, usize)> {
-        self.list_newest();
-        let slot = self.find(key(position, fingerprints[0]))?;
-        let ghost = &mut self.ghosts[slot];
+        self.chain_newest();
+        self.last_found = self.find(key(position, fingerprints[0]))?;
+        let ghost = &mut self.ghosts[self.last_found];
         let len = std::mem::take(&mut ghost.len) as usize;
         let remembered = ghost.fingerprints[..len].iter().rev();
         let count = remembered.zip(fingerprints).take_while(|(a, b)| a == b).count();
@@ -167,14 +175,14 @@ impl History {
             let rest = Ghost { len: (len - count) as u32, ..*ghost };
             self.start_ghost(rest.end, legacy, forget);
             self.ghosts[self.newest] = rest;
-            self.list_newest();
+            self.chain_newest();
         }
         Some((legacy, count))
     }
 
     pub(super) fn clear(&mut self, mut forget: impl FnMut(Legacy, u32)) {
         self.ghosts.drain(..).for_each(|ghost| forget(ghost.legacy, ghost.len));
-        self.is_growing = false;
+        self.num_unchained = 0;
         self.newest = self.capacity.saturating_sub(1);
     }
 }

@@ -419,6 +419,7 @@ impl Tree {
     }
 
     /// Starts an empty run after `parent`. It is found once it has been [`append`](Self::append)ed to.
+    #[inline(always)]
     pub(crate) fn start_run(
         &mut self,
         parent: NodeId,
@@ -496,8 +497,8 @@ impl Tree {
         self[id].end = end;
     }
 
-    // Inlined, it need not read `standing` back from the stack. That read would wait for the
-    // tokens that the last run has just stored.
+    // This and `start_run` are inlined so that they read no argument back from the stack. Such a
+    // read would wait for the tokens that the last run has just stored.
     #[inline(always)]
     fn allocate(
         &mut self,
