@@ -154,7 +154,7 @@ impl EventLog {
     /// `node` is about to be shortened to `new_end`.
     #[inline]
     pub(crate) fn removed(&mut self, tree: &Tree, node: NodeId, new_end: u32) {
-        if !self.enabled || tree[node].standing.is_invalid {
+        if !self.enabled || tree[node].eviction.is_invalid {
             return;
         }
         let gone = self.entries.tail_mut(tree, node, new_end).iter().rev();
@@ -173,7 +173,7 @@ impl EventLog {
 
     #[inline]
     pub(crate) fn emptied(&mut self, tree: &Tree, node: NodeId, group: usize, position: u32) {
-        if self.enabled && !tree[node].standing.is_invalid {
+        if self.enabled && !tree[node].eviction.is_invalid {
             self.pending.push(Event::Emptied { entry: self.entry(tree, node, position), group });
         }
     }

@@ -1,7 +1,7 @@
 //! The kinds of layer group, and what each needs.
 //!
 //! This is the only file that names the kinds. The rest of the crate asks a group how its blocks
-//! are [held](Holding) and how far back it [reads](Group::first_read), so a new kind starts here.
+//! are [held](TableKind) and how far back it [reads](Group::first_read), so a new kind starts here.
 
 use crate::{ConfigError, MAX_SEQUENCE_TOKENS};
 
@@ -50,24 +50,24 @@ pub enum Group {
 
 /// How a sequence holds a group's blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Holding {
+pub(crate) enum TableKind {
     /// A block for every position. Indexed blocks are held through their run, and not counted.
     Prefix,
     /// Blocks for the sinks and the latest positions, each counted. The table is null in between.
     Window,
     /// One block that steps update in place, and one more for each draft.
-    State,
+    Recurrent,
     /// The blocks of the encoder's output, each counted. They have no place in the prefix tree.
     Encoder,
 }
 
-impl Holding {
+impl TableKind {
     /// Whether the table has an entry for each block of the sequence's own tokens.
     #[inline]
     pub(crate) fn is_by_position(self) -> bool {
         match self {
             Self::Prefix | Self::Window => true,
-            Self::State | Self::Encoder => false,
+            Self::Recurrent | Self::Encoder => false,
         }
     }
 
@@ -75,7 +75,7 @@ impl Holding {
     #[inline]
     pub(crate) fn is_sparse(self) -> bool {
         match self {
-            Self::Window | Self::State => true,
+            Self::Window | Self::Recurrent => true,
             Self::Prefix | Self::Encoder => false,
         }
     }
@@ -85,22 +85,24 @@ impl Group {
     /// Whether a sequence, and a hit, need a block of this group for every position.
     #[inline]
     pub fn keeps_every_block(self) -> bool {
-        self.holding() == Holding::Prefix
+        self.table_kind() == TableKind::Prefix
     }
 
     #[inline]
-    pub(crate) fn holding(self) -> Holding {
+    pub(crate) fn table_kind(self) -> TableKind {
         match self {
-            Self::Full => Holding::Prefix,
-            Self::Window { .. } | Self::Chunked { .. } | Self::SinkWindow { .. } => Holding::Window,
-            Self::Recurrent { .. } => Holding::State,
-            Self::Cross => Holding::Encoder,
+            Self::Full => TableKind::Prefix,
+            Self::Window { .. } | Self::Chunked { .. } | Self::SinkWindow { .. } => {
+                TableKind::Window
+            }
+            Self::Recurrent { .. } => TableKind::Recurrent,
+            Self::Cross => TableKind::Encoder,
         }
     }
 
     #[inline]
     pub(crate) fn is_recurrent(self) -> bool {
-        self.holding() == Holding::State
+        self.table_kind() == TableKind::Recurrent
     }
 
     /// The earliest of the sequence's tokens, sinks aside, that computing `token` reads.

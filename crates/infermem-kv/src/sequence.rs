@@ -14,7 +14,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::{
     BlockId, KvError,
-    index::{NodeId, Visit},
+    index::{NodeId, SequenceUsage},
     prompt::Keys,
     shape::Shape,
 };
@@ -128,7 +128,7 @@ pub(crate) struct Table {
 
 /// How far a sequence has got with cross attention's K and V.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Encoding {
+pub(crate) enum EncoderStage {
     /// The next step writes them, if the sequence has any.
     Due,
     Prepared,
@@ -137,7 +137,7 @@ pub(crate) enum Encoding {
 
 /// A lookahead that windows cover with the blocks that they give back on the way.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Rolling {
+pub(crate) struct RollingLookahead {
     /// Where the lookahead ends, in blocks.
     pub(crate) end: u32,
     /// The most blocks that one of the steps on the way touches.
@@ -146,11 +146,11 @@ pub(crate) struct Rolling {
 
 /// Where other prompts are likely to stop matching a sequence's, in blocks.
 #[derive(Clone, Debug)]
-pub(crate) struct Landmarks {
+pub(crate) struct DivergencePoints {
     /// Where its prompt parted from an earlier one.
-    pub(crate) junction: u32,
+    pub(crate) earlier_prompt: u32,
     /// From the earliest place at which its next turn is expected to part, to its last block.
-    pub(crate) ending: Range<u32>,
+    pub(crate) next_turn: Range<u32>,
 }
 
 /// A copy of a recurrent state, to be indexed once the step that makes it has run.
@@ -178,7 +178,7 @@ pub(crate) enum Phase {
 #[derive(Debug)]
 // A decode step mostly touches only the first fields, which share a cache line.
 #[repr(C, align(64))]
-pub(crate) struct State {
+pub(crate) struct SequenceState {
     serial: u64,
     pub(crate) committed: u32,
     pub(crate) prepared: u32,
@@ -189,10 +189,10 @@ pub(crate) struct State {
     pub(crate) tail: Vec<u32>,
     pub(crate) phase: Phase,
     /// False when a commit has more to do than note the tokens.
-    pub(crate) is_plain: bool,
+    pub(crate) has_fast_commit: bool,
     /// Whether it has used a block that has since been [invalidated](crate::KvManager::invalidate).
     pub(crate) is_invalid: bool,
-    pub(crate) encoding: Encoding,
+    pub(crate) encoder_stage: EncoderStage,
     /// The last batch that listed it.
     pub(crate) batch: u64,
     pub(crate) tables: SmallVec<[Table; 1]>,
@@ -201,9 +201,9 @@ pub(crate) struct State {
 
     pub(crate) last: NodeId,
     /// After truncation into an indexed block, the run that keeps such blocks alive to be copied.
-    pub(crate) lender: Option<NodeId>,
+    pub(crate) cow_source: Option<NodeId>,
     pub(crate) keys: Keys,
-    pub(crate) visit: Visit,
+    pub(crate) usage: SequenceUsage,
     pub(crate) is_resumed: bool,
     /// Names the load that it waits for.
     pub(crate) awaited_load: Option<u64>,
@@ -217,7 +217,7 @@ pub(crate) struct State {
     pub(crate) checkpoints: Vec<Checkpoint>,
     /// Duplicates of indexed blocks that a step under way may still read, each with the length
     /// at which that step ends.
-    pub(crate) retired: Vec<(BlockId, u32)>,
+    pub(crate) deferred_frees: Vec<(BlockId, u32)>,
     /// Its own full-attention blocks that stay in its tables although the index has others for
     /// their positions, each with its position.
     pub(crate) duplicates: Vec<(BlockId, u32)>,
@@ -230,9 +230,9 @@ pub(crate) struct State {
     /// Whether a worker may have its tables, and so their entries must stay.
     pub(crate) is_append_only: bool,
     pub(crate) is_pin: bool,
-    pub(crate) rolling: Option<Rolling>,
+    pub(crate) rolling: Option<RollingLookahead>,
     /// How far before the end of its prompt the next turn is expected to part from it, at most.
-    pub(crate) parting_tokens: u32,
+    pub(crate) divergence_tokens: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -242,7 +242,7 @@ pub(crate) struct CopyFence {
     pub(crate) round: u64,
 }
 
-impl State {
+impl SequenceState {
     fn new(serial: u64, num_groups: usize, tail_tokens: usize) -> Self {
         Self {
             serial,
@@ -252,13 +252,13 @@ impl State {
             writable: 0,
             tail: Vec::with_capacity(tail_tokens),
             phase: Phase::Waiting,
-            is_plain: false,
+            has_fast_commit: false,
             copies_before: None,
             tables: smallvec![Table::default(); num_groups],
             last: NodeId::ROOT,
-            lender: None,
+            cow_source: None,
             keys: Keys::default(),
-            visit: Visit::default(),
+            usage: SequenceUsage::default(),
             is_resumed: false,
             awaited_load: None,
             hit_tokens: 0,
@@ -266,10 +266,10 @@ impl State {
             matched_run: NodeId::ROOT,
             num_drafts: 0,
             checkpoints: Vec::new(),
-            retired: Vec::new(),
+            deferred_frees: Vec::new(),
             batch: 0,
             is_invalid: false,
-            encoding: Encoding::Due,
+            encoder_stage: EncoderStage::Due,
             duplicates: Vec::new(),
             num_published: 0,
             handed_out: 0,
@@ -277,7 +277,7 @@ impl State {
             is_append_only: false,
             is_pin: false,
             rolling: None,
-            parting_tokens: 0,
+            divergence_tokens: 0,
         }
     }
 
@@ -319,16 +319,18 @@ impl State {
     /// Sets the length, with no step under way.
     pub(crate) fn rest_at(&mut self, num_tokens: u32) {
         (self.committed, self.prepared, self.reserved) = (num_tokens, num_tokens, num_tokens);
-        (self.writable, self.is_plain, self.num_published, self.rolling) = (0, false, 0, None);
+        (self.writable, self.has_fast_commit, self.num_published, self.rolling) =
+            (0, false, 0, None);
         self.handed_out = 0;
     }
 
-    pub(crate) fn landmarks(&self, shape: &Shape) -> Landmarks {
+    pub(crate) fn divergence_points(&self, shape: &Shape) -> DivergencePoints {
         let usable = |end| self.keys.outside_spans(end, shape.block_size);
-        let comparable = shape.comparable(self.visit.prompt_tokens as usize) as u32;
-        let shared = self.visit.prompt_tokens.saturating_sub(self.parting_tokens).min(comparable);
+        let comparable = shape.comparable(self.usage.prompt_tokens as usize) as u32;
+        let shared =
+            self.usage.prompt_tokens.saturating_sub(self.divergence_tokens).min(comparable);
         let [first, last] = [shared, comparable].map(|tokens| usable(shape.final_blocks(tokens)));
-        Landmarks { junction: usable(self.matched_blocks), ending: first..last }
+        DivergencePoints { earlier_prompt: usable(self.matched_blocks), next_turn: first..last }
     }
 }
 
@@ -338,7 +340,7 @@ pub(crate) struct Sequences {
     owner: u32,
     num_groups: usize,
     tail_tokens: usize,
-    pub(crate) states: Vec<State>,
+    pub(crate) states: Vec<SequenceState>,
     vacant: Vec<u32>,
     dropped: Arc<Dropped>,
 }
@@ -374,13 +376,13 @@ impl Sequences {
     }
 
     #[inline]
-    pub(crate) fn get(&self, sequence: &Sequence) -> Result<&State, KvError> {
+    pub(crate) fn get(&self, sequence: &Sequence) -> Result<&SequenceState, KvError> {
         let state = self.states.get(sequence.slot as usize);
         state.filter(|state| state.serial == sequence.serial).ok_or(KvError::ForeignHandle)
     }
 
     #[inline]
-    pub(crate) fn get_mut(&mut self, sequence: &Sequence) -> Result<&mut State, KvError> {
+    pub(crate) fn get_mut(&mut self, sequence: &Sequence) -> Result<&mut SequenceState, KvError> {
         let state = self.states.get_mut(sequence.slot as usize);
         state.filter(|state| state.serial == sequence.serial).ok_or(KvError::ForeignHandle)
     }
@@ -388,7 +390,7 @@ impl Sequences {
     /// Makes an empty sequence.
     pub(crate) fn insert(&mut self) -> Sequence {
         let slot = self.vacant.pop().unwrap_or_else(|| {
-            self.states.push(State::new(
+            self.states.push(SequenceState::new(
                 u64::from(self.owner) << 32,
                 self.num_groups,
                 self.tail_tokens,
@@ -414,7 +416,7 @@ impl Sequences {
     }
 
     /// The states of two different live sequences.
-    pub(crate) fn pair(&mut self, a: &Sequence, b: &Sequence) -> [&mut State; 2] {
+    pub(crate) fn pair(&mut self, a: &Sequence, b: &Sequence) -> [&mut SequenceState; 2] {
         let slots = [a.slot as usize, b.slot as usize];
         self.states.get_disjoint_mut(slots).expect("live sequences have slots of their own")
     }
@@ -434,7 +436,7 @@ impl Sequences {
     }
 
     #[cfg(test)]
-    pub(crate) fn live(&self) -> impl Iterator<Item = &State> {
+    pub(crate) fn live(&self) -> impl Iterator<Item = &SequenceState> {
         self.live_slots().into_iter().map(|slot| &self.states[slot])
     }
 }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::{ConfigError, Group, KvError, group::Holding, prompt::Keys};
+use crate::{ConfigError, Group, KvError, group::TableKind, prompt::Keys};
 
 /// The most blocks that a pool may have.
 pub const MAX_BLOCKS: usize = 1 << 26;
@@ -40,8 +40,9 @@ impl Shape {
         ConfigError::check("the number of groups", groups.len(), 1, MAX_GROUPS as u32)?;
         groups.iter().try_for_each(|group| group.check(block_size as usize))?;
         let [num_full, num_recurrent, num_cross] =
-            [Holding::Prefix, Holding::State, Holding::Encoder]
-                .map(|holding| groups.iter().filter(|group| group.holding() == holding).count());
+            [TableKind::Prefix, TableKind::Recurrent, TableKind::Encoder].map(|table_kind| {
+                groups.iter().filter(|group| group.table_kind() == table_kind).count()
+            });
         Ok(Self { num_blocks, block_size, draft_depth, groups, num_full, num_recurrent, num_cross })
     }
 
@@ -52,13 +53,20 @@ impl Shape {
     }
 
     /// The groups that are held in this way, with their indices.
-    pub(crate) fn groups_held(&self, holding: Holding) -> impl Iterator<Item = (usize, Group)> {
-        self.groups.iter().copied().enumerate().filter(move |(_, group)| group.holding() == holding)
+    pub(crate) fn groups_of_kind(
+        &self,
+        table_kind: TableKind,
+    ) -> impl Iterator<Item = (usize, Group)> {
+        self.groups
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(move |(_, group)| group.table_kind() == table_kind)
     }
 
     /// The groups of which the tree may lack some blocks, with their indices.
     pub(crate) fn sparse_groups(&self) -> impl Iterator<Item = (usize, Group)> {
-        self.groups.iter().copied().enumerate().filter(|(_, group)| group.holding().is_sparse())
+        self.groups.iter().copied().enumerate().filter(|(_, group)| group.table_kind().is_sparse())
     }
 
     /// The whole blocks of `num_tokens` whose contents no later token can change.
@@ -83,15 +91,15 @@ impl Shape {
     /// The first position, sinks aside, that `group` needs to continue after `end` whole blocks.
     #[inline]
     pub(crate) fn first_needed(&self, group: Group, end: u32) -> u32 {
-        match group.holding() {
-            Holding::Prefix => 0,
+        match group.table_kind() {
+            TableKind::Prefix => 0,
             // A draft layer may have to write the last positions again.
-            Holding::Window => {
+            TableKind::Window => {
                 group.first_read((end * self.block_size).saturating_sub(self.draft_depth))
                     / self.block_size
             }
-            Holding::State => end.saturating_sub(1),
-            Holding::Encoder => end,
+            TableKind::Recurrent => end.saturating_sub(1),
+            TableKind::Encoder => end,
         }
     }
 
@@ -125,7 +133,7 @@ impl Shape {
         let (whole, end) = (num_tokens / self.block_size, num_tokens.div_ceil(self.block_size));
         // For each group, the positions between its sinks and what else it needs.
         let gaps = SmallVec::<[_; 8]>::from_iter(self.groups.iter().map(|&group| {
-            let reached = if group.holding().is_by_position() { whole } else { end };
+            let reached = if group.table_kind().is_by_position() { whole } else { end };
             self.sink_blocks(group)..self.first_needed(group, reached)
         }));
         let start = gaps.iter().map(|gap| gap.end).min().unwrap_or(0);
@@ -166,15 +174,15 @@ impl Shape {
 
     /// The blocks that a sequence holds at once while it computes the positions `start..end`.
     pub(crate) fn footprint(&self, start: u32, end: u32, keys: &Keys) -> usize {
-        let of_group = |&group: &Group| match group.holding() {
-            Holding::Prefix => end,
-            Holding::Window => {
+        let of_group = |&group: &Group| match group.table_kind() {
+            TableKind::Prefix => end,
+            TableKind::Window => {
                 // A window moves with the indexed blocks, which a draft depth holds back.
                 let indexed = self.final_blocks(start * self.block_size);
                 end - self.first_needed(group, indexed).saturating_sub(self.sink_blocks(group))
             }
-            Holding::State => 1,
-            Holding::Encoder => self.encoder_blocks(keys),
+            TableKind::Recurrent => 1,
+            TableKind::Encoder => self.encoder_blocks(keys),
         };
         self.groups.iter().map(|group| of_group(group) as usize).sum()
     }

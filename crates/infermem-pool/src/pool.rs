@@ -9,7 +9,7 @@ use crate::block::NO_POOL;
 use crate::{BlockSpec, Error, ForeignBlock, PrivateBlock, PublicBlock, Result};
 
 #[derive(Debug, Default)]
-struct Shelf {
+struct PrivateBlocks {
     left: Vec<PrivateBlock>,
     num_allocated: usize,
 }
@@ -27,7 +27,7 @@ pub struct MemoryPool {
     free: Vec<PublicBlock>,
     /// Blocks that were freed while something else still held their payload.
     pending: Vec<PublicBlock>,
-    private: HashMap<BlockSpec, Shelf>,
+    private: HashMap<BlockSpec, PrivateBlocks>,
 }
 
 impl MemoryPool {
@@ -160,9 +160,9 @@ impl MemoryPool {
         let blocks =
             specs.into_iter().map(|spec| PrivateBlock::in_pool(&self.device, spec, self.is_pinned));
         for block in blocks.collect::<Result<Vec<_>>>()? {
-            let shelf = self.private.entry(block.spec()).or_default();
-            shelf.num_allocated += 1;
-            shelf.left.push(block);
+            let of_spec = self.private.entry(block.spec()).or_default();
+            of_spec.num_allocated += 1;
+            of_spec.left.push(block);
         }
         Ok(())
     }
@@ -170,8 +170,8 @@ impl MemoryPool {
     /// Takes a private block of exactly this spec. Each block is given once.
     pub fn get_private_block(&mut self, num_elements: usize, dtype: DType) -> Result<PrivateBlock> {
         let spec = BlockSpec::new(num_elements, dtype);
-        let shelf = self.private.get_mut(&spec).ok_or(Error::UnknownSpec { spec })?;
-        shelf.left.pop().ok_or(Error::SpecExhausted { spec, num_blocks: shelf.num_allocated })
+        let of_spec = self.private.get_mut(&spec).ok_or(Error::UnknownSpec { spec })?;
+        of_spec.left.pop().ok_or(Error::SpecExhausted { spec, num_blocks: of_spec.num_allocated })
     }
 
     #[cold]

@@ -44,7 +44,7 @@ impl BlockPool {
     pub fn take(&self) -> Result<Block> {
         let mut pool = lock(&self.pool);
         let block = pool.pop_public_block().map_err(|_| self.shortage(1, 0))?;
-        Ok(Block(Arc::new(Loan { block: Some(block), pool: Arc::clone(&self.pool) })))
+        Ok(Block(Arc::new(PooledBlock { block: Some(block), pool: Arc::clone(&self.pool) })))
     }
 
     /// Takes `count` blocks, or none.
@@ -62,15 +62,15 @@ impl BlockPool {
 ///
 /// Write a block only before sharing it: a store may keep the very block that it was given.
 #[derive(Clone)]
-pub struct Block(Arc<Loan>);
+pub struct Block(Arc<PooledBlock>);
 
-struct Loan {
+struct PooledBlock {
     /// Present until it is dropped.
     block: Option<PublicBlock>,
     pool: Arc<Mutex<MemoryPool>>,
 }
 
-impl Drop for Loan {
+impl Drop for PooledBlock {
     fn drop(&mut self) {
         if let Some(block) = self.block.take() {
             let outcome = lock(&self.pool).free_public_block(block);

@@ -18,7 +18,7 @@ const MAX_STAGING_BLOCKS: usize = 4096;
 pub struct TierConfig {
     pub(crate) layout: Arc<dyn BlockLayout>,
     pub(crate) num_ranks: usize,
-    pub(crate) lone_rank: Option<usize>,
+    pub(crate) shard_rank: Option<usize>,
     pub(crate) fingerprint: Option<Vec<u8>>,
     pub(crate) host_bytes: Option<usize>,
     pub(crate) stores: Vec<Medium>,
@@ -37,7 +37,7 @@ impl TierConfig {
         Self {
             num_ranks: layout.num_shards(),
             layout: Arc::new(layout),
-            lone_rank: None,
+            shard_rank: None,
             fingerprint: None,
             host_bytes: None,
             stores: Vec::new(),
@@ -91,8 +91,8 @@ impl TierConfig {
 
     /// For a layout that is itself a [shard](BlockLayout::shard_of), which one it is. That keeps its stored
     /// blocks apart from the other shards', each of which has a manager of its own.
-    pub fn lone_rank(self, rank: usize) -> Self {
-        Self { lone_rank: Some(rank), ..self }
+    pub fn shard_rank(self, rank: usize) -> Self {
+        Self { shard_rank: Some(rank), ..self }
     }
 
     /// Starts building the manager for a pool of `num_blocks`, with the layout's groups and these tiers.
@@ -121,7 +121,7 @@ impl TierConfig {
         }
         let num_shards = self.layout.shard_of();
         let lacks_rank = num_shards > 1 && !self.stores.is_empty();
-        if self.lone_rank.map_or(lacks_rank, |rank| rank >= num_shards) {
+        if self.shard_rank.map_or(lacks_rank, |rank| rank >= num_shards) {
             return Err(SetupError::NoRank { num_shards });
         }
         Ok(Sizes {
@@ -136,7 +136,7 @@ impl TierConfig {
     /// depends on their spelling and their order.
     pub(crate) fn describe(&self, layout: &dyn BlockLayout) -> Vec<(&'static str, String)> {
         let (mut fields, num_shards) = (layout.describe(), layout.shard_of());
-        let rank = self.lone_rank.filter(|_| num_shards > 1);
+        let rank = self.shard_rank.filter(|_| num_shards > 1);
         fields.extend(rank.map(|rank| ("rank", format!("{rank} of {num_shards}"))));
         fields
     }

@@ -15,10 +15,10 @@ use crate::{Block, BlockPool, Key, Medium, Result, Store, lock};
 /// same memory, and `KvCache` uses that in place of a `HostStore` that it is given first and by value.
 pub struct HostStore {
     budget_bytes: usize,
-    shelf: Mutex<Shelf>,
+    contents: Mutex<Contents>,
 }
 
-struct Shelf {
+struct Contents {
     blocks: LruCache<Key, Block>,
     used_bytes: usize,
 }
@@ -28,7 +28,7 @@ impl HostStore {
     pub fn new(budget_bytes: usize) -> Self {
         Self {
             budget_bytes,
-            shelf: Mutex::new(Shelf { blocks: LruCache::unbounded(), used_bytes: 0 }),
+            contents: Mutex::new(Contents { blocks: LruCache::unbounded(), used_bytes: 0 }),
         }
     }
 }
@@ -39,7 +39,7 @@ impl Store for HostStore {
     }
 
     fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {
-        let blocks = &mut lock(&self.shelf).blocks;
+        let blocks = &mut lock(&self.contents).blocks;
         // Backwards, so that a prefix is evicted from its end.
         let mut found = Vec::from_iter(keys.iter().rev().map(|key| blocks.get(key).is_some()));
         found.reverse();
@@ -48,7 +48,7 @@ impl Store for HostStore {
 
     fn get(&self, keys: &[Key], pool: &BlockPool) -> Result<Vec<Option<Block>>> {
         let found = {
-            let blocks = &lock(&self.shelf).blocks;
+            let blocks = &lock(&self.contents).blocks;
             Vec::from_iter(keys.iter().map(|key| blocks.peek(key).cloned()))
         };
         let deliver = |block: Block| {
@@ -64,20 +64,20 @@ impl Store for HostStore {
     }
 
     fn put(&self, blocks: &[(Key, Block)], evicted: &mut Vec<Key>) -> Result<()> {
-        let (mut guard, num_before) = (lock(&self.shelf), evicted.len());
-        let shelf = &mut *guard;
+        let (mut guard, num_before) = (lock(&self.contents), evicted.len());
+        let contents = &mut *guard;
         for (key, block) in blocks {
             if block.len_bytes() > self.budget_bytes {
                 evicted.push(*key);
                 continue;
             }
-            let old = shelf.blocks.put(*key, block.clone());
-            shelf.used_bytes += block.len_bytes();
-            shelf.used_bytes -= old.map_or(0, |old| old.len_bytes());
-            while shelf.used_bytes > self.budget_bytes
-                && let Some((key, block)) = shelf.blocks.pop_lru()
+            let old = contents.blocks.put(*key, block.clone());
+            contents.used_bytes += block.len_bytes();
+            contents.used_bytes -= old.map_or(0, |old| old.len_bytes());
+            while contents.used_bytes > self.budget_bytes
+                && let Some((key, block)) = contents.blocks.pop_lru()
             {
-                shelf.used_bytes -= block.len_bytes();
+                contents.used_bytes -= block.len_bytes();
                 evicted.push(key);
             }
         }
@@ -89,9 +89,9 @@ impl Store for HostStore {
     }
 
     fn clear(&self) -> Result<()> {
-        let shelf = &mut *lock(&self.shelf);
-        shelf.blocks.clear();
-        shelf.used_bytes = 0;
+        let contents = &mut *lock(&self.contents);
+        contents.blocks.clear();
+        contents.used_bytes = 0;
         Ok(())
     }
 
@@ -100,7 +100,7 @@ impl Store for HostStore {
     }
 
     fn used_bytes(&self) -> Option<u64> {
-        Some(lock(&self.shelf).used_bytes as u64)
+        Some(lock(&self.contents).used_bytes as u64)
     }
 }
 

@@ -59,7 +59,7 @@ impl fmt::Debug for Plan {
 
 /// Blocks of a prompt, as one store names them.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Named {
+pub(crate) struct StoredPrompt {
     /// The store's place among the stores.
     pub(crate) store: usize,
     pub(crate) namespace: Namespace,
@@ -68,7 +68,7 @@ pub(crate) struct Named {
 
 /// A block on the device, and its place in the pinned memory of the host tier and the swap space.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Pinned {
+pub(crate) struct PinnedCopy {
     /// The block's place in the transfer's [`Outcome::done`].
     pub(crate) at: u32,
     pub(crate) id: u32,
@@ -77,7 +77,7 @@ pub(crate) struct Pinned {
 
 /// A block on the device, and its index in a [`Prefix`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Stored {
+pub(crate) struct StoreCopy {
     pub(crate) at: u32,
     pub(crate) id: u32,
     pub(crate) index: u32,
@@ -87,21 +87,21 @@ pub(crate) struct Stored {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Task {
     /// Tell which blocks the store has. The device has the first `num_cached`.
-    Find {
-        blocks: Named,
+    Lookup {
+        blocks: StoredPrompt,
         num_cached: usize,
     },
     /// Copy blocks to the device.
     Load {
-        from_host: Vec<Pinned>,
-        from_stores: Vec<(Named, Vec<Stored>)>,
+        from_host: Vec<PinnedCopy>,
+        from_stores: Vec<(StoredPrompt, Vec<StoreCopy>)>,
     },
     /// Copy blocks to host memory.
-    Offload(Vec<Pinned>),
+    Offload(Vec<PinnedCopy>),
     /// Give the store the blocks with these indices, which are `ids` on the device. A check asks
     /// the store first, and may have no `ids`.
     Save {
-        blocks: Named,
+        blocks: StoredPrompt,
         indices: Vec<u32>,
         ids: Vec<u32>,
         is_check: bool,
@@ -114,10 +114,10 @@ pub(crate) enum Task {
     Clear {
         store: usize,
     },
-    SwapOut(Vec<Pinned>),
+    SwapOut(Vec<PinnedCopy>),
     /// Copy back what the transfer `out` swapped out.
     SwapIn {
-        blocks: Vec<Pinned>,
+        blocks: Vec<PinnedCopy>,
         out: TransferId,
     },
     /// Report the bytes of blocks, each given by its id, its group and its written slots.
@@ -145,7 +145,7 @@ pub(crate) struct Import {
 impl Task {
     pub(crate) fn name(&self) -> &'static str {
         match self {
-            Self::Find { .. } => "lookup",
+            Self::Lookup { .. } => "lookup",
             Self::Load { .. } => "load",
             Self::Offload(_) => "offload",
             Self::Save { is_check: false, .. } => "save",
@@ -162,7 +162,7 @@ impl Task {
     /// How many of the device's blocks it reads or writes.
     pub(crate) fn num_blocks(&self) -> usize {
         match self {
-            Self::Find { .. } | Self::Sync { .. } | Self::Clear { .. } => 0,
+            Self::Lookup { .. } | Self::Sync { .. } | Self::Clear { .. } => 0,
             Self::Load { from_host, from_stores } => {
                 from_host.len() + from_stores.iter().map(|(_, blocks)| blocks.len()).sum::<usize>()
             }
@@ -270,7 +270,7 @@ pub(crate) struct StoreStatus {
 /// What a call on a store is for. Each has threads of its own, so none waits behind another.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Purpose {
-    Find,
+    Lookup,
     Read,
     Write,
 }

@@ -4,7 +4,7 @@ use crate::{
     BuildError, StridedBuffer,
     device::{Buffer, Stream},
     model::Placement,
-    storage::Cuts,
+    storage::BufferOffsets,
 };
 
 /// How many blocks a buffer holds, the null block included. The last needs no gap after it.
@@ -55,10 +55,10 @@ pub(crate) fn check_fit(
         let lens = || buffers.iter().map(StridedBuffer::block_bytes);
         let total_bytes = lens().fold(0, usize::saturating_add);
         check_count("bytes of each block", total_bytes, placement.bytes_per_block())?;
-        let cuts = Cuts::new(lens());
+        let offsets = BufferOffsets::new(lens());
         for layer in 0..placement.num_layers() {
             for place in placement.tensors(layer) {
-                let (index, offset) = cuts.find(place);
+                let (index, offset) = offsets.find(place);
                 let strided = &buffers[index];
                 let is_aligned = |bytes: usize| bytes.is_multiple_of(place.dtype.size_in_bytes());
                 let reason = if offset + place.len_bytes() > strided.block_bytes() {

@@ -7,7 +7,7 @@ use crate::{
     device::{Buffer, Stream, StreamMode},
     kv::{self, EvictionPolicy, KvManager, KvManagerBuilder},
     model::Placement,
-    storage::{Shard, Slab},
+    storage::{Shard, StorageBuffer},
     tier::{HostStore, Store, TierConfig, TieredManager, Worker},
 };
 
@@ -129,7 +129,7 @@ impl KvCacheBuilder {
     /// For a layout that is one [shard](KvLayout::shard) of a model, which one it is. Its stores need
     /// that to tell its heads from the other shards'.
     pub fn rank(self, rank: usize) -> Self {
-        self.configure(|it| it.lone_rank(rank))
+        self.configure(|it| it.shard_rank(rank))
     }
 
     /// Adds a tier below those given so far, which serves the prefixes that the device has lost: see
@@ -228,19 +228,20 @@ impl KvCacheBuilder {
             return Err(BuildError::ResizableStorage);
         }
         let per_shard = adopted.len() / streams.len();
-        let (mut adopted, mut shards) = (adopted.into_iter().map(Slab::adopted), Vec::new());
+        let (mut adopted, mut shards) =
+            (adopted.into_iter().map(StorageBuffer::adopted), Vec::new());
         for stream in streams {
             let allocate = |&len: &usize| match max_blocks {
-                Some(max_blocks) => Slab::resizable(stream.device(), len, max_blocks + 1),
-                None => Slab::fixed(stream.device(), len, num_blocks + 1),
+                Some(max_blocks) => StorageBuffer::resizable(stream.device(), len, max_blocks + 1),
+                None => StorageBuffer::fixed(stream.device(), len, num_blocks + 1),
             };
-            let slabs = match per_shard {
+            let storages = match per_shard {
                 0 => {
                     placement.buffer_block_bytes().iter().map(allocate).collect::<Result<_, _>>()?
                 }
                 _ => adopted.by_ref().take(per_shard).collect(),
             };
-            shards.push(Shard::new(stream, slabs, placement.clone(), num_blocks + 1)?);
+            shards.push(Shard::new(stream, storages, placement.clone(), num_blocks + 1)?);
         }
         let first_group = |layer| placement.tensors(layer).first().map_or(0, |place| place.group);
         let layer_groups = (0..placement.num_layers()).map(first_group).collect();

@@ -59,9 +59,9 @@ impl KvTensor {
 }
 
 /// Where a block's bytes are cut into buffers: the offset at which each buffer's share starts.
-pub(crate) struct Cuts(Vec<usize>);
+pub(crate) struct BufferOffsets(Vec<usize>);
 
-impl Cuts {
+impl BufferOffsets {
     pub(crate) fn new(block_bytes: impl Iterator<Item = usize>) -> Self {
         Self(block_bytes.scan(0, |end, len| Some(mem::replace(end, *end + len))).collect())
     }
@@ -75,7 +75,7 @@ impl Cuts {
 
 /// A buffer that holds a share of every block.
 #[derive(Debug)]
-pub(crate) struct Slab {
+pub(crate) struct StorageBuffer {
     buffer: Buffer,
     block_bytes: usize,
     stride_bytes: usize,
@@ -83,7 +83,7 @@ pub(crate) struct Slab {
     reservation: Option<Reservation>,
 }
 
-impl Slab {
+impl StorageBuffer {
     pub(crate) fn adopted(theirs: StridedBuffer) -> Self {
         let (block_bytes, stride_bytes) = (theirs.block_bytes(), theirs.stride_bytes());
         Self { buffer: theirs.buffer().clone(), block_bytes, stride_bytes, reservation: None }
@@ -113,7 +113,7 @@ impl Slab {
 #[derive(Debug)]
 pub(crate) struct Shard {
     pub(crate) stream: Stream,
-    slabs: Vec<Slab>,
+    storages: Vec<StorageBuffer>,
     placement: Placement,
     pub(crate) layers: Vec<Vec<KvTensor>>,
     /// Always empty. Its capacity serves each batch of block copies.
@@ -123,11 +123,12 @@ pub(crate) struct Shard {
 impl Shard {
     pub(crate) fn new(
         stream: Stream,
-        slabs: Vec<Slab>,
+        storages: Vec<StorageBuffer>,
         placement: Placement,
         num_ids: usize,
     ) -> device::Result<Self> {
-        let mut shard = Self { stream, slabs, placement, layers: Vec::new(), pieces: Vec::new() };
+        let mut shard =
+            Self { stream, storages, placement, layers: Vec::new(), pieces: Vec::new() };
         shard.map(num_ids)?;
         shard.expose(num_ids)?;
         Ok(shard)
@@ -150,24 +151,24 @@ impl Shard {
 
     /// Each reservation, with the end of the pages that `num_ids` blocks take in it.
     fn reservations(&mut self, num_ids: usize) -> impl Iterator<Item = (&mut Reservation, usize)> {
-        self.slabs.iter_mut().filter_map(move |slab| {
-            let reservation = slab.reservation.as_mut()?;
-            let end = (num_ids * slab.block_bytes).next_multiple_of(reservation.page_bytes());
+        self.storages.iter_mut().filter_map(move |storage| {
+            let reservation = storage.reservation.as_mut()?;
+            let end = (num_ids * storage.block_bytes).next_multiple_of(reservation.page_bytes());
             Some((reservation, end))
         })
     }
 
     /// Makes the layers' tensors cover `num_ids` blocks, which have memory.
     pub(crate) fn expose(&mut self, num_ids: usize) -> device::Result<()> {
-        for slab in &mut self.slabs {
-            if let Some(reservation) = &slab.reservation {
-                slab.buffer = reservation.buffer(..num_ids * slab.block_bytes)?;
+        for storage in &mut self.storages {
+            if let Some(reservation) = &storage.reservation {
+                storage.buffer = reservation.buffer(..num_ids * storage.block_bytes)?;
             }
         }
-        let cuts = Cuts::new(self.slabs.iter().map(|slab| slab.block_bytes));
+        let offsets = BufferOffsets::new(self.storages.iter().map(|storage| storage.block_bytes));
         let tensor = |place: &TensorPlace| {
-            let (index, offset) = cuts.find(place);
-            let Slab { buffer, stride_bytes, .. } = &self.slabs[index];
+            let (index, offset) = offsets.find(place);
+            let StorageBuffer { buffer, stride_bytes, .. } = &self.storages[index];
             // The engine's buffer may end with its last block's bytes, short of a whole stride.
             let end = num_ids.saturating_mul(*stride_bytes).min(buffer.len_bytes());
             Ok(KvTensor {
@@ -186,7 +187,7 @@ impl Shard {
 
     /// The buffers, as the worker takes them.
     pub(crate) fn buffers(&self) -> impl Iterator<Item = StridedBuffer> {
-        self.slabs
+        self.storages
             .iter()
             .map(|it| StridedBuffer::new(it.buffer.clone(), it.block_bytes, it.stride_bytes))
     }
@@ -198,8 +199,8 @@ impl Shard {
         // split the batch where they do still gets long runs.
         for copy in copies {
             let (from, to) = (copy.source.index(), copy.destination.index());
-            pieces.extend(self.slabs.iter().map(
-                |Slab { buffer, block_bytes, stride_bytes, .. }| {
+            pieces.extend(self.storages.iter().map(
+                |StorageBuffer { buffer, block_bytes, stride_bytes, .. }| {
                     let range =
                         CopyRange::new(from * stride_bytes, to * stride_bytes, *block_bytes);
                     CopyPiece::new(buffer, buffer, range)
@@ -214,19 +215,19 @@ impl Shard {
     /// Queues the zeroing of `blocks` as two operations, however many blocks and buffers there are:
     /// the null block is zeroed where it is widest, and those zeros are copied everywhere.
     pub(crate) fn clear_blocks(&mut self, blocks: &[BlockId]) -> device::Result<()> {
-        let Some(widest) = self.slabs.iter().max_by_key(|slab| slab.block_bytes) else {
+        let Some(widest) = self.storages.iter().max_by_key(|storage| storage.block_bytes) else {
             return Ok(());
         };
         self.stream.memset(&widest.buffer.slice(..widest.block_bytes)?, 0)?;
         let mut pieces = mem::take(&mut self.pieces);
         // A window's table names the null block, so that is cleared in the other buffers too.
-        let others = self.slabs.iter().filter(|&slab| !std::ptr::eq(slab, widest));
-        pieces.extend(others.map(|Slab { buffer, block_bytes, .. }| {
+        let others = self.storages.iter().filter(|&storage| !std::ptr::eq(storage, widest));
+        pieces.extend(others.map(|StorageBuffer { buffer, block_bytes, .. }| {
             CopyPiece::new(&widest.buffer, buffer, CopyRange::new(0, 0, *block_bytes))
         }));
         for block in blocks {
-            pieces.extend(self.slabs.iter().map(
-                |Slab { buffer, block_bytes, stride_bytes, .. }| {
+            pieces.extend(self.storages.iter().map(
+                |StorageBuffer { buffer, block_bytes, stride_bytes, .. }| {
                     let range = CopyRange::new(0, block.index() * stride_bytes, *block_bytes);
                     CopyPiece::new(&widest.buffer, buffer, range)
                 },

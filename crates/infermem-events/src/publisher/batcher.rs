@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use infermem_wire::Bytes;
 
-use super::{MAX_BATCH_BYTES, PublishError, backlog::Step, live::Outbox, log::Log};
+use super::{MAX_BATCH_BYTES, PublishError, live::SendQueue, log::Log, step_queue::Step};
 use crate::{Batch, Form, KvEvent, Translator};
 
 /// Lives on the backlog's thread, which touches no socket: no peer can slow it, or the engine behind it.
@@ -15,7 +15,7 @@ pub(super) struct Batcher {
     pub(super) form: Form,
     pub(super) data_parallel_rank: u32,
     pub(super) log: Option<Log>,
-    pub(super) outbox: Outbox,
+    pub(super) send_queue: SendQueue,
     pub(super) num_batches: Arc<AtomicU64>,
 }
 
@@ -54,6 +54,6 @@ impl Batcher {
         if let Some(log) = &self.log {
             log.push(payload.clone());
         }
-        self.outbox.offer(self.num_batches.fetch_add(1, Relaxed), payload);
+        self.send_queue.offer(self.num_batches.fetch_add(1, Relaxed), payload);
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::{Arc, atomic::AtomicU64};
 use std::time::Duration;
 
-use super::backlog::{Backlog, Progress};
+use super::step_queue::{Progress, StepQueue};
 use super::{
-    MAX_BATCH_BYTES, PublishError, Publisher, batcher::Batcher, live::Live, log::Log, replay,
+    MAX_BATCH_BYTES, PublishError, Publisher, batcher::Batcher, live::LiveSender, log::Log, replay,
     socket_error,
 };
 use crate::{Form, Translator};
@@ -14,7 +14,7 @@ use crate::{Form, Translator};
 const MAX_INCOMING_FRAME_BYTES: usize = 4096;
 const MAX_INCOMING_MESSAGES: i32 = 64;
 /// Over three million tokens, and yet so few that dropping or a replay soon has them translated.
-const MAX_BACKLOG_BYTES: usize = 16 << 20;
+const MAX_STEP_QUEUE_BYTES: usize = 16 << 20;
 
 /// The options of a [`Publisher`].
 #[derive(Debug)]
@@ -127,7 +127,8 @@ impl PublisherBuilder {
         let Self { translator, topic, form, data_parallel_rank, buffer_bytes, linger, .. } = self;
         // From here on, only the sockets keep the context alive.
         drop(context);
-        let (live, outbox) = Live::start(socket, endpoint, topic.clone(), buffer_bytes, linger)?;
+        let (live, send_queue) =
+            LiveSender::start(socket, endpoint, topic.clone(), buffer_bytes, linger)?;
 
         let log = replay.as_ref().map(|replay| replay.log.clone());
         let num_batches = Arc::<AtomicU64>::default();
@@ -136,12 +137,12 @@ impl PublisherBuilder {
             form,
             data_parallel_rank,
             log,
-            outbox,
+            send_queue,
             num_batches: num_batches.clone(),
         };
-        let max_bytes = buffer_bytes.min(MAX_BACKLOG_BYTES);
-        let backlog = Backlog::start(progress, max_bytes, move |step| batcher.publish(step))?;
-        Ok(Publisher { backlog, replay, live, topic, num_batches })
+        let max_bytes = buffer_bytes.min(MAX_STEP_QUEUE_BYTES);
+        let step_queue = StepQueue::start(progress, max_bytes, move |step| batcher.publish(step))?;
+        Ok(Publisher { step_queue, replay, live, topic, num_batches })
     }
 
     fn socket(

@@ -20,8 +20,8 @@ const MAX_NOTICES_PER_TURN: usize = 1024;
 /// How much longer than the socket's linger the thread may take to end, before it is left to itself.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// When dropped, which must be after its [`Outbox`], it waits for what is queued to be sent.
-pub(super) struct Live {
+/// When dropped, which must be after its [`SendQueue`], it waits for what is queued to be sent.
+pub(super) struct LiveSender {
     pub(super) endpoint: String,
     shared: Arc<Shared>,
     /// Disconnects once the thread has closed the socket. The mutex only makes it `Sync`.
@@ -30,7 +30,7 @@ pub(super) struct Live {
 }
 
 /// The thread's queue. The thread stops once this is dropped and the queue is empty.
-pub(super) struct Outbox {
+pub(super) struct SendQueue {
     /// Sequence numbers and payloads.
     queue: Sender<(u64, Bytes)>,
     max_queued_bytes: usize,
@@ -69,14 +69,14 @@ impl Status {
     }
 }
 
-impl Live {
+impl LiveSender {
     pub(super) fn start(
         socket: zmq::Socket,
         endpoint: String,
         topic: String,
         max_queued_bytes: usize,
         linger: Duration,
-    ) -> Result<(Self, Outbox), PublishError> {
+    ) -> Result<(Self, SendQueue), PublishError> {
         let ((queue, batches), (running, ended)) = (mpsc::channel(), mpsc::channel());
         let shared = Arc::<Shared>::default();
         let server = Server { socket, topic, shared: shared.clone() };
@@ -87,8 +87,8 @@ impl Live {
             drop((server, running));
         };
         thread::Builder::new().name("kv-events".into()).spawn(run).map_err(PublishError::Thread)?;
-        let outbox = Outbox { queue, max_queued_bytes, shared: shared.clone() };
-        Ok((Self { endpoint, shared, ended: Mutex::new(ended), linger }, outbox))
+        let send_queue = SendQueue { queue, max_queued_bytes, shared: shared.clone() };
+        Ok((Self { endpoint, shared, ended: Mutex::new(ended), linger }, send_queue))
     }
 
     pub(super) fn check(&self) -> Result<(), PublishError> {
@@ -104,14 +104,14 @@ impl Live {
     }
 }
 
-impl Drop for Live {
+impl Drop for LiveSender {
     fn drop(&mut self) {
         let ended = self.ended.get_mut().unwrap_or_else(PoisonError::into_inner);
         let _ = ended.recv_timeout(self.linger.saturating_add(GRACE));
     }
 }
 
-impl Outbox {
+impl SendQueue {
     /// Queues a batch, unless the thread is too far behind: then every subscriber sees a gap.
     pub(super) fn offer(&self, sequence: u64, payload: Bytes) {
         if self.shared.queued_bytes.load(Relaxed) <= self.max_queued_bytes {

@@ -8,12 +8,12 @@
 //! Nothing is lost before the batcher, which gives the sequence numbers. So whatever is lost after it
 //! shows as a gap.
 
-mod backlog;
 mod batcher;
 mod builder;
 mod live;
 mod log;
 mod replay;
+mod step_queue;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -22,8 +22,8 @@ use std::{fmt, io};
 
 use infermem_kv::{Event, KvManager};
 
-use self::backlog::{Backlog, Step};
 pub use self::builder::PublisherBuilder;
+use self::step_queue::{Step, StepQueue};
 use crate::Translator;
 
 /// ZeroMQ bounds a queue in messages, so a bound in bytes takes a bound on each batch.
@@ -79,10 +79,10 @@ fn socket_error(error: zmq::Error) -> PublishError {
 /// Events hold the tokens and salts of prompts, and anyone who can reach an endpoint can read them.
 pub struct Publisher {
     /// First, so that dropping finishes its steps while the sockets are still open.
-    backlog: Backlog,
+    step_queue: StepQueue,
     replay: Option<replay::Replay>,
     /// After `replay`, so that its thread is the last to use the context, and does the lingering.
-    live: live::Live,
+    live: live::LiveSender,
     topic: String,
     num_batches: Arc<AtomicU64>,
 }
@@ -115,7 +115,7 @@ impl Publisher {
     ///
     /// To know that, it waits as [`flush`](Self::flush) does.
     pub fn num_batches(&self) -> u64 {
-        self.backlog.progress.catch_up();
+        self.step_queue.progress.catch_up();
         self.num_batches.load(Relaxed)
     }
 
@@ -138,7 +138,7 @@ impl Publisher {
     pub fn publish(&mut self, events: impl IntoIterator<Item = Event>) -> Result<(), PublishError> {
         let events = Vec::from_iter(events);
         if !events.is_empty() {
-            self.backlog.push(Step::new(events));
+            self.step_queue.push(Step::new(events));
         }
         self.check()
     }
@@ -146,7 +146,7 @@ impl Publisher {
     /// Waits until all that was [published](Self::publish) is in the replay log and queued for
     /// subscribers, and gives any error that has not been given yet. Dropping waits for the same.
     pub fn flush(&mut self) -> Result<(), PublishError> {
-        self.backlog.progress.catch_up();
+        self.step_queue.progress.catch_up();
         self.check()
     }
 
@@ -157,7 +157,7 @@ impl Publisher {
     }
 
     fn check(&self) -> Result<(), PublishError> {
-        self.backlog.check().and_then(|()| self.live.check())
+        self.step_queue.check().and_then(|()| self.live.check())
     }
 }
 

@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::{PublishError, backlog::Progress, log::Log, socket_error};
+use super::{PublishError, log::Log, socket_error, step_queue::Progress};
 
 /// The most batches that the socket queues for a client. The rest wait in the log.
 pub(super) const QUEUE_BATCHES: usize = 64;
 const MAX_CLIENTS: usize = 256;
 const MAX_REQUESTS_PER_CLIENT: usize = 16;
 /// A client that takes nothing for this long is forgotten.
-const PATIENCE: Duration = Duration::from_secs(60);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 /// A ROUTER socket cannot signal that one client has room again, so it is tried this often.
 const RETRY_MS: i64 = 2;
 const END_SEQUENCE: [u8; 8] = [0xff; 8];
@@ -96,7 +96,7 @@ impl Server {
             let round = Instant::now();
             timeout_ms = -1;
             clients.retain(|id, client| {
-                let stays = self.serve(id, client) && client.last_served.elapsed() < PATIENCE;
+                let stays = self.serve(id, client) && client.last_served.elapsed() < CLIENT_TIMEOUT;
                 if stays && timeout_ms != 0 {
                     timeout_ms = if client.last_served >= round { 0 } else { RETRY_MS };
                 }

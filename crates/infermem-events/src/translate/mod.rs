@@ -1,8 +1,8 @@
 //! From a KV manager's events to vLLM's.
 
+mod announcer;
 mod block;
 mod dynamo;
-mod ledger;
 mod tier;
 
 use std::{collections::HashMap, fmt, mem};
@@ -10,8 +10,8 @@ use std::{collections::HashMap, fmt, mem};
 use infermem_kv::{Adapter, BlockKeys, EntryId, Event, KvManager, Medium, OffloadedBlock};
 
 use self::{
+    announcer::{Announcer, VllmMedium},
     block::{AdapterPaths, Block},
-    ledger::{Ledger, Place},
     tier::Tier,
 };
 use crate::{BlockHasher, KvEvent};
@@ -32,7 +32,7 @@ pub struct Translator {
     /// incomplete.
     blocks: HashMap<EntryId, Block>,
     tiers: HashMap<Medium, Tier>,
-    ledger: Ledger,
+    announcer: Announcer,
 }
 
 impl Translator {
@@ -47,7 +47,7 @@ impl Translator {
             max_offloaded_blocks: 1 << 20,
             blocks: HashMap::new(),
             tiers: HashMap::new(),
-            ledger: Ledger::new(kv.groups().to_vec()),
+            announcer: Announcer::new(kv.groups().to_vec()),
         }
     }
 
@@ -58,7 +58,7 @@ impl Translator {
 
     /// Sends whole digests in place of integers, as `VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0` does.
     pub fn with_whole_digests(mut self, whole_digests: bool) -> Self {
-        self.ledger.whole_digests = whole_digests;
+        self.announcer.whole_digests = whole_digests;
         self
     }
 
@@ -71,7 +71,7 @@ impl Translator {
     /// Leave it off for other routers, and behind Dynamo's vLLM worker, whose requests come with
     /// their keys in that form.
     pub fn with_dynamo_keys(mut self, dynamo_keys: bool) -> Self {
-        self.ledger.dynamo_keys = dynamo_keys;
+        self.announcer.dynamo_keys = dynamo_keys;
         self
     }
 
@@ -97,7 +97,7 @@ impl Translator {
     /// vLLM's events for what [`drain_events`](KvManager::drain_events) gave.
     pub fn translate(&mut self, events: impl IntoIterator<Item = Event>) -> Vec<KvEvent> {
         events.into_iter().for_each(|event| self.apply(event));
-        mem::take(&mut self.ledger.pending)
+        mem::take(&mut self.announcer.pending)
     }
 
     fn apply(&mut self, event: Event) {
@@ -107,7 +107,7 @@ impl Translator {
                 self.store(parent, &entries, &token_ids, keys.as_deref());
             }
             Event::Removed { entries, .. } => {
-                for group in 0..self.ledger.groups.len() {
+                for group in 0..self.announcer.groups.len() {
                     entries.iter().for_each(|&entry| self.empty(entry, group));
                 }
                 entries.iter().for_each(|entry| drop(self.blocks.remove(entry)));
@@ -118,12 +118,12 @@ impl Translator {
             Event::Dropped { medium, tags, .. } => {
                 let tier = self.tiers.entry(medium).or_default();
                 for (digest, group) in tags.into_iter().filter_map(|tag| tier.remove(tag)) {
-                    self.ledger.remove(digest, group, place(medium));
+                    self.announcer.remove(digest, group, vllm_medium(medium));
                 }
             }
             Event::Cleared => {
                 (self.blocks, self.tiers) = Default::default();
-                self.ledger.clear();
+                self.announcer.clear();
             }
             _ => {}
         }
@@ -138,7 +138,7 @@ impl Translator {
         mut keys: Option<&BlockKeys>,
     ) {
         if keys.is_some_and(BlockKeys::is_private)
-            || self.ledger.dynamo_keys && !keys.is_none_or(dynamo::can_query)
+            || self.announcer.dynamo_keys && !keys.is_none_or(dynamo::can_query)
             || parent.is_some_and(|parent| !self.blocks.contains_key(&parent))
         {
             return;
@@ -152,8 +152,8 @@ impl Translator {
             let block = Block::new(before, tokens, lookahead, keys.take(), paths, hasher);
             self.blocks.insert(entry, block);
         }
-        for group in 0..self.ledger.groups.len() {
-            if self.ledger.groups[group].keeps_every_block() {
+        for group in 0..self.announcer.groups.len() {
+            if self.announcer.groups[group].keeps_every_block() {
                 entries.iter().for_each(|&entry| self.fill(entry, group));
             }
         }
@@ -161,11 +161,11 @@ impl Translator {
 
     fn fill(&mut self, entry: EntryId, group: usize) {
         if let Some(block) = self.blocks.get_mut(&entry)
-            && group < self.ledger.groups.len()
+            && group < self.announcer.groups.len()
             && block.groups & 1 << group == 0
         {
             block.groups |= 1 << group;
-            self.ledger.add(block, group, Place::Gpu);
+            self.announcer.add(block, group, VllmMedium::Gpu);
         }
     }
 
@@ -174,7 +174,7 @@ impl Translator {
             && block.groups & 1 << group != 0
         {
             block.groups &= !(1 << group);
-            self.ledger.remove(block.digest, group, Place::Gpu);
+            self.announcer.remove(block.digest, group, VllmMedium::Gpu);
         }
     }
 
@@ -183,22 +183,22 @@ impl Translator {
         let mut lost = Vec::new();
         for &OffloadedBlock { entry, group, tag, .. } in blocks {
             if let Some(block) = self.blocks.get(&entry)
-                && group < self.ledger.groups.len()
+                && group < self.announcer.groups.len()
             {
-                self.ledger.add(block, group, place(medium));
+                self.announcer.add(block, group, vllm_medium(medium));
                 lost.extend(tier.insert(tag, (block.digest, group)));
                 lost.extend(tier.trim(self.max_offloaded_blocks));
             }
         }
         // Last, so that a block that is offloaded again is never said to be gone.
         for (digest, group) in lost {
-            self.ledger.remove(digest, group, place(medium));
+            self.announcer.remove(digest, group, vllm_medium(medium));
         }
     }
 }
 
-fn place(medium: Medium) -> Place {
-    if medium == Medium::Host { Place::Cpu } else { Place::Storage }
+fn vllm_medium(medium: Medium) -> VllmMedium {
+    if medium == Medium::Host { VllmMedium::Cpu } else { VllmMedium::Storage }
 }
 
 /// Shows no tokens and no salts.
@@ -206,7 +206,7 @@ impl fmt::Debug for Translator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Translator")
             .field("block_size", &self.block_size)
-            .field("groups", &self.ledger.groups)
+            .field("groups", &self.announcer.groups)
             .field("num_blocks", &self.blocks.len())
             .finish_non_exhaustive()
     }

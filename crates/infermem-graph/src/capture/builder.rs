@@ -146,7 +146,7 @@ impl<K, T> GraphCacheBuilder<K, T> {
             reader,
             copier,
             graphs: HashMap::new(),
-            is_settled: true,
+            are_all_mapped: true,
             num_uses: 0,
             in_arena: None,
         })

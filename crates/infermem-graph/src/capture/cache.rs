@@ -10,7 +10,7 @@ use std::sync::Arc;
 use infermem_device::{BoxError, Buffer, Stream};
 use infermem_pool::caching::{Arena, Footprint};
 
-use super::check::{Reader, Saved, replay_checked};
+use super::check::{Reader, Snapshot, replay_checked};
 use super::graph::{self, Graph};
 use super::input::Inputs;
 use super::pass::{Copier, Origin};
@@ -34,7 +34,7 @@ pub struct GraphCache<K, T> {
     pub(super) copier: Option<Copier<T>>,
     pub(super) graphs: HashMap<(K, usize), Graph<T>>,
     /// Whether every graph has the memory that it needs beside the others' results.
-    pub(super) is_settled: bool,
+    pub(super) are_all_mapped: bool,
     /// The clock for eviction.
     pub(super) num_uses: u64,
     pub(super) arena: Option<Arc<Arena>>,
@@ -114,7 +114,7 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
         });
         // SAFETY: as the caller promises.
         unsafe { self.capture_buckets(&key, &missing, &mut forward) }?;
-        self.settle()
+        self.map_all_graphs()
     }
 
     /// Runs a step of `num_rows`, for which `feeds` has every input once. It replays the graph of
@@ -229,7 +229,7 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
         let saved = self.inputs.with_state(largest, &self.state)?;
         let stream = self.stream.clone();
         self.in_arena = None;
-        Saved::around(&stream, &saved, || {
+        Snapshot::around(&stream, &saved, || {
             for &bucket in buckets.iter().rev() {
                 let mut forward = |pass: &mut Pass| {
                     let result = forward(pass)?;
@@ -272,12 +272,12 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
     ///
     /// A graph's unfreed result may lie in pages that an earlier graph has mapped. The driver then
     /// remaps the earlier graph at its next launch, which can take more memory.
-    fn settle(&mut self) -> Result<()> {
-        if !self.is_settled && self.graphs.len() > 1 && graph::driver_bytes(&self.stream)? > 0 {
+    fn map_all_graphs(&mut self) -> Result<()> {
+        if !self.are_all_mapped && self.graphs.len() > 1 && graph::driver_bytes(&self.stream)? > 0 {
             let largest = self.graphs.values().map(|graph| graph.num_rows).max().unwrap_or(0);
             let saved = self.inputs.with_state(largest, &self.state)?;
             self.in_arena = None;
-            Saved::around(&self.stream, &saved, || {
+            Snapshot::around(&self.stream, &saved, || {
                 for graph in self.graphs.values_mut() {
                     self.inputs.write_padding(graph.num_rows)?;
                     graph.launch(&self.stream)?;
@@ -285,7 +285,7 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
                 Ok(self.stream.synchronize()?)
             })?;
         }
-        self.is_settled = true;
+        self.are_all_mapped = true;
         Ok(())
     }
 
@@ -297,7 +297,7 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
         self.num_uses += 1;
         graph.last_use = self.num_uses;
         self.graphs.insert(id, graph);
-        self.is_settled = false;
+        self.are_all_mapped = false;
     }
 }
 

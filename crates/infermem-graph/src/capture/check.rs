@@ -9,13 +9,13 @@ use super::{Error, Pass, Result};
 pub(super) type Reader<T> = Box<dyn Fn(&T, usize) -> Result<Vec<u8>, BoxError> + Send + Sync>;
 
 /// What some buffers held at one moment.
-pub(super) struct Saved<'a> {
+pub(super) struct Snapshot<'a> {
     stream: &'a Stream,
     buffers: &'a [Buffer],
     contents: Vec<Vec<u8>>,
 }
 
-impl<'a> Saved<'a> {
+impl<'a> Snapshot<'a> {
     fn new(stream: &'a Stream, buffers: &'a [Buffer]) -> Result<Self> {
         let contents = buffers.iter().map(|buffer| Ok(buffer.typed()?.to_vec(stream)?));
         Ok(Self { stream, buffers, contents: contents.collect::<Result<_>>()? })
@@ -34,11 +34,11 @@ impl<'a> Saved<'a> {
     }
 }
 
-struct Undo<'a>(Option<Saved<'a>>);
+struct Undo<'a>(Option<Snapshot<'a>>);
 
 impl Undo<'_> {
     fn restore(&mut self) -> Result<()> {
-        let Some(Saved { stream, buffers, contents }) = self.0.take() else { return Ok(()) };
+        let Some(Snapshot { stream, buffers, contents }) = self.0.take() else { return Ok(()) };
         Ok(buffers.iter().zip(contents).try_for_each(|(dst, src)| stream.upload(&src, dst))?)
     }
 }
@@ -61,10 +61,10 @@ pub(super) fn replay_checked<T: Send + Sync + 'static>(
     forward: impl FnOnce(&mut Pass) -> Result<T, BoxError>,
 ) -> Result<()> {
     let num_rows = graph.num_rows;
-    let (eager_output, eager_state) = Saved::around(stream, state, || {
+    let (eager_output, eager_state) = Snapshot::around(stream, state, || {
         let (output, _pass) = Pass::run(num_rows, forward)?;
         stream.synchronize()?;
-        Ok((read(&output)?, Saved::new(stream, state)?.contents))
+        Ok((read(&output)?, Snapshot::new(stream, state)?.contents))
     })?;
     graph.launch(stream)?;
 
@@ -78,7 +78,7 @@ pub(super) fn replay_checked<T: Send + Sync + 'static>(
     };
     stream.synchronize()?;
     compare(&eager_output, &read(&graph.kept.output)?, None)?;
-    let pairs = eager_state.iter().zip(Saved::new(stream, state)?.contents);
+    let pairs = eager_state.iter().zip(Snapshot::new(stream, state)?.contents);
     pairs
         .zip(state)
         .try_for_each(|((eager, replayed), buffer)| compare(eager, &replayed, Some(buffer)))

@@ -16,7 +16,7 @@ pub(super) fn is_supported(stream: &Stream) -> bool {
 }
 
 /// What a capture leaves behind.
-pub(super) struct Kept<T> {
+pub(super) struct CaptureResult<T> {
     pub(super) output: T,
     _pass: Pass,
     pub(super) footprint: Option<Arc<Footprint>>,
@@ -24,7 +24,7 @@ pub(super) struct Kept<T> {
 
 pub(super) struct Graph<T> {
     // The driver's graph shares this, and outlives this one while a launch is queued.
-    pub(super) kept: Arc<Kept<T>>,
+    pub(super) kept: Arc<CaptureResult<T>>,
     inner: driver::Graph,
     pub(super) num_rows: usize,
     pub(super) last_use: u64,
@@ -51,7 +51,7 @@ impl<T: Send + Sync + 'static> Graph<T> {
             let (output, _pass) = Pass::run(num_rows, forward)?;
             // After a failure the arena stays open until the capture has ended.
             let footprint = routing.take().map(Routing::close).map(Arc::new);
-            Ok(Kept { output, _pass, footprint })
+            Ok(CaptureResult { output, _pass, footprint })
         };
         let check = |graph: &driver::Graph| driver::check(graph, num_rows, is_strict);
         // SAFETY: as the caller promises. The footprint keeps the arena.

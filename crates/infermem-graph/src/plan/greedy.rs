@@ -4,7 +4,7 @@ use std::{cmp::Reverse, ops::Range};
 
 use super::{
     problem::{Item, Packing, Problem},
-    waiting::Waiting,
+    unplaced::Unplaced,
 };
 
 /// Which items a pass prefers: those with the largest key.
@@ -29,12 +29,12 @@ pub(super) fn pack(problem: &Problem) -> Packing {
 /// Puts in a valley the first item of `order` that lies within it, or if none does, wastes the
 /// valley up to its lower wall, until the skyline is flat. Also returns the work done.
 pub(super) fn pass(problem: &Problem, order: &[u32]) -> (Packing, u64) {
-    let mut waiting = Waiting::new(problem, order);
+    let mut unplaced = Unplaced::new(problem, order);
     let mut skyline = Skyline::default();
     skyline.push(0..problem.loads.len(), 0);
     let mut packing = Packing { offsets: vec![0; order.len()], peak_bytes: 0 };
-    while let Some(Ledge { sections, floor }) = skyline.pop_valley() {
-        if let Some(index) = waiting.take_within(sections.clone()) {
+    while let Some(Segment { sections, floor }) = skyline.pop_valley() {
+        if let Some(index) = unplaced.take_within(sections.clone()) {
             let item = &problem.items[index];
             let offset = item.offset_above(floor);
             packing.offsets[index] = offset;
@@ -46,11 +46,11 @@ pub(super) fn pass(problem: &Problem, order: &[u32]) -> (Packing, u64) {
             skyline.push(sections, wall);
         }
     }
-    (packing, WORK_PER_ITEM * order.len() as u64 + WORK_PER_VISIT * waiting.num_visits)
+    (packing, WORK_PER_ITEM * order.len() as u64 + WORK_PER_VISIT * unplaced.num_visits)
 }
 
 /// A run of sections that are filled to one height.
-struct Ledge {
+struct Segment {
     sections: Range<usize>,
     floor: u64,
 }
@@ -61,35 +61,35 @@ struct Ledge {
 #[derive(Default)]
 struct Skyline {
     /// Each is lower than the one before.
-    left: Vec<Ledge>,
-    right: Vec<Ledge>,
+    left: Vec<Segment>,
+    right: Vec<Segment>,
 }
 
 impl Skyline {
     /// Removes the leftmost ledge that is below both its neighbours, and leaves the cursor there.
-    fn pop_valley(&mut self) -> Option<Ledge> {
-        let mut ledge = self.right.pop()?;
+    fn pop_valley(&mut self) -> Option<Segment> {
+        let mut segment = self.right.pop()?;
         loop {
-            if let Some(next) = self.right.pop_if(|next| next.floor == ledge.floor) {
-                ledge.sections.end = next.sections.end;
-            } else if let Some(previous) = self.left.pop_if(|left| left.floor <= ledge.floor) {
-                self.right.push(std::mem::replace(&mut ledge, previous));
-            } else if let Some(next) = self.right.pop_if(|next| next.floor < ledge.floor) {
-                self.left.push(std::mem::replace(&mut ledge, next));
+            if let Some(next) = self.right.pop_if(|next| next.floor == segment.floor) {
+                segment.sections.end = next.sections.end;
+            } else if let Some(previous) = self.left.pop_if(|left| left.floor <= segment.floor) {
+                self.right.push(std::mem::replace(&mut segment, previous));
+            } else if let Some(next) = self.right.pop_if(|next| next.floor < segment.floor) {
+                self.left.push(std::mem::replace(&mut segment, next));
             } else {
-                return Some(ledge);
+                return Some(segment);
             }
         }
     }
 
     fn lower_wall(&self) -> Option<u64> {
-        self.left.last().into_iter().chain(self.right.last()).map(|ledge| ledge.floor).min()
+        self.left.last().into_iter().chain(self.right.last()).map(|segment| segment.floor).min()
     }
 
     /// Adds a ledge just right of the cursor.
     fn push(&mut self, sections: Range<usize>, floor: u64) {
         if !sections.is_empty() {
-            self.right.push(Ledge { sections, floor });
+            self.right.push(Segment { sections, floor });
         }
     }
 }

@@ -23,7 +23,7 @@ mod problem;
 mod reorder;
 mod restarts;
 mod search;
-mod waiting;
+mod unplaced;
 
 use std::ops::Range;
 

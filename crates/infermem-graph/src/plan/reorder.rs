@@ -14,16 +14,16 @@ use super::{
 const MEMORY: f32 = 0.99;
 
 /// Keeps an area times its favour finite.
-const MAX_FAVOUR: f32 = 1e12;
+const MAX_WEIGHT: f32 = 1e12;
 
 pub(super) struct Reorder {
     /// What each item's area is multiplied by.
-    favours: Vec<f32>,
+    weights: Vec<f32>,
 }
 
 impl Reorder {
     pub fn new(problem: &Problem) -> Self {
-        Self { favours: vec![1.0; problem.items.len()] }
+        Self { weights: vec![1.0; problem.items.len()] }
     }
 
     /// Runs one pass, which may lower `best`. Returns the work done.
@@ -36,15 +36,15 @@ impl Reorder {
     ) -> u64 {
         // Positive floats sort as their bits do.
         let order = problem.order_by(|index, item| {
-            Reverse((item.area() as f32 * self.favours[index] * (1.0 + 0.1 * rng.f32())).to_bits())
+            Reverse((item.area() as f32 * self.weights[index] * (1.0 + 0.1 * rng.f32())).to_bits())
         });
         let (packing, work) = greedy::pass(problem, &order);
 
         let goal_bytes = bound_bytes.midpoint(best.peak_bytes);
-        for (favour, top) in self.favours.iter_mut().zip(problem.tops(&packing.offsets)) {
-            *favour = 1.0 + (*favour - 1.0) * MEMORY;
+        for (weight, top) in self.weights.iter_mut().zip(problem.tops(&packing.offsets)) {
+            *weight = 1.0 + (*weight - 1.0) * MEMORY;
             if top > goal_bytes {
-                *favour = MAX_FAVOUR.min(*favour * (1.0 + 0.7 * rng.f32()));
+                *weight = MAX_WEIGHT.min(*weight * (1.0 + 0.7 * rng.f32()));
             }
         }
         if packing.peak_bytes < best.peak_bytes {

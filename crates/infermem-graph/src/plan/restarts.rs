@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use fastrand::Rng;
 
 use super::{
-    exact::{self, Guide, Limits, Outcome},
+    exact::{self, Heuristics, Limits, Outcome},
     problem::{Packing, Problem},
 };
 
@@ -19,18 +19,22 @@ const WORK_PER_ITEM: u64 = 50;
 /// because it prunes harder, and a random step down from the best so far.
 pub(super) struct Restarts {
     /// One for each goal.
-    guides: [Guide; 2],
+    heuristics_by_goal: [Heuristics; 2],
     num_searches: u64,
     grain_bytes: u64,
 }
 
 impl Restarts {
     pub fn new(problem: &Problem) -> Self {
-        let guide = || Guide {
+        let heuristics = || Heuristics {
             ranks: vec![0; problem.items.len()],
             failures: vec![0.0; problem.loads.len()],
         };
-        Self { guides: [guide(), guide()], num_searches: 0, grain_bytes: problem.grain_bytes() }
+        Self {
+            heuristics_by_goal: [heuristics(), heuristics()],
+            num_searches: 0,
+            grain_bytes: problem.grain_bytes(),
+        }
     }
 
     /// Runs one search, which may lower `best` or raise `bound_bytes`. Returns the work done.
@@ -49,11 +53,11 @@ impl Restarts {
         let on_grain = |bytes| bytes - bytes % self.grain_bytes;
         let capacity_bytes = on_grain(best.peak_bytes - step_bytes).max(*bound_bytes);
 
-        let guide = &mut self.guides[goal as usize];
-        guide.failures.iter_mut().for_each(|failures| *failures /= 2.0);
-        rank(problem, &mut guide.ranks, rng);
+        let heuristics = &mut self.heuristics_by_goal[goal as usize];
+        heuristics.failures.iter_mut().for_each(|failures| *failures /= 2.0);
+        rank(problem, &mut heuristics.ranks, rng);
         let limits = Limits { dead_ends: MIN_DEAD_ENDS * luby(round + 1), work: max_work };
-        let (outcome, work) = exact::fit(problem, capacity_bytes, guide, limits);
+        let (outcome, work) = exact::fit(problem, capacity_bytes, heuristics, limits);
         match outcome {
             Outcome::Fits(packing) => *best = packing,
             Outcome::Impossible => *bound_bytes = on_grain(capacity_bytes) + self.grain_bytes,

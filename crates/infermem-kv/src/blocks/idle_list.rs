@@ -8,30 +8,30 @@ use crate::index::NodeId;
 
 /// How likely an idle block is to complete a hit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Worth {
+pub(crate) enum HitChance {
     /// A window has passed over it, in a place where no prompt is known to end. Evicted first.
-    Spare,
+    Unlikely,
     /// It lies where a prompt ended or branched, and stays as long as its run if it can.
-    Kept,
+    Likely,
 }
 
 /// Where in the index a block is listed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Home {
+pub(crate) struct Backlink {
     pub(crate) node: NodeId,
     pub(crate) group: u8,
     pub(crate) position: u32,
-    pub(crate) worth: Worth,
+    pub(crate) hit_chance: HitChance,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Link {
-    home: Option<Home>,
+    backlink: Option<Backlink>,
     older: BlockId,
     newer: BlockId,
 }
 
-const UNLISTED: Link = Link { home: None, older: BlockId::NULL, newer: BlockId::NULL };
+const UNLISTED: Link = Link { backlink: None, older: BlockId::NULL, newer: BlockId::NULL };
 
 #[derive(Clone, Copy, Debug)]
 struct Ends {
@@ -39,19 +39,19 @@ struct Ends {
     newest: BlockId,
 }
 
-/// One first-in, first-out list for each [`Worth`], threaded through the blocks.
+/// One first-in, first-out list for each [`HitChance`], threaded through the blocks.
 #[derive(Debug)]
 pub(crate) struct IdleLists {
     links: Vec<Link>,
     ends: [Ends; 2],
     len: usize,
-    num_spare: usize,
+    num_unlikely: usize,
 }
 
 impl IdleLists {
     pub(crate) fn new(num_ids: usize) -> Self {
         let ends = Ends { oldest: BlockId::NULL, newest: BlockId::NULL };
-        Self { links: vec![UNLISTED; num_ids], ends: [ends; 2], len: 0, num_spare: 0 }
+        Self { links: vec![UNLISTED; num_ids], ends: [ends; 2], len: 0, num_unlikely: 0 }
     }
 
     pub(super) fn resize(&mut self, num_ids: usize) {
@@ -65,39 +65,39 @@ impl IdleLists {
         self.len
     }
 
-    pub(crate) fn num_spare(&self) -> usize {
-        self.num_spare
+    pub(crate) fn num_unlikely(&self) -> usize {
+        self.num_unlikely
     }
 
     #[inline]
-    pub(crate) fn home(&self, block: BlockId) -> Option<Home> {
-        self.links.get(block.index())?.home
+    pub(crate) fn backlink(&self, block: BlockId) -> Option<Backlink> {
+        self.links.get(block.index())?.backlink
     }
 
-    pub(crate) fn oldest(&self, worth: Worth) -> Option<BlockId> {
-        Some(self.ends[worth as usize].oldest).filter(|block| !block.is_null())
+    pub(crate) fn oldest(&self, hit_chance: HitChance) -> Option<BlockId> {
+        Some(self.ends[hit_chance as usize].oldest).filter(|block| !block.is_null())
     }
 
     /// Raises the worth of a block that is in use, if it is indexed.
-    pub(crate) fn keep(&mut self, block: BlockId) {
-        if let Some(home) = &mut self.links[block.index()].home {
-            home.worth = Worth::Kept;
+    pub(crate) fn mark_likely(&mut self, block: BlockId) {
+        if let Some(backlink) = &mut self.links[block.index()].backlink {
+            backlink.hit_chance = HitChance::Likely;
         }
     }
 
     /// Follows a block whose run was split.
-    pub(crate) fn move_home(&mut self, block: BlockId, node: NodeId) {
-        if let Some(home) = &mut self.links[block.index()].home {
-            home.node = node;
+    pub(crate) fn move_backlink(&mut self, block: BlockId, node: NodeId) {
+        if let Some(backlink) = &mut self.links[block.index()].backlink {
+            backlink.node = node;
         }
     }
 
-    pub(super) fn set_home(&mut self, block: BlockId, home: Home) {
-        self.links[block.index()].home = Some(home);
+    pub(super) fn set_backlink(&mut self, block: BlockId, backlink: Backlink) {
+        self.links[block.index()].backlink = Some(backlink);
     }
 
-    pub(super) fn clear_home(&mut self, block: BlockId) {
-        self.links[block.index()].home = None;
+    pub(super) fn clear_backlink(&mut self, block: BlockId) {
+        self.links[block.index()].backlink = None;
     }
 
     pub(super) fn push(&mut self, block: BlockId) {
@@ -110,7 +110,7 @@ impl IdleLists {
         let link = &mut self.links[block.index()];
         (link.older, link.newer) = (older, BlockId::NULL);
         self.len += 1;
-        self.num_spare += usize::from(list == Worth::Spare as usize);
+        self.num_unlikely += usize::from(list == HitChance::Unlikely as usize);
     }
 
     pub(super) fn remove(&mut self, block: BlockId) {
@@ -125,10 +125,10 @@ impl IdleLists {
             _ => self.links[newer.index()].older = older,
         }
         self.len -= 1;
-        self.num_spare -= usize::from(list == Worth::Spare as usize);
+        self.num_unlikely -= usize::from(list == HitChance::Unlikely as usize);
     }
 
     fn list_of(&self, block: BlockId) -> usize {
-        self.home(block).expect("only indexed blocks are idle").worth as usize
+        self.backlink(block).expect("only indexed blocks are idle").hit_chance as usize
     }
 }

@@ -6,7 +6,7 @@ mod idle_list;
 
 use std::fmt;
 
-pub(crate) use self::idle_list::{Home, Worth};
+pub(crate) use self::idle_list::{Backlink, HitChance};
 use self::{copy_list::CopyList, free_list::FreeList, idle_list::IdleLists};
 
 /// The index of a block in the engine's KV storage.
@@ -69,27 +69,27 @@ pub(crate) struct Blocks {
     pub(crate) free: FreeList,
     pub(crate) copies: CopyList,
     pub(crate) idle: IdleLists,
-    further_owners: Vec<u32>,
+    extra_refs: Vec<u32>,
     /// Blocks taken out of the pool, whose storage must stay because a higher block is in use.
     pub(crate) withdrawn: Vec<BlockId>,
 }
 
 impl Blocks {
-    /// `with_homes` makes room to track indexed blocks one by one, for windows and checkpoints.
-    pub(crate) fn new(num_blocks: u32, with_homes: bool) -> Self {
+    /// `with_backlinks` makes room to track indexed blocks one by one, for windows and checkpoints.
+    pub(crate) fn new(num_blocks: u32, with_backlinks: bool) -> Self {
         let num_ids = num_blocks as usize + 1;
         Self {
             free: FreeList::new(num_blocks),
             copies: CopyList::new(num_ids),
-            idle: IdleLists::new(if with_homes { num_ids } else { 0 }),
-            further_owners: vec![0; num_ids],
+            idle: IdleLists::new(if with_backlinks { num_ids } else { 0 }),
+            extra_refs: vec![0; num_ids],
             withdrawn: Vec::new(),
         }
     }
 
     /// One more than the highest id.
     pub(crate) fn num_ids(&self) -> usize {
-        self.further_owners.len()
+        self.extra_refs.len()
     }
 
     /// Makes every unused id up to `last` free and withdraws those above it. Gives the number of
@@ -102,7 +102,7 @@ impl Blocks {
             highest -= 1;
         }
         let num_ids = highest as usize + 1;
-        self.further_owners.resize(num_ids, 0);
+        self.extra_refs.resize(num_ids, 0);
         self.copies.resize(num_ids);
         self.idle.resize(num_ids);
         highest - self.withdrawn.len() as u32
@@ -110,19 +110,19 @@ impl Blocks {
 
     /// Adds an owner.
     pub(crate) fn share(&mut self, block: BlockId) {
-        let owners = &mut self.further_owners[block.index()];
+        let owners = &mut self.extra_refs[block.index()];
         *owners += 1;
-        if *owners == 1 && self.idle.home(block).is_some() {
+        if *owners == 1 && self.idle.backlink(block).is_some() {
             self.idle.remove(block);
         }
     }
 
     /// Removes an owner. The block is then free if it has none, and idle if only the index has it.
     pub(crate) fn release(&mut self, block: BlockId) {
-        let owners = &mut self.further_owners[block.index()];
+        let owners = &mut self.extra_refs[block.index()];
         if *owners > 0 {
             *owners -= 1;
-            if *owners == 0 && self.idle.home(block).is_some() {
+            if *owners == 0 && self.idle.backlink(block).is_some() {
                 self.idle.push(block);
             }
             return;
@@ -134,26 +134,26 @@ impl Blocks {
     }
 
     /// Makes the index an owner of `block`, beside the caller.
-    pub(crate) fn enter_index(&mut self, block: BlockId, home: Home) {
-        self.further_owners[block.index()] += 1;
-        self.idle.set_home(block, home);
+    pub(crate) fn enter_index(&mut self, block: BlockId, backlink: Backlink) {
+        self.extra_refs[block.index()] += 1;
+        self.idle.set_backlink(block, backlink);
     }
 
     /// Frees an idle block, which the index has let go of.
     pub(crate) fn leave_index(&mut self, block: BlockId) {
         self.idle.remove(block);
-        self.idle.clear_home(block);
+        self.idle.clear_backlink(block);
         self.free.push(block);
     }
 
     /// Whether an owner may write to `block`: any other owners are copies, which run first.
     pub(crate) fn is_writable(&self, block: BlockId) -> bool {
-        self.further_owners[block.index()] == self.copies.num_reading(block)
+        self.extra_refs[block.index()] == self.copies.num_reading(block)
     }
 
     /// Whether `block` has more than one owner.
     pub(crate) fn is_shared(&self, block: BlockId) -> bool {
-        self.further_owners[block.index()] > 0
+        self.extra_refs[block.index()] > 0
     }
 
     /// Takes a free block and records a copy of `source` into it. The copy owns its source until
@@ -188,6 +188,6 @@ impl Blocks {
 
     #[cfg(test)]
     pub(crate) fn num_owners(&self, block: BlockId) -> u32 {
-        self.further_owners[block.index()] + 1
+        self.extra_refs[block.index()] + 1
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{EvictionPolicy, heap::Heap};
-use crate::index::{NodeId, Standing, Tree};
+use crate::index::{EvictionState, NodeId, Tree};
 
 /// Ranking the classes for every block would cost more than the rest of a decode step, and values
 /// change little in this time.
@@ -70,7 +70,7 @@ impl LeafQueue {
     }
 
     /// Queues a leaf, unless it is queued already. Only one with no children at all `may_expire`.
-    pub(crate) fn insert(&mut self, node: NodeId, standing: &Standing, may_expire: bool) {
+    pub(crate) fn insert(&mut self, node: NodeId, eviction: &EvictionState, may_expire: bool) {
         if self.contains(node) {
             return;
         }
@@ -83,14 +83,14 @@ impl LeafQueue {
             }
         }
         let queued = Queued {
-            class: standing.mark.class,
-            expires: may_expire && standing.highest.expires_micros < u64::MAX,
+            class: eviction.mark.class,
+            expires: may_expire && eviction.highest.expires_micros < u64::MAX,
         };
         if queued.expires {
-            self.expiring.insert(standing.highest.expires_micros, node, &mut self.expiring_places);
+            self.expiring.insert(eviction.highest.expires_micros, node, &mut self.expiring_places);
         }
         self.rank_newest();
-        self.newest = Some((node, u64::from(standing.highest.level) << TICK_BITS | standing.tick));
+        self.newest = Some((node, u64::from(eviction.highest.level) << TICK_BITS | eviction.tick));
         self.queued[node.index()] = Some(queued);
         self.len += 1;
         self.victim = None;
@@ -150,13 +150,13 @@ impl LeafQueue {
                 .iter()
                 .flat_map(|class| [class.oldest.first(), class.youngest.first()]);
             let ranked = ends.flatten().map(|(_, node)| {
-                let standing = &tree[node].standing;
+                let eviction = &tree[node].eviction;
                 let age =
-                    Duration::from_micros(now_micros.saturating_sub(standing.released_micros));
+                    Duration::from_micros(now_micros.saturating_sub(eviction.released_micros));
                 (
-                    standing.highest.level,
-                    policy.value(standing.mark.class, age),
-                    standing.tick,
+                    eviction.highest.level,
+                    policy.value(eviction.mark.class, age),
+                    eviction.tick,
                     node,
                 )
             });

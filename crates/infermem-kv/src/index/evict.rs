@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Index, Location, NodeId, usage};
-use crate::{BlockId, blocks::Worth};
+use crate::{BlockId, blocks::HitChance};
 
 impl Index {
     /// Evicts until `wanted` blocks are free. The caller has checked that so many are available.
@@ -11,18 +11,18 @@ impl Index {
     pub(crate) fn make_free(&mut self, wanted: usize) {
         let before = self.blocks.free.len();
         while self.blocks.free.len() < wanted {
-            if let Some(block) = self.blocks.idle.oldest(Worth::Spare) {
+            if let Some(block) = self.blocks.idle.oldest(HitChance::Unlikely) {
                 self.evict_block(block);
                 continue;
             }
             let leaf = self.next_to_evict();
-            let tick = leaf.map_or(u64::MAX, |leaf| self.tree[leaf].standing.tick);
-            if self.encodings.is_idle_since(tick) {
-                self.encodings.evict_oldest(&mut self.blocks);
+            let tick = leaf.map_or(u64::MAX, |leaf| self.tree[leaf].eviction.tick);
+            if self.cross_cache.is_idle_since(tick) {
+                self.cross_cache.evict_oldest(&mut self.blocks);
             } else if let Some(leaf) = leaf {
                 self.evict(leaf, wanted);
             } else {
-                let block = self.blocks.idle.oldest(Worth::Kept);
+                let block = self.blocks.idle.oldest(HitChance::Likely);
                 self.evict_block(block.expect("the caller counted the available blocks"));
             }
         }
@@ -62,7 +62,7 @@ impl Index {
         let now = usage::micros(now);
         for location in [Location::Host, Location::Leaving, Location::Device] {
             while let Some(leaf) = self.queue(location).expired(now) {
-                self.settle(leaf);
+                self.prune_and_queue(leaf);
             }
         }
     }
@@ -70,7 +70,7 @@ impl Index {
     /// Empties the device, and host memory unless it `keeps_host`. Nothing may be held.
     pub(crate) fn clear(&mut self, keeps_host: bool) {
         let (logging, stats) = (self.events.pause(), self.host.stats());
-        self.outbox.clear();
+        self.save_queues.clear();
         while let Some(leaf) = self.next_to_evict() {
             self.evict(leaf, usize::MAX);
         }
@@ -83,31 +83,31 @@ impl Index {
         self.host.margin = Default::default();
         (self.host.evicted_blocks, self.host.missed_blocks) =
             (stats.evicted_blocks, stats.missed_blocks);
-        self.encodings.evict_if(&mut self.blocks, |_| true);
+        self.cross_cache.evict_if(&mut self.blocks, |_| true);
         self.history.clear(usage::forget(&mut *self.policy));
         self.events.resume_cleared(logging);
     }
 
     /// If `id` has become an idle leaf, queues it for eviction, less whatever is of no more use.
-    pub(super) fn settle(&mut self, id: NodeId) {
-        if self.host.is_on() { self.settle_anywhere(id) } else { self.shrink(id, 0) }
+    pub(super) fn prune_and_queue(&mut self, id: NodeId) {
+        if self.host.is_on() { self.prune_and_queue_with_host(id) } else { self.shrink(id, 0) }
     }
 
     /// Evicts from the tail of `id` until `wanted` blocks are free, going on through its ancestors
     /// as long as the policy could not tell them from it.
     fn shrink(&mut self, mut id: NodeId, wanted: usize) {
-        let rank = |index: &Self, id| index.tree[id].standing.rank();
+        let rank = |index: &Self, id| index.tree[id].eviction.rank();
         let victim_rank = rank(self, id);
         let now = usage::micros(self.now);
         while self.tree[id].is_idle_leaf() {
-            if self.tree[id].standing.highest.has_expired(now) {
+            if self.tree[id].eviction.highest.has_expired(now) {
                 self.leaves.remove(id);
-                self.tree[id].standing.lapse(now);
+                self.tree[id].eviction.drop_expired_priority(now);
             }
             let run = &self.tree[id];
             let (parent, start, end) = (run.parent, run.start, run.end);
             let missing = wanted.saturating_sub(self.blocks.free.len());
-            let new_end = if run.standing.highest.has_expired(now) {
+            let new_end = if run.eviction.highest.has_expired(now) {
                 start
             } else {
                 self.end_after_freeing(id, if rank(self, id) == victim_rank { missing } else { 0 })
@@ -116,7 +116,7 @@ impl Index {
                 self.cut(id, new_end);
             }
             if new_end > start {
-                self.leaves.insert(id, &self.tree[id].standing, true);
+                self.leaves.insert(id, &self.tree[id].eviction, true);
                 if wanted > 0 && rank(self, id) == victim_rank {
                     self.leaves.continue_with(id);
                 }
@@ -159,14 +159,14 @@ impl Index {
         }
         let run = &self.tree[id];
         let kept = (new_end - run.start) as usize;
-        if run.standing.tick > 0 {
-            let (fingerprints, legacy) =
-                (&self.tree.fingerprints(id)[kept..], run.standing.legacy());
+        if run.eviction.tick > 0 {
+            let (fingerprints, reuse_stats) =
+                (&self.tree.fingerprints(id)[kept..], run.eviction.reuse_stats());
             let same_run = self.tree.offset(run.end) != 0;
             self.history.record(
                 run.end,
                 fingerprints,
-                legacy,
+                reuse_stats,
                 same_run,
                 usage::forget(&mut *self.policy),
             );
@@ -180,16 +180,16 @@ impl Index {
         let run = &self.tree[id];
         let kept = (position - run.start) as usize;
         self.idle_positions -= run.len() - kept;
-        if self.outbox.is_on() {
+        if self.save_queues.is_on() {
             // A block that has expired, or is invalid, is no loss.
-            let is_wanted = !run.standing.highest.has_expired(usage::micros(self.now));
-            let has_unsaved = is_wanted && self.outbox.marks(id).unsaved != 0;
+            let is_wanted = !run.eviction.highest.has_expired(usage::micros(self.now));
+            let has_unsaved = is_wanted && self.save_queues.flags(id).unsaved != 0;
             for group in (0..self.shape.groups.len()).take_while(|_| has_unsaved) {
                 for &block in &self.tree.blocks(id, group)[kept..] {
-                    self.outbox.evicted(block, self.is_worth_copying(block));
+                    self.save_queues.evicted(block, self.is_worth_copying(block));
                 }
             }
-            self.outbox.shortened(&self.tree, id, position);
+            self.save_queues.shortened(&self.tree, id, position);
         }
         for (index, group) in self.shape.groups.iter().enumerate() {
             let blocks = &self.tree.blocks(id, index)[kept..];
@@ -204,19 +204,19 @@ impl Index {
 
     /// Frees one idle window block or checkpoint.
     pub(super) fn evict_block(&mut self, block: BlockId) {
-        let home = self.blocks.idle.home(block).expect("only indexed blocks are idle");
-        let group = usize::from(home.group);
-        if self.outbox.is_on() {
-            self.outbox.evicted(block, home.worth == Worth::Kept);
+        let backlink = self.blocks.idle.backlink(block).expect("only indexed blocks are idle");
+        let group = usize::from(backlink.group);
+        if self.save_queues.is_on() {
+            self.save_queues.evicted(block, backlink.hit_chance == HitChance::Likely);
         }
-        if self.host.is_on() && home.worth == Worth::Kept {
-            let offset = (home.position - self.tree[home.node].start) as usize;
+        if self.host.is_on() && backlink.hit_chance == HitChance::Likely {
+            let offset = (backlink.position - self.tree[backlink.node].start) as usize;
             self.host.missed_blocks +=
-                u64::from(self.tree.host_blocks(home.node, group)[offset].is_null());
+                u64::from(self.tree.host_blocks(backlink.node, group)[offset].is_null());
         }
         self.blocks.leave_index(block);
-        self.tree.set_block(home.node, group, home.position, BlockId::NULL);
-        self.events.emptied(&self.tree, home.node, group, home.position);
-        self.settle(home.node);
+        self.tree.set_block(backlink.node, group, backlink.position, BlockId::NULL);
+        self.events.emptied(&self.tree, backlink.node, group, backlink.position);
+        self.prune_and_queue(backlink.node);
     }
 }

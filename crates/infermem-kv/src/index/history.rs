@@ -20,9 +20,9 @@ const MAX_CHAIN: usize = 16;
 
 /// What an evicted run takes with it, and hands to whoever computes it again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Legacy {
+pub(super) struct ReuseStats {
     /// The mark that the policy still waits to hear about.
-    pub(super) awaited: Option<Mark>,
+    pub(super) pending_mark: Option<Mark>,
     pub(super) num_uses: u32,
 }
 
@@ -32,7 +32,7 @@ struct Ghost {
     fingerprints: [u32; MAX_RUN_BLOCKS],
     len: u32,
     end: u32,
-    legacy: Legacy,
+    reuse_stats: ReuseStats,
     /// The chain that it is in, and the slot of the ghost that was first in it before.
     chain: u32,
     next: u32,
@@ -83,22 +83,22 @@ impl History {
         &mut self,
         end: u32,
         fingerprints: &[u32],
-        legacy: Legacy,
+        reuse_stats: ReuseStats,
         continues_newest: bool,
-        mut forget: impl FnMut(Legacy, u32),
+        mut forget: impl FnMut(ReuseStats, u32),
     ) {
         if self.capacity == 0 {
-            return forget(legacy, fingerprints.len() as u32);
+            return forget(reuse_stats, fingerprints.len() as u32);
         }
         // Decoding evicts a block at a time; without merging, each would take a ghost of its own.
         let merges = continues_newest && self.num_unchained > 0 && {
             let newest = &self.ghosts[self.newest];
             newest.end - newest.len == end
-                && newest.legacy == legacy
+                && newest.reuse_stats == reuse_stats
                 && newest.len as usize + fingerprints.len() <= MAX_RUN_BLOCKS
         };
         if !merges {
-            self.start_ghost(end, legacy, forget);
+            self.start_ghost(end, reuse_stats, forget);
         }
         let ghost = &mut self.ghosts[self.newest];
         let cells = ghost.fingerprints[ghost.len as usize..].iter_mut();
@@ -107,14 +107,25 @@ impl History {
     }
 
     #[inline]
-    fn start_ghost(&mut self, end: u32, legacy: Legacy, mut forget: impl FnMut(Legacy, u32)) {
+    fn start_ghost(
+        &mut self,
+        end: u32,
+        reuse_stats: ReuseStats,
+        mut forget: impl FnMut(ReuseStats, u32),
+    ) {
         self.newest = if self.newest + 1 == self.capacity { 0 } else { self.newest + 1 };
         self.num_unchained = self.capacity.min(self.num_unchained + 1);
-        let empty =
-            Ghost { fingerprints: [0; MAX_RUN_BLOCKS], len: 0, end, legacy, chain: 0, next: 0 };
+        let empty = Ghost {
+            fingerprints: [0; MAX_RUN_BLOCKS],
+            len: 0,
+            end,
+            reuse_stats,
+            chain: 0,
+            next: 0,
+        };
         match self.ghosts.get_mut(self.newest) {
             Some(oldest) => {
-                forget(oldest.legacy, oldest.len);
+                forget(oldest.reuse_stats, oldest.len);
                 *oldest = empty;
             }
             None => self.ghosts.push(empty),
@@ -161,27 +172,27 @@ impl History {
         &mut self,
         position: u32,
         fingerprints: &[u32],
-        forget: impl FnMut(Legacy, u32),
-    ) -> Option<(Legacy, usize)> {
+        forget: impl FnMut(ReuseStats, u32),
+    ) -> Option<(ReuseStats, usize)> {
         self.chain_newest();
         self.last_found = self.find(key(position, fingerprints[0]))?;
         let ghost = &mut self.ghosts[self.last_found];
         let len = std::mem::take(&mut ghost.len) as usize;
         let remembered = ghost.fingerprints[..len].iter().rev();
         let count = remembered.zip(fingerprints).take_while(|(a, b)| a == b).count();
-        let legacy = ghost.legacy;
+        let reuse_stats = ghost.reuse_stats;
         if count < len {
             // The rest starts with another block, and so needs a place in another chain.
             let rest = Ghost { len: (len - count) as u32, ..*ghost };
-            self.start_ghost(rest.end, legacy, forget);
+            self.start_ghost(rest.end, reuse_stats, forget);
             self.ghosts[self.newest] = rest;
             self.chain_newest();
         }
-        Some((legacy, count))
+        Some((reuse_stats, count))
     }
 
-    pub(super) fn clear(&mut self, mut forget: impl FnMut(Legacy, u32)) {
-        self.ghosts.drain(..).for_each(|ghost| forget(ghost.legacy, ghost.len));
+    pub(super) fn clear(&mut self, mut forget: impl FnMut(ReuseStats, u32)) {
+        self.ghosts.drain(..).for_each(|ghost| forget(ghost.reuse_stats, ghost.len));
         self.num_unchained = 0;
         self.newest = self.capacity.saturating_sub(1);
     }
@@ -229,8 +240,8 @@ pub(super) fn fingerprint(
 mod tests {
     use super::*;
 
-    fn legacy(num_uses: u32) -> Legacy {
-        Legacy { awaited: None, num_uses }
+    fn reuse_stats(num_uses: u32) -> ReuseStats {
+        ReuseStats { pending_mark: None, num_uses }
     }
 
     #[test]
@@ -238,11 +249,12 @@ mod tests {
         for capacity in [1, 5, 64, 1000] {
             let (mut history, mut num_forgotten) = (History::new(capacity as usize), 0);
             for run in 0..7 * capacity {
-                history.record(2, &[run, 9], legacy(run), false, |_, len| num_forgotten += len);
+                history
+                    .record(2, &[run, 9], reuse_stats(run), false, |_, len| num_forgotten += len);
             }
             assert_eq!(num_forgotten, 2 * 6 * capacity);
             for run in 0..7 * capacity {
-                let expected = (run >= 6 * capacity).then_some((legacy(run), 2));
+                let expected = (run >= 6 * capacity).then_some((reuse_stats(run), 2));
                 assert_eq!(history.recall(0, &[run, 9], |_, _| panic!()), expected);
                 assert_eq!(history.recall(0, &[run, 9], |_, _| panic!()), None);
             }
@@ -253,10 +265,10 @@ mod tests {
     fn the_rest_of_a_ghost_is_found_by_its_own_first_block() {
         for capacity in [1, 8] {
             let (mut history, lose_nothing) = (History::new(capacity), |_, len| assert_eq!(len, 0));
-            history.record(7, &[1, 2, 3], legacy(5), false, lose_nothing);
-            assert_eq!(history.recall(4, &[1, 8], lose_nothing), Some((legacy(5), 1)));
+            history.record(7, &[1, 2, 3], reuse_stats(5), false, lose_nothing);
+            assert_eq!(history.recall(4, &[1, 8], lose_nothing), Some((reuse_stats(5), 1)));
             assert_eq!(history.recall(4, &[1], lose_nothing), None);
-            assert_eq!(history.recall(5, &[2, 3, 4], lose_nothing), Some((legacy(5), 2)));
+            assert_eq!(history.recall(5, &[2, 3, 4], lose_nothing), Some((reuse_stats(5), 2)));
         }
     }
 }

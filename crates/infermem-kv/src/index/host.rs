@@ -17,14 +17,14 @@ pub(crate) struct Host {
     free: Vec<BlockId>,
     /// By id, for the ids that have ever been used, and the sum of them. A block's first owner is
     /// whoever took it, or the index once it is there. Only loads are counted here.
-    further_owners: Vec<u32>,
-    num_further_owners: usize,
+    extra_refs: Vec<u32>,
+    num_extra_refs: usize,
     /// The leaves among the runs that are [leaving](super::Location::Leaving) the device.
     pub(crate) leaving: LeafQueue,
     /// The leaves among the runs that are only here.
     pub(crate) leaves: LeafQueue,
     /// Runs that were hit after they had been copied, and so may be in both places for long.
-    pub(super) doubled: VecDeque<NodeId>,
+    pub(super) in_both: VecDeque<NodeId>,
     /// The device blocks of the leaving runs, and how many of those no copy holds.
     pub(super) leaving_blocks: usize,
     pub(super) idle_leaving_blocks: usize,
@@ -40,11 +40,11 @@ impl Host {
         Self {
             num_blocks,
             free: Vec::new(),
-            further_owners: vec![0],
-            num_further_owners: 0,
+            extra_refs: vec![0],
+            num_extra_refs: 0,
             leaving: LeafQueue::new(0),
             leaves: LeafQueue::new(0),
-            doubled: VecDeque::new(),
+            in_both: VecDeque::new(),
             leaving_blocks: 0,
             idle_leaving_blocks: 0,
             margin: Margin::default(),
@@ -64,32 +64,32 @@ impl Host {
     }
 
     pub(crate) fn num_free(&self) -> usize {
-        self.free.len() + self.num_blocks + 1 - self.further_owners.len()
+        self.free.len() + self.num_blocks + 1 - self.extra_refs.len()
     }
 
     /// Takes a block. The caller has checked that one is free.
     #[inline]
     pub(super) fn take(&mut self) -> BlockId {
         self.free.pop().unwrap_or_else(|| {
-            self.further_owners.push(0);
-            BlockId(self.further_owners.len() as u32 - 1)
+            self.extra_refs.push(0);
+            BlockId(self.extra_refs.len() as u32 - 1)
         })
     }
 
     #[inline]
     pub(crate) fn share(&mut self, block: BlockId) {
-        self.further_owners[block.index()] += 1;
-        self.num_further_owners += 1;
+        self.extra_refs[block.index()] += 1;
+        self.num_extra_refs += 1;
     }
 
     #[inline]
     pub(crate) fn release(&mut self, block: BlockId) {
         // The sum mostly spares the look at a count that is not in the CPU's caches.
-        if self.num_further_owners == 0 || self.further_owners[block.index()] == 0 {
+        if self.num_extra_refs == 0 || self.extra_refs[block.index()] == 0 {
             return self.free.push(block);
         }
-        self.further_owners[block.index()] -= 1;
-        self.num_further_owners -= 1;
+        self.extra_refs[block.index()] -= 1;
+        self.num_extra_refs -= 1;
     }
 
     pub(crate) fn stats(&self) -> HostStats {
@@ -103,7 +103,7 @@ impl Host {
 
     #[cfg(test)]
     pub(crate) fn owners(&self) -> Vec<u32> {
-        let mut owners = Vec::from_iter(self.further_owners.iter().map(|further| further + 1));
+        let mut owners = Vec::from_iter(self.extra_refs.iter().map(|further| further + 1));
         self.free.iter().for_each(|block| owners[block.index()] -= 1);
         owners
     }
@@ -124,7 +124,7 @@ pub(super) struct Margin {
     extra_blocks: f32,
     /// The blocks that the device has evicted since the last update, and those that were not ready.
     pub(super) evicted_blocks: usize,
-    pub(super) overdrawn_blocks: usize,
+    pub(super) shortfall_blocks: usize,
 }
 
 impl Margin {
@@ -132,8 +132,8 @@ impl Margin {
     pub(super) fn update(&mut self, pool_blocks: usize) {
         let turnover = std::mem::take(&mut self.evicted_blocks) as f32 / pool_blocks as f32;
         let faded = self.extra_blocks / (1.0 + turnover / MARGIN_MEMORY_POOLS);
-        let overdrawn = std::mem::take(&mut self.overdrawn_blocks) as f32;
-        self.extra_blocks = (faded + overdrawn).min(pool_blocks as f32);
+        let shortfall = std::mem::take(&mut self.shortfall_blocks) as f32;
+        self.extra_blocks = (faded + shortfall).min(pool_blocks as f32);
     }
 
     pub(super) fn num_blocks(&self, pool_blocks: usize, host_blocks: usize) -> usize {

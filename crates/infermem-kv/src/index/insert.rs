@@ -1,9 +1,11 @@
 //! Adding committed blocks to the index.
 
-use super::{Index, Location, MAX_RUN_BLOCKS, NodeId, Standing, Visit, history, usage};
+use super::{
+    EvictionState, Index, Location, MAX_RUN_BLOCKS, NodeId, SequenceUsage, history, usage,
+};
 use crate::{
     BlockId,
-    blocks::{Home, Worth},
+    blocks::{Backlink, HitChance},
     prompt::Keys,
 };
 
@@ -24,34 +26,40 @@ impl Index {
         last: NodeId,
         tokens: &[u32],
         keys: &Keys,
-        visit: &mut Visit,
+        usage: &mut SequenceUsage,
     ) -> Inserted {
         let Some((child, end)) = self.tree.follow(last, tokens, keys) else {
-            return Inserted { node: self.append(last, tokens, keys, visit), is_new: true };
+            return Inserted { node: self.append(last, tokens, keys, usage), is_new: true };
         };
         let node = self.split_at(child, end);
         let is_new = self.tree[node].location == Location::Host;
         if is_new {
-            self.revive(node);
+            self.promote_to_device(node);
         }
         self.hold(node);
-        self.recall(node);
+        self.keep_on_device(node);
         self.tree[last].holds -= 1;
-        if visit.known_blocks == self.tree[node].start {
-            visit.known_blocks = end;
-            visit.previous = self.tree[node].standing.legacy().awaited.or(visit.previous);
+        if usage.known_blocks == self.tree[node].start {
+            usage.known_blocks = end;
+            usage.previous = self.tree[node].eviction.reuse_stats().pending_mark.or(usage.previous);
         }
-        self.reuse(node);
+        self.record_reuse(node);
         Inserted { node, is_new }
     }
 
     #[inline]
-    fn append(&mut self, last: NodeId, tokens: &[u32], keys: &Keys, visit: &mut Visit) -> NodeId {
+    fn append(
+        &mut self,
+        last: NodeId,
+        tokens: &[u32],
+        keys: &Keys,
+        usage: &mut SequenceUsage,
+    ) -> NodeId {
         let block_size = self.shape.block_size;
         let position = self.tree[last].end;
         let (keys, blocks_to_next_keys) = keys.at(position);
         // The output starts a run of its own, since it is often worth less than the prompt.
-        let prompt_blocks = visit.prompt_tokens / block_size;
+        let prompt_blocks = usage.prompt_tokens / block_size;
         let blocks_to_output =
             if position < prompt_blocks { prompt_blocks - position } else { u32::MAX };
         let len = self
@@ -66,34 +74,34 @@ impl Index {
         history::fingerprint(previous, keys, tokens, block_size as usize, &mut fingerprints[..len]);
 
         let mut num_uses = 1;
-        if visit.known_blocks == position
-            && let Some((legacy, count)) = self.history.recall(
+        if usage.known_blocks == position
+            && let Some((reuse_stats, count)) = self.history.recall(
                 position,
                 &fingerprints[..len],
                 usage::forget(&mut *self.policy),
             )
         {
-            (len, num_uses) = (count, legacy.num_uses.saturating_add(1));
-            visit.known_blocks += count as u32;
-            visit.recalled_blocks += count as u32;
-            if let Some(mark) = legacy.awaited {
-                visit.previous = Some(mark);
+            (len, num_uses) = (count, reuse_stats.num_uses.saturating_add(1));
+            usage.known_blocks += count as u32;
+            usage.recomputed_blocks += count as u32;
+            if let Some(mark) = reuse_stats.pending_mark {
+                usage.previous = Some(mark);
                 self.policy.reused(mark, count, self.now);
             }
         }
 
         let run = &self.tree[last];
-        let is_private = run.holds == 1 && run.num_children == 0 && run.standing.tick == 0;
+        let is_private = run.holds == 1 && run.num_children == 0 && run.eviction.tick == 0;
         let continues = is_private
-            && run.standing.num_uses == num_uses
+            && run.eviction.num_uses == num_uses
             && keys.is_none()
             && position != prompt_blocks
             && self.tree.offset(position) != 0
             && self.tree.is_followed_by(last, tokens);
         let mut node = last;
         if !continues {
-            self.tree[last].standing.is_junction |= self.tree[last].num_children > 0;
-            node = self.tree.start_run(last, keys.cloned(), Standing::new(num_uses));
+            self.tree[last].eviction.is_branch_point |= self.tree[last].num_children > 0;
+            node = self.tree.start_run(last, keys.cloned(), EvictionState::new(num_uses));
             // The caller's hold on `last` becomes the new run's.
             self.tree[node].holds = 1;
         }
@@ -110,12 +118,12 @@ impl Index {
         group: usize,
         position: u32,
         block: BlockId,
-        worth: Worth,
+        hit_chance: HitChance,
     ) {
         self.tree.set_block(node, group, position, block);
-        self.blocks.enter_index(block, Home { node, group: group as u8, position, worth });
+        self.blocks.enter_index(block, Backlink { node, group: group as u8, position, hit_chance });
         self.events.filled(&self.tree, node, group, position);
-        self.outbox.listed(node, &[block]);
+        self.save_queues.listed(node, &[block]);
     }
 
     /// Lists the caller's full-attention block in place of an equal one, and frees that, unless
@@ -133,8 +141,8 @@ impl Index {
             return false;
         }
         self.tree.set_block(node, group, position, block);
-        if self.outbox.is_on() {
-            *self.outbox.unsaved(block) = std::mem::take(self.outbox.unsaved(listed));
+        if self.save_queues.is_on() {
+            *self.save_queues.unsaved(block) = std::mem::take(self.save_queues.unsaved(listed));
         }
         self.blocks.release(listed);
         true
@@ -147,16 +155,16 @@ impl Index {
         group: usize,
         end: u32,
         block: BlockId,
-        worth: Worth,
+        hit_chance: HitChance,
     ) {
         let node = self.tree.ancestor_reaching(node, end);
         let listed = self.tree.block_at(node, group, end - 1);
         if listed.is_null() {
-            self.fill(node, group, end - 1, block, worth);
-        } else if worth == Worth::Kept {
+            self.fill(node, group, end - 1, block, hit_chance);
+        } else if hit_chance == HitChance::Likely {
             // An idle block changes lists only while it has another owner.
             self.blocks.share(listed);
-            self.keep(listed);
+            self.mark_likely(listed);
             self.blocks.release(listed);
         }
         self.blocks.release(block);

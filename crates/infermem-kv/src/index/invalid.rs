@@ -3,7 +3,7 @@
 //! A run that a sequence holds cannot be freed, so it is marked invalid. No lookup, event or tier
 //! sees it from then on, nothing is added after it, and it has no claim to stay once it is unheld.
 
-use super::{Index, Location, NodeId, Standing, usage};
+use super::{EvictionState, Index, Location, NodeId, usage};
 use crate::BlockId;
 
 impl Index {
@@ -14,7 +14,7 @@ impl Index {
         is_bad: impl Fn(BlockId) -> bool,
         places: &[(NodeId, u32)],
     ) {
-        self.encodings.evict_if(&mut self.blocks, &is_bad);
+        self.cross_cache.evict_if(&mut self.blocks, &is_bad);
         let mut places = places.to_vec();
         for id in self.tree.runs() {
             let groups = 0..self.shape.groups.len();
@@ -40,7 +40,7 @@ impl Index {
         runs.sort_by_key(|&id| self.tree[id].start);
         runs.retain(|&id| {
             is_doomed[id.index()] |= is_doomed[self.tree[id].parent.index()];
-            is_doomed[id.index()] && !self.tree[id].standing.is_invalid
+            is_doomed[id.index()] && !self.tree[id].eviction.is_invalid
         });
 
         for &id in runs.iter().rev() {
@@ -52,13 +52,13 @@ impl Index {
             }
             self.dequeue(id);
             let run = &mut self.tree[id];
-            usage::forget(&mut *self.policy)(run.standing.legacy(), run.len() as u32);
-            run.standing = Standing::invalid();
+            usage::forget(&mut *self.policy)(run.eviction.reuse_stats(), run.len() as u32);
+            run.eviction = EvictionState::invalid();
         }
         for &id in runs.iter().rev() {
             // Settling a child may have dropped its parent already.
             if self.tree[id].len() > 0 {
-                self.settle(id);
+                self.prune_and_queue(id);
             }
         }
     }
@@ -66,6 +66,6 @@ impl Index {
     /// The last valid run on the path to `id`.
     #[inline]
     pub(crate) fn last_valid(&self, id: NodeId) -> NodeId {
-        self.tree.path(id).find(|&id| !self.tree[id].standing.is_invalid).unwrap_or(NodeId::ROOT)
+        self.tree.path(id).find(|&id| !self.tree[id].eviction.is_invalid).unwrap_or(NodeId::ROOT)
     }
 }

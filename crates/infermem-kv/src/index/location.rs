@@ -43,9 +43,9 @@ impl Index {
     pub(super) fn enqueue(&mut self, id: NodeId) {
         let run = &self.tree[id];
         if run.holds == 0 && run.is_leaf_of_its_location() {
-            let (location, standing, may_expire) =
-                (run.location, run.standing, run.num_children == 0);
-            self.queue(location).insert(id, &standing, may_expire);
+            let (location, eviction, may_expire) =
+                (run.location, run.eviction, run.num_children == 0);
+            self.queue(location).insert(id, &eviction, may_expire);
         }
     }
 
@@ -61,20 +61,20 @@ impl Index {
 
     /// Makes `id` the next victim at `location`, if it is queued there and ranks as the last did.
     pub(super) fn continue_with(&mut self, id: NodeId, location: Location, rank: usage::Rank) {
-        if self.tree[id].standing.rank() == rank && self.queue(location).contains(id) {
+        if self.tree[id].eviction.rank() == rank && self.queue(location).contains(id) {
             self.queue(location).continue_with(id);
         }
     }
 
-    /// [`settle`](Self::settle), with host memory.
-    pub(super) fn settle_anywhere(&mut self, mut id: NodeId) {
+    /// [`prune_and_queue`](Self::prune_and_queue), with host memory.
+    pub(super) fn prune_and_queue_with_host(&mut self, mut id: NodeId) {
         let now = usage::micros(self.now);
         while self.tree[id].is_idle_leaf() {
             self.dequeue(id);
-            self.tree[id].standing.lapse(now);
+            self.tree[id].eviction.drop_expired_priority(now);
             let run = &self.tree[id];
             let (parent, start, end) = (run.parent, run.start, run.end);
-            let has_expired = run.standing.highest.has_expired(now);
+            let has_expired = run.eviction.highest.has_expired(now);
             let new_end = if has_expired { start } else { self.end_of_blocks(id) };
             if new_end < end {
                 self.cut(id, new_end);
@@ -101,16 +101,16 @@ impl Index {
         self.dequeue(id);
         let run = &self.tree[id];
         let (parent, start, location, rank) =
-            (run.parent, run.start, run.location, run.standing.rank());
+            (run.parent, run.start, run.location, run.eviction.rank());
         if location == Location::Device {
             let (num_blocks, num_uncopied) = self.count_worth_copying(id);
-            self.host.margin.overdrawn_blocks += num_blocks;
+            self.host.margin.shortfall_blocks += num_blocks;
             self.host.missed_blocks += num_uncopied as u64;
         } else if !run.was_copied {
             self.host.evicted_blocks += self.count_worth_copying(id).1 as u64;
         }
-        if self.outbox.is_on() {
-            self.tree[id].unsaved_tiers = self.outbox.marks(id).unsaved;
+        if self.save_queues.is_on() {
+            self.tree[id].unsaved_tiers = self.save_queues.flags(id).unsaved;
         }
         self.free_device_blocks(id, start);
         for group in 0..self.shape.groups.len() {
@@ -119,7 +119,7 @@ impl Index {
         self.relocate(id, Location::Host);
         self.enqueue(parent);
         if self.tree[id].num_children == 0 {
-            self.settle_anywhere(id);
+            self.prune_and_queue_with_host(id);
         }
         self.continue_with(parent, location, rank);
     }
@@ -134,11 +134,11 @@ impl Index {
 
     /// Keeps the held run `id`, and the path to it, on the device.
     #[inline]
-    pub(crate) fn recall(&mut self, mut id: NodeId) {
+    pub(crate) fn keep_on_device(&mut self, mut id: NodeId) {
         while self.tree[id].location != Location::Device {
             self.relocate(id, Location::Device);
-            if !std::mem::replace(&mut self.tree[id].is_doubled, true) {
-                self.host.doubled.push_back(id);
+            if !std::mem::replace(&mut self.tree[id].is_listed_in_both, true) {
+                self.host.in_both.push_back(id);
             }
             id = self.tree[id].parent;
         }
@@ -153,14 +153,14 @@ impl Index {
 
     pub(crate) fn unprotect(&mut self, id: NodeId) {
         self.tree[id].holds -= 1;
-        self.settle(id);
+        self.prune_and_queue(id);
     }
 
     /// Brings a run from host memory back into the device's index, as an idle one. The caller
     /// holds it and fills in the block ids.
-    pub(super) fn revive(&mut self, id: NodeId) {
+    pub(super) fn promote_to_device(&mut self, id: NodeId) {
         self.dequeue(id);
-        self.recall(id);
+        self.keep_on_device(id);
         self.idle_positions += self.tree[id].len();
         let (start, keys) = (self.tree[id].start, self.tree[id].keys.as_ref());
         self.events.stored(&self.tree, id, start, self.tree.keyed_tokens(id), keys);

@@ -3,7 +3,8 @@
 //! [`Tree`] is the data structure. [`Index`] adds the rules: holds, eviction, history and events.
 
 mod by_cell;
-mod encodings;
+mod cross_cache;
+mod divergence;
 mod evict;
 mod history;
 mod host;
@@ -12,9 +13,8 @@ mod invalid;
 mod location;
 mod lookup;
 mod offload;
-mod outbox;
-mod parting;
 mod resize;
+mod save_queues;
 mod tree;
 mod usage;
 
@@ -25,9 +25,12 @@ pub(crate) use self::{
     location::Location,
     offload::HostCopies,
     tree::{MAX_RUN_BLOCKS, NodeId, Tree},
-    usage::{Standing, Visit},
+    usage::{EvictionState, SequenceUsage},
 };
-use self::{encodings::Encodings, history::History, host::Host, outbox::Outbox, parting::Partings};
+use self::{
+    cross_cache::CrossCache, divergence::DivergenceModel, history::History, host::Host,
+    save_queues::SaveQueues,
+};
 use crate::{
     BlockId, Event, EvictionPolicy, Medium, blocks::Blocks, events::EventLog, eviction::LeafQueue,
     shape::Shape,
@@ -40,11 +43,11 @@ pub(crate) struct Index {
     pub(crate) blocks: Blocks,
     pub(crate) host: Host,
     pub(crate) events: EventLog,
-    pub(crate) outbox: Outbox,
+    pub(crate) save_queues: SaveQueues,
     pub(crate) evicted_blocks: u64,
     pub(crate) leaves: LeafQueue,
-    pub(crate) encodings: Encodings,
-    pub(crate) partings: Partings,
+    pub(crate) cross_cache: CrossCache,
+    pub(crate) divergence_model: DivergenceModel,
     /// The slots of the sequences that have published blocks whose step is not prepared yet.
     pub(crate) unwritten: Vec<u32>,
     history: History,
@@ -72,11 +75,11 @@ impl Index {
         Self {
             blocks: Blocks::new(shape.num_blocks, shape.is_hybrid()),
             events: EventLog::new(events && searchable),
-            outbox: Outbox::new(if searchable { num_tiers } else { 0 }),
+            save_queues: SaveQueues::new(if searchable { num_tiers } else { 0 }),
             evicted_blocks: 0,
             leaves: LeafQueue::new(tree.capacity()),
-            encodings: Encodings::default(),
-            partings: Partings::new(),
+            cross_cache: CrossCache::default(),
+            divergence_model: DivergenceModel::new(),
             unwritten: Vec::new(),
             history: History::new(history_runs),
             policy,
@@ -94,7 +97,7 @@ impl Index {
     pub(crate) fn num_idle(&self) -> usize {
         self.idle_positions * self.shape.num_full
             + self.blocks.idle.len()
-            + self.encodings.num_idle_blocks()
+            + self.cross_cache.num_idle_blocks()
     }
 
     #[inline]
@@ -144,7 +147,7 @@ impl Index {
             }
             id = parent;
         }
-        self.settle(last);
+        self.prune_and_queue(last);
     }
 
     /// Holds exactly the first `end` positions of the path to `id`, and gives the run that ends
@@ -152,7 +155,7 @@ impl Index {
     pub(crate) fn hold_prefix(&mut self, id: NodeId, end: u32) -> NodeId {
         let id = self.split_at(id, end);
         self.hold(id);
-        self.recall(id);
+        self.keep_on_device(id);
         id
     }
 
@@ -164,24 +167,26 @@ impl Index {
         }
         let head = self.tree.split(tail, end);
         self.events.split(&self.tree, head, tail);
-        self.outbox.split(&self.tree, head, tail);
+        self.save_queues.split(&self.tree, head, tail);
         for (group, _) in self.shape.sparse_groups() {
             for &block in self.tree.blocks(head, group) {
-                self.blocks.idle.move_home(block, head);
+                self.blocks.idle.move_backlink(block, head);
             }
         }
-        if self.tree[tail].is_doubled && !std::mem::replace(&mut self.tree[head].is_doubled, true) {
-            self.host.doubled.push_back(head);
+        if self.tree[tail].is_listed_in_both
+            && !std::mem::replace(&mut self.tree[head].is_listed_in_both, true)
+        {
+            self.host.in_both.push_back(head);
         }
         head
     }
 
     /// Raises the worth of a window block or checkpoint that is in use, if it is indexed.
     #[inline]
-    pub(crate) fn keep(&mut self, block: BlockId) {
-        self.blocks.idle.keep(block);
-        if let Some(home) = self.blocks.idle.home(block) {
-            self.outbox.kept(home.node, block);
+    pub(crate) fn mark_likely(&mut self, block: BlockId) {
+        self.blocks.idle.mark_likely(block);
+        if let Some(backlink) = self.blocks.idle.backlink(block) {
+            self.save_queues.became_likely(backlink.node, block);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Index, Location, NodeId, usage};
-use crate::{BlockId, blocks::Worth};
+use crate::{BlockId, blocks::HitChance};
 
 /// Once the margin is short, copies go past it by this share of it, so that they come in batches.
 const BATCHES_IN_MARGIN: usize = 2;
@@ -12,14 +12,14 @@ const BATCHES_IN_MARGIN: usize = 2;
 #[derive(Debug, Default)]
 pub(crate) struct HostCopies {
     /// The rows of held runs that have them, in order.
-    pub(crate) rows: Vec<Row>,
+    pub(crate) rows: Vec<RunCopies>,
     /// Each block on the device, and its block in host memory.
     pub(crate) blocks: Vec<(BlockId, BlockId)>,
 }
 
 /// Some of one group's blocks in one run.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Row {
+pub(crate) struct RunCopies {
     pub(crate) node: NodeId,
     pub(crate) group: u32,
     /// The run's first position when it was chosen, and a bit for each block from there on.
@@ -27,7 +27,7 @@ pub(crate) struct Row {
     mask: u32,
 }
 
-impl Row {
+impl RunCopies {
     pub(crate) fn len(self) -> usize {
         self.mask.count_ones() as usize
     }
@@ -45,7 +45,7 @@ impl Row {
 impl Index {
     /// The device blocks that can be reused at no loss, now or once their copies have ended.
     fn num_ready(&self) -> usize {
-        self.blocks.free.len() + self.blocks.idle.num_spare() + self.host.leaving_blocks
+        self.blocks.free.len() + self.blocks.idle.num_unlikely() + self.host.leaving_blocks
     }
 
     fn margin(&self) -> usize {
@@ -74,7 +74,7 @@ impl Index {
     pub(crate) fn leave_excess_uncopied(&mut self) {
         let is_copying = self.host.idle_leaving_blocks < self.host.leaving_blocks;
         let num_idle =
-            self.num_idle() - self.blocks.idle.num_spare() - self.encodings.num_idle_blocks();
+            self.num_idle() - self.blocks.idle.num_unlikely() - self.cross_cache.num_idle_blocks();
         if is_copying || self.leaves.is_empty() || num_idle <= self.host.num_blocks() {
             return;
         }
@@ -84,7 +84,7 @@ impl Index {
             // Letting go of a child with no blocks may have dropped this run already.
             if self.tree[id].location == Location::Leaving {
                 self.hold(id);
-                self.recall(id);
+                self.keep_on_device(id);
                 self.unhold(id);
             }
         }
@@ -107,7 +107,7 @@ impl Index {
 
     /// Marks the device's victim as leaving, which makes `num_blocks` ready. It is then in no queue.
     fn start_leaving(&mut self, id: NodeId, num_blocks: usize) {
-        let (parent, rank) = (self.tree[id].parent, self.tree[id].standing.rank());
+        let (parent, rank) = (self.tree[id].parent, self.tree[id].eviction.rank());
         self.dequeue(id);
         self.relocate(id, Location::Leaving);
         self.tree[id].leaving_blocks = num_blocks as u32;
@@ -174,18 +174,19 @@ impl Index {
     /// Whether a listed block is likely to be part of a hit.
     #[inline]
     pub(crate) fn is_worth_copying(&self, block: BlockId) -> bool {
-        !block.is_null() && self.blocks.idle.home(block).is_none_or(|it| it.worth == Worth::Kept)
+        !block.is_null()
+            && self.blocks.idle.backlink(block).is_none_or(|it| it.hit_chance == HitChance::Likely)
     }
 
     /// Whether a run on the device has a block in every cell, and has never been copied.
     #[inline]
-    fn is_plain(&self, id: NodeId) -> bool {
+    fn is_dense_and_uncopied(&self, id: NodeId) -> bool {
         !self.shape.is_hybrid() && !self.tree[id].was_copied
     }
 
     /// How many of a run's device blocks are worth copying, and how many of those have no copy.
     pub(super) fn count_worth_copying(&self, id: NodeId) -> (usize, usize) {
-        if self.is_plain(id) {
+        if self.is_dense_and_uncopied(id) {
             let num_blocks = self.tree[id].len() * self.shape.num_full;
             return (num_blocks, num_blocks);
         }
@@ -212,7 +213,7 @@ impl Index {
         let len = if has_room { usize::MAX } else { self.host.num_free() / num_groups };
         for group in 0..num_groups {
             let (originals, mut mask) = (self.tree.blocks(id, group), 0);
-            if has_room && self.is_plain(id) {
+            if has_room && self.is_dense_and_uncopied(id) {
                 mask = (1 << originals.len()) - 1;
                 copies
                     .blocks
@@ -226,7 +227,7 @@ impl Index {
                     }
                 }
             }
-            copies.rows.extend((mask != 0).then_some(Row {
+            copies.rows.extend((mask != 0).then_some(RunCopies {
                 node: id,
                 group: group as u32,
                 start,
@@ -240,11 +241,11 @@ impl Index {
     /// go would be worth more than the run `id`.
     fn make_room_for(&mut self, id: NodeId, wanted: usize) -> bool {
         while self.host.num_free() < wanted {
-            if let Some(doubled) = self.host.doubled.pop_front() {
-                self.tree[doubled].is_doubled = false;
-                let run = &self.tree[doubled];
+            if let Some(in_both) = self.host.in_both.pop_front() {
+                self.tree[in_both].is_listed_in_both = false;
+                let run = &self.tree[in_both];
                 if run.location == Location::Device {
-                    self.free_host_blocks(doubled, run.start, |original| !original.is_null());
+                    self.free_host_blocks(in_both, run.start, |original| !original.is_null());
                 }
                 continue;
             }
@@ -252,7 +253,7 @@ impl Index {
             let run = &self.tree[id];
             // Without this run, the copies of those after it would be of no use.
             let is_needed = run.precedes_copies && run.num_children > 0;
-            if !is_needed && self.worth(id) < self.worth(victim) {
+            if !is_needed && self.eviction_key(id) < self.eviction_key(victim) {
                 return false;
             }
             self.drop_from_host(victim, wanted - self.host.num_free());
@@ -261,17 +262,17 @@ impl Index {
     }
 
     /// What the queues order leaves by.
-    fn worth(&self, id: NodeId) -> (u16, f32, u64) {
-        let standing = &self.tree[id].standing;
-        let age = usage::micros(self.now).saturating_sub(standing.released_micros);
-        let value = self.policy.value(standing.mark.class, Duration::from_micros(age));
-        (standing.highest.level, value, standing.tick)
+    fn eviction_key(&self, id: NodeId) -> (u16, f32, u64) {
+        let eviction = &self.tree[id].eviction;
+        let age = usage::micros(self.now).saturating_sub(eviction.released_micros);
+        let value = self.policy.value(eviction.mark.class, Duration::from_micros(age));
+        (eviction.highest.level, value, eviction.tick)
     }
 
     /// Shortens a leaf in host memory by at least one position, until `count` blocks have gone.
     pub(super) fn drop_from_host(&mut self, id: NodeId, count: usize) {
         let run = &self.tree[id];
-        let (parent, start, rank) = (run.parent, run.start, run.standing.rank());
+        let (parent, start, rank) = (run.parent, run.start, run.eviction.rank());
         let (mut new_end, mut num_dropped) = (run.end, 0);
         let rows = (0..self.shape.groups.len()).flat_map(|group| self.tree.host_blocks(id, group));
         let num_copies = rows.filter(|copy| !copy.is_null()).count();
@@ -289,7 +290,7 @@ impl Index {
         self.dequeue(id);
         self.cut(id, new_end);
         let rest = if new_end > start { id } else { parent };
-        self.settle_anywhere(rest);
+        self.prune_and_queue_with_host(rest);
         self.continue_with(rest, Location::Host, rank);
     }
 
@@ -298,7 +299,7 @@ impl Index {
     #[inline]
     pub(crate) fn list_copies(
         &mut self,
-        row: Row,
+        row: RunCopies,
         copies: &[(BlockId, BlockId)],
         is_copied: impl Fn(usize) -> bool,
         mut listed: impl FnMut(NodeId, u32, BlockId),
@@ -309,10 +310,12 @@ impl Index {
         while let Some(first) = next {
             let id = self.tree.ancestor_reaching(row.node, first + 1);
             let run = &mut self.tree[id];
-            let (start, end, is_valid) = (run.start, run.end, !run.standing.is_invalid);
+            let (start, end, is_valid) = (run.start, run.end, !run.eviction.is_invalid);
             run.was_copied = true;
-            if run.location == Location::Device && !std::mem::replace(&mut run.is_doubled, true) {
-                self.host.doubled.push_back(id);
+            if run.location == Location::Device
+                && !std::mem::replace(&mut run.is_listed_in_both, true)
+            {
+                self.host.in_both.push_back(id);
             }
             let (_, cells) = self.tree.both_blocks_mut(id, row.group as usize);
             while let Some(position) = next.filter(|&position| position < end) {

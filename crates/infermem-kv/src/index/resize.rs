@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::{Index, Location, NodeId};
-use crate::{BlockId, group::Holding};
+use crate::{BlockId, group::TableKind};
 
 impl Index {
     /// Makes `1..=num_blocks` the pool, together with any higher blocks that are still held.
@@ -15,14 +15,14 @@ impl Index {
         }
         self.shape.num_blocks = self.blocks.resize(num_blocks);
         // What a change of size takes is no sign of the demand to come.
-        self.host.margin.overdrawn_blocks = 0;
+        self.host.margin.shortfall_blocks = 0;
     }
 
     /// Evicts every idle block above `last`, and with a full-attention block all that follows it.
     fn evict_above(&mut self, last: BlockId) {
-        self.encodings.evict_if(&mut self.blocks, |block| block > last);
+        self.cross_cache.evict_if(&mut self.blocks, |block| block > last);
         for block in (last.0 + 1..self.blocks.num_ids() as u32).map(BlockId) {
-            if self.blocks.idle.home(block).is_some() && !self.blocks.is_shared(block) {
+            if self.blocks.idle.backlink(block).is_some() && !self.blocks.is_shared(block) {
                 self.evict_block(block);
             }
         }
@@ -36,7 +36,7 @@ impl Index {
         let mut cuts = Vec::new();
         for id in idle {
             let run = &self.tree[id];
-            let full = self.shape.groups_held(Holding::Prefix).map(|(group, _)| group);
+            let full = self.shape.groups_of_kind(TableKind::Prefix).map(|(group, _)| group);
             let first_above =
                 full.filter_map(|group| self.tree.blocks(id, group).iter().position(|&b| b > last));
             let kept = if is_cut.get(run.parent.index()) == Some(&true) {
@@ -64,7 +64,7 @@ impl Index {
                 let rest = if end > self.tree[id].start { id } else { self.tree[id].parent };
                 self.leaves.remove(id);
                 self.cut(id, end);
-                self.settle(rest);
+                self.prune_and_queue(rest);
             }
         }
     }

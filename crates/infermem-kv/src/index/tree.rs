@@ -17,7 +17,7 @@ use std::{
 use hashbrown::HashTable;
 use smallvec::SmallVec;
 
-use super::{Location, Standing};
+use super::{EvictionState, Location};
 use crate::{
     BlockId, BlockKeys, Media,
     prompt::{Keys, outside_spans},
@@ -48,7 +48,7 @@ impl NodeId {
 pub(crate) struct Node {
     pub(crate) parent: NodeId,
     /// One child, found without hashing. Most runs have no other.
-    heir: Option<NonZeroU32>,
+    inline_child: Option<NonZeroU32>,
     pub(crate) num_children: u32,
     /// The run's positions, counted in blocks from the start of the sequence.
     pub(crate) start: u32,
@@ -57,7 +57,7 @@ pub(crate) struct Node {
     pub(crate) holds: u32,
     /// The keys of the first block. Any block with keys starts a run.
     pub(crate) keys: Option<Arc<BlockKeys>>,
-    pub(crate) standing: Standing,
+    pub(crate) eviction: EvictionState,
     /// The length of the prompt of the last sequence to be released from it, or 0.
     pub(crate) prompt_tokens: u32,
     /// The [weights](Tree::weights) that computed it.
@@ -78,7 +78,7 @@ pub(crate) struct Node {
     /// Whether a run after it has been copied to host memory.
     pub(crate) precedes_copies: bool,
     /// Whether its id is in the list of runs that may be in both places.
-    pub(crate) is_doubled: bool,
+    pub(crate) is_listed_in_both: bool,
 }
 
 impl Node {
@@ -195,7 +195,7 @@ impl Tree {
             #[cfg(test)]
             force_collisions: false,
         };
-        let root = tree.allocate(NodeId::ROOT, 0, None, Standing::default());
+        let root = tree.allocate(NodeId::ROOT, 0, None, EvictionState::default());
         tree[root].holds = 1;
         tree
     }
@@ -406,12 +406,12 @@ impl Tree {
             self[id].parent == parent
                 && self[id].keys.as_ref() == keys
                 && self[id].weights == self.weights
-                && !self[id].standing.is_invalid
+                && !self[id].eviction.is_invalid
                 && self.keyed_tokens(id).starts_with(block)
         };
-        let Node { heir, num_children, .. } = self[parent];
-        heir.map(|id| NodeId(id.get())).filter(is_wanted).or_else(|| {
-            let has_others = num_children > u32::from(heir.is_some());
+        let Node { inline_child, num_children, .. } = self[parent];
+        inline_child.map(|id| NodeId(id.get())).filter(is_wanted).or_else(|| {
+            let has_others = num_children > u32::from(inline_child.is_some());
             has_others
                 .then(|| self.children.find(self.hash(parent, block, keys), is_wanted))?
                 .copied()
@@ -424,9 +424,9 @@ impl Tree {
         &mut self,
         parent: NodeId,
         keys: Option<Arc<BlockKeys>>,
-        standing: Standing,
+        eviction: EvictionState,
     ) -> NodeId {
-        self.allocate(parent, self[parent].end, keys, standing)
+        self.allocate(parent, self[parent].end, keys, eviction)
     }
 
     /// Lengthens a run by one block a fingerprint. `tokens` include the draft depth's. The caller
@@ -453,10 +453,10 @@ impl Tree {
     pub(crate) fn split(&mut self, id: NodeId, position: u32) -> NodeId {
         self.unlink(id);
         let keys = self[id].keys.take();
-        let Node { parent, start, holds, standing, prompt_tokens, .. } = self[id];
-        let head = self.allocate(parent, start, keys, standing);
+        let Node { parent, start, holds, eviction, prompt_tokens, .. } = self[id];
+        let head = self.allocate(parent, start, keys, eviction);
         (self[head].end, self[head].prompt_tokens) = (position, prompt_tokens);
-        self[head].standing.is_junction = false;
+        self[head].eviction.is_branch_point = false;
         self[head].holds = holds.min(1);
         (self[head].weights, self[head].location) = (self[id].weights, self[id].location);
         let Node { was_copied, is_unannounced, unsaved_tiers, .. } = self[id];
@@ -505,17 +505,17 @@ impl Tree {
         parent: NodeId,
         start: u32,
         keys: Option<Arc<BlockKeys>>,
-        standing: Standing,
+        eviction: EvictionState,
     ) -> NodeId {
         let node = Node {
             parent,
-            heir: None,
+            inline_child: None,
             num_children: 0,
             start,
             end: start,
             holds: 0,
             keys,
-            standing,
+            eviction,
             prompt_tokens: 0,
             weights: self.weights,
             location: Location::Device,
@@ -526,10 +526,10 @@ impl Tree {
             is_unannounced: false,
             unsaved_tiers: 0,
             precedes_copies: false,
-            is_doubled: false,
+            is_listed_in_both: false,
         };
         if let Some(id) = self.vacant.pop() {
-            self[id] = Node { is_doubled: self[id].is_doubled, ..node };
+            self[id] = Node { is_listed_in_both: self[id].is_listed_in_both, ..node };
             return id;
         }
         self.nodes.push(node);
@@ -545,8 +545,8 @@ impl Tree {
         let Node { parent, location, .. } = self[id];
         self[parent].count_child(location, 1);
         self[parent].num_children += 1;
-        if self[parent].heir.is_none() {
-            self[parent].heir = NonZeroU32::new(id.0);
+        if self[parent].inline_child.is_none() {
+            self[parent].inline_child = NonZeroU32::new(id.0);
         } else if self.searchable {
             let mut children = std::mem::take(&mut self.children);
             children.insert_unique(self.hash_of(id), id, |&id| self.hash_of(id));
@@ -559,8 +559,8 @@ impl Tree {
         let Node { parent, location, .. } = self[id];
         self[parent].count_child(location, -1);
         self[parent].num_children -= 1;
-        if self[parent].heir == NonZeroU32::new(id.0) {
-            self[parent].heir = None;
+        if self[parent].inline_child == NonZeroU32::new(id.0) {
+            self[parent].inline_child = None;
         } else if let Ok(entry) = self.children.find_entry(self.hash_of(id), |&other| other == id) {
             entry.remove();
         }

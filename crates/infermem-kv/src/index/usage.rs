@@ -2,19 +2,19 @@
 
 use std::{cmp, time::Duration};
 
-use super::{Index, NodeId, history::Legacy, parting::Parting};
+use super::{Index, NodeId, divergence::Divergence, history::ReuseStats};
 use crate::{EvictionPolicy, Mark, Released, Retention};
 
 /// What one release asked for.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Terms {
+pub(crate) struct TimedPriority {
     /// Lower levels are evicted first. Zero is below every [`Retention::priority`].
     pub(crate) level: u16,
     /// [`u64::MAX`] is never.
     pub(crate) expires_micros: u64,
 }
 
-impl Terms {
+impl TimedPriority {
     fn new(retention: Retention, now_micros: u64) -> Self {
         let expires_micros =
             retention.time_to_live.map_or(u64::MAX, |ttl| now_micros.saturating_add(micros(ttl)));
@@ -29,21 +29,21 @@ impl Terms {
 
 /// A run's claim to stay cached. Both halves of a split run inherit it.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Standing {
+pub(crate) struct EvictionState {
     /// When it was last released, in microseconds and in [`Index::tick`]s.
     pub(crate) released_micros: u64,
     pub(crate) tick: u64,
     /// Of all its claims, the one with the highest level, which holds until it expires, and the one
     /// that expires last. Both start out expired, so an unclaimed run goes once it is unheld.
-    pub(crate) highest: Terms,
-    longest: Terms,
+    pub(crate) highest: TimedPriority,
+    longest: TimedPriority,
     pub(crate) mark: Mark,
     /// Sequences that have used it, counting those before an eviction that history recalls.
     pub(crate) num_uses: u32,
     /// Whether the policy waits to hear what becomes of `mark`.
-    pub(crate) awaited: bool,
+    pub(crate) is_mark_pending: bool,
     /// Whether sequences have gone different ways from its end.
-    pub(crate) is_junction: bool,
+    pub(crate) is_branch_point: bool,
     /// Whether it has left the index, and stays only until nobody holds it.
     pub(crate) is_invalid: bool,
 }
@@ -51,7 +51,7 @@ pub(crate) struct Standing {
 /// The policy cannot tell apart runs for which this is equal.
 pub(super) type Rank = (u64, u8, u16);
 
-impl Standing {
+impl EvictionState {
     #[inline]
     pub(super) fn rank(&self) -> Rank {
         (self.tick, self.mark.class, self.highest.level)
@@ -67,37 +67,40 @@ impl Standing {
 
     /// Falls back on the longest claim if the highest has expired.
     #[inline]
-    pub(crate) fn lapse(&mut self, now_micros: u64) {
+    pub(crate) fn drop_expired_priority(&mut self, now_micros: u64) {
         if self.highest.has_expired(now_micros) {
             self.highest = self.longest;
         }
     }
 
-    fn grant(&mut self, terms: Terms, now_micros: u64) {
-        self.longest = cmp::max_by_key(self.longest, terms, |t| (t.expires_micros, t.level));
-        self.lapse(now_micros);
-        self.highest = cmp::max_by_key(self.highest, terms, |t| (t.level, t.expires_micros));
+    fn add_priority(&mut self, priority: TimedPriority, now_micros: u64) {
+        self.longest = cmp::max_by_key(self.longest, priority, |t| (t.expires_micros, t.level));
+        self.drop_expired_priority(now_micros);
+        self.highest = cmp::max_by_key(self.highest, priority, |t| (t.level, t.expires_micros));
     }
 
     #[inline]
-    pub(super) fn legacy(&self) -> Legacy {
-        Legacy { awaited: self.awaited.then_some(self.mark), num_uses: self.num_uses }
+    pub(super) fn reuse_stats(&self) -> ReuseStats {
+        ReuseStats {
+            pending_mark: self.is_mark_pending.then_some(self.mark),
+            num_uses: self.num_uses,
+        }
     }
 }
 
 /// What one sequence has found in the index, for the statistics and the policy.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Visit {
+pub(crate) struct SequenceUsage {
     pub(crate) prompt_tokens: u32,
     /// Leading blocks that an earlier sequence had too, whether or not they were still cached.
     pub(crate) known_blocks: u32,
     /// Blocks that it computed because they had been evicted.
-    pub(crate) recalled_blocks: u32,
+    pub(crate) recomputed_blocks: u32,
     /// The mark on the last of the known blocks.
     pub(crate) previous: Option<Mark>,
     pub(crate) started: Duration,
     /// How its prompt parted from an earlier one, until the sequence starts.
-    pub(crate) parting: Option<Parting>,
+    pub(crate) divergence: Option<Divergence>,
 }
 
 /// Stops short of the value that means never.
@@ -106,9 +109,9 @@ pub(crate) fn micros(time: Duration) -> u64 {
 }
 
 /// Tells `policy` about blocks whose fate it will never learn.
-pub(super) fn forget(policy: &mut dyn EvictionPolicy) -> impl FnMut(Legacy, u32) {
-    |legacy, num_blocks| {
-        if let Some(mark) = legacy.awaited
+pub(super) fn forget(policy: &mut dyn EvictionPolicy) -> impl FnMut(ReuseStats, u32) {
+    |reuse_stats, num_blocks| {
+        if let Some(mark) = reuse_stats.pending_mark
             && num_blocks > 0
         {
             policy.forgotten(mark, num_blocks as usize);
@@ -121,41 +124,41 @@ impl Index {
     ///
     /// This waits for its first commit, so that a scheduler can admit and release a request any
     /// number of times without teaching the policy anything.
-    pub(crate) fn start(&mut self, last: NodeId, visit: &mut Visit) {
-        visit.started = self.now;
-        if let Some(parting) = visit.parting.take() {
-            self.partings.learn(parting, &self.shape);
+    pub(crate) fn record_start(&mut self, last: NodeId, usage: &mut SequenceUsage) {
+        usage.started = self.now;
+        if let Some(divergence) = usage.divergence.take() {
+            self.divergence_model.learn(divergence, &self.shape);
         }
-        visit.known_blocks = self.tree[last].end;
-        visit.previous = self.tree[last].standing.legacy().awaited.or(visit.previous);
+        usage.known_blocks = self.tree[last].end;
+        usage.previous = self.tree[last].eviction.reuse_stats().pending_mark.or(usage.previous);
         let mut id = last;
         while id != NodeId::ROOT {
-            self.reuse(id);
+            self.record_reuse(id);
             id = self.tree[id].parent;
         }
     }
 
     #[inline]
-    pub(super) fn reuse(&mut self, id: NodeId) {
+    pub(super) fn record_reuse(&mut self, id: NodeId) {
         let node = &mut self.tree[id];
-        node.standing.num_uses = node.standing.num_uses.saturating_add(1);
-        if std::mem::take(&mut node.standing.awaited) {
-            self.policy.reused(node.standing.mark, node.len(), self.now);
+        node.eviction.num_uses = node.eviction.num_uses.saturating_add(1);
+        if std::mem::take(&mut node.eviction.is_mark_pending) {
+            self.policy.reused(node.eviction.mark, node.len(), self.now);
         }
     }
 
     /// Lets the runs that were loaded after `start` on the path to `last` stay cached, even if no
     /// sequence ever starts from them. The policy hears of them only when one does.
-    pub(crate) fn welcome(&mut self, mut last: NodeId, start: u32) {
+    pub(crate) fn record_load(&mut self, mut last: NodeId, start: u32) {
         let (now, tick) = (micros(self.now), self.next_tick());
         while self.tree[last].end > start {
             let node = &mut self.tree[last];
-            node.standing.num_uses = node.standing.num_uses.saturating_sub(1);
+            node.eviction.num_uses = node.eviction.num_uses.saturating_sub(1);
             // A run that has been released before keeps the terms that it was given.
-            if node.standing.tick == 0 {
-                node.standing.grant(Terms::new(Retention::new(), now), now);
+            if node.eviction.tick == 0 {
+                node.eviction.add_priority(TimedPriority::new(Retention::new(), now), now);
             }
-            (node.standing.released_micros, node.standing.tick) = (now, tick);
+            (node.eviction.released_micros, node.eviction.tick) = (now, tick);
             last = node.parent;
         }
     }
@@ -163,56 +166,58 @@ impl Index {
     /// Records that a sequence of `num_tokens`, which ends with `last`, wants its blocks cached.
     ///
     /// A run gets the best terms that any sequence gave it, so it outlasts the runs after it.
-    pub(crate) fn claim(
+    pub(crate) fn record_release(
         &mut self,
         last: NodeId,
-        visit: &Visit,
+        usage: &SequenceUsage,
         num_tokens: u32,
         retention: Retention,
     ) {
         let tick = self.next_tick();
         let (now, block_size) = (micros(self.now), self.shape.block_size);
-        let (terms, usual) = (Terms::new(retention, now), Terms::new(Retention::new(), now));
-        let prompt_blocks = visit.prompt_tokens / block_size;
+        let (priority, default_priority) =
+            (TimedPriority::new(retention, now), TimedPriority::new(Retention::new(), now));
+        let prompt_blocks = usage.prompt_tokens / block_size;
         let mut is_last_use = retention.will_not_return;
-        self.outbox.used(last);
+        self.save_queues.used(last);
 
         let mut id = last;
         while id != NodeId::ROOT {
             // Neighbouring runs that look the same to the policy are put to it as one.
-            let traits =
-                |id| (self.tree[id].standing.num_uses, self.tree[id].start >= prompt_blocks);
-            let (num_uses, is_output) = traits(id);
-            let alike = self.tree.path(id).take_while(|&id| traits(id) == (num_uses, is_output));
+            let features =
+                |id| (self.tree[id].eviction.num_uses, self.tree[id].start >= prompt_blocks);
+            let (num_uses, is_output) = features(id);
+            let alike = self.tree.path(id).take_while(|&id| features(id) == (num_uses, is_output));
             let (start, end) = (self.tree[alike.last().unwrap_or(id)].start, self.tree[id].end);
             let mark = self.policy.mark(&Released {
                 now: self.now,
-                started: visit.started,
+                started: usage.started,
                 num_blocks: (end - start) as usize,
                 tokens: (start * block_size) as usize..(end * block_size) as usize,
                 num_uses,
                 is_output,
-                prompt_tokens: visit.prompt_tokens as usize,
-                output_tokens: num_tokens.saturating_sub(visit.prompt_tokens) as usize,
-                known_tokens: (visit.known_blocks * block_size) as usize,
-                previous: visit.previous,
+                prompt_tokens: usage.prompt_tokens as usize,
+                output_tokens: num_tokens.saturating_sub(usage.prompt_tokens) as usize,
+                known_tokens: (usage.known_blocks * block_size) as usize,
+                previous: usage.previous,
             });
 
             while self.tree[id].end > start {
                 let node = &mut self.tree[id];
-                forget(&mut *self.policy)(node.standing.legacy(), node.len() as u32);
-                node.prompt_tokens = visit.prompt_tokens;
+                forget(&mut *self.policy)(node.eviction.reuse_stats(), node.len() as u32);
+                node.prompt_tokens = usage.prompt_tokens;
                 let shared = node.num_children > u32::from(id != last) || node.holds > 1;
-                let standing = &mut node.standing;
-                standing.lapse(now);
-                is_last_use &=
-                    !shared && !standing.is_junction && standing.highest.level <= usual.level;
-                standing.grant(terms, now);
+                let eviction = &mut node.eviction;
+                eviction.drop_expired_priority(now);
+                is_last_use &= !shared
+                    && !eviction.is_branch_point
+                    && eviction.highest.level <= default_priority.level;
+                eviction.add_priority(priority, now);
                 if is_last_use {
-                    (standing.highest.level, standing.longest.level) = (0, 0);
+                    (eviction.highest.level, eviction.longest.level) = (0, 0);
                 }
-                (standing.released_micros, standing.tick) = (now, tick);
-                (standing.mark, standing.awaited) = (mark, true);
+                (eviction.released_micros, eviction.tick) = (now, tick);
+                (eviction.mark, eviction.is_mark_pending) = (mark, true);
                 id = node.parent;
             }
         }

@@ -4,10 +4,10 @@ use super::{KvManager, encoder};
 use crate::{
     BlockId, Foreign, KvError, MAX_SEQUENCE_TOKENS, Media, PinnedPrefix, Prompt, Retention,
     Sequence,
-    group::Holding,
-    index::{Index, NodeId, Visit},
+    group::TableKind,
+    index::{Index, NodeId, SequenceUsage},
     prompt::{Keys, Request},
-    sequence::{State, Table},
+    sequence::{SequenceState, Table},
 };
 
 /// Tables start with room for this many blocks beyond the prompt, so that decoding seldom has to
@@ -119,30 +119,34 @@ impl KvManager {
             (&mut self.index, request);
         let found = index.lookup(tokens, &keys, max_hit_tokens);
         // A resumed request parts from nothing but itself.
-        let parting = (index.shape.is_hybrid() && !is_resumed)
-            .then(|| index.parting(found, prompt_tokens as u32));
+        let divergence = (index.shape.is_hybrid() && !is_resumed)
+            .then(|| index.divergence(found, prompt_tokens as u32));
         let sequence = self.sequences.insert();
         let state = &mut self.sequences.states[sequence.slot as usize];
         state.last = index.hold_prefix(found.node, found.hit);
         let last = &mut index.tree[state.last];
-        last.standing.is_junction |= last.num_children > 0 && found.on_device == found.matched;
+        last.eviction.is_branch_point |= last.num_children > 0 && found.on_device == found.matched;
 
         state.rest_at(found.hit * index.shape.block_size);
         (state.is_resumed, state.matched_run) = (is_resumed, found.node);
-        state.visit = Visit { prompt_tokens: prompt_tokens as u32, parting, ..Visit::default() };
-        state.parting_tokens = index.partings.distance_tokens();
+        state.usage = SequenceUsage {
+            prompt_tokens: prompt_tokens as u32,
+            divergence,
+            ..SequenceUsage::default()
+        };
+        state.divergence_tokens = index.divergence_model.distance_tokens();
         (state.hit_tokens, state.matched_blocks, state.keys) =
             (state.committed, found.matched, keys);
         let capacity = prompt_tokens / index.shape.block_size as usize + SPARE_TABLE_BLOCKS;
         for (group_index, table) in state.tables.iter_mut().enumerate() {
             let group = index.shape.groups[group_index];
-            if group.holding().is_by_position() {
+            if group.table_kind().is_by_position() {
                 table.blocks.reserve(capacity);
                 table.blocks.resize(found.hit as usize, BlockId::NULL);
             }
             if group.keeps_every_block() {
                 index.read_table(state.last, group_index, &mut table.blocks);
-            } else if group.holding() == Holding::Window {
+            } else if group.table_kind() == TableKind::Window {
                 table.first = found.hit;
             }
         }
@@ -156,13 +160,18 @@ impl KvManager {
 
 /// Takes from the path to `node` the window blocks and checkpoints that the tables lack in order to
 /// continue after `end` blocks.
-pub(super) fn hold_sparse_blocks(state: &mut State, index: &mut Index, node: NodeId, end: u32) {
+pub(super) fn hold_sparse_blocks(
+    state: &mut SequenceState,
+    index: &mut Index,
+    node: NodeId,
+    end: u32,
+) {
     for (group_index, Table { blocks, first, .. }) in state.tables.iter_mut().enumerate() {
         let group = index.shape.groups[group_index];
-        match group.holding() {
-            Holding::Prefix | Holding::Encoder => {}
-            Holding::State if end == 0 || !blocks.is_empty() => {}
-            Holding::State => {
+        match group.table_kind() {
+            TableKind::Prefix | TableKind::Encoder => {}
+            TableKind::Recurrent if end == 0 || !blocks.is_empty() => {}
+            TableKind::Recurrent => {
                 blocks.push(hold(
                     index,
                     index.tree.ancestor_reaching(node, end),
@@ -170,7 +179,7 @@ pub(super) fn hold_sparse_blocks(state: &mut State, index: &mut Index, node: Nod
                     end - 1,
                 ));
             }
-            Holding::Window => {
+            TableKind::Window => {
                 let needed = index.shape.first_needed(group, end);
                 let missing = needed..*first;
                 *first = needed.min(*first);
@@ -190,6 +199,6 @@ pub(super) fn hold_sparse_blocks(state: &mut State, index: &mut Index, node: Nod
 fn hold(index: &mut Index, node: NodeId, group: usize, position: u32) -> BlockId {
     let block = index.tree.block_at(node, group, position);
     index.blocks.share(block);
-    index.keep(block);
+    index.mark_likely(block);
     block
 }

@@ -5,10 +5,10 @@
 use super::{KvManager, encoder, reserve};
 use crate::{
     BlockId, KvError, Sequence, Stats,
-    blocks::Worth,
-    group::Holding,
+    blocks::HitChance,
+    group::TableKind,
     index::Index,
-    sequence::{CopyFence, Encoding, Landmarks, Phase, State},
+    sequence::{CopyFence, DivergencePoints, EncoderStage, Phase, SequenceState},
 };
 
 impl KvManager {
@@ -22,7 +22,7 @@ impl KvManager {
     pub fn commit(&mut self, sequence: &Sequence, token_ids: &[u32]) -> Result<(), KvError> {
         let state = self.sequences.get_mut(sequence)?;
         if let [token] = *token_ids
-            && state.is_plain
+            && state.has_fast_commit
             && state.committed < state.reserved
             && state.tail.len() + 1 < self.index.shape.block_size as usize
         {
@@ -48,7 +48,7 @@ impl KvManager {
             return Ok(());
         }
         start(state, index);
-        (state.num_published, state.is_plain) =
+        (state.num_published, state.has_fast_commit) =
             (state.num_published + token_ids.len() as u32, false);
         append_tokens(state, index, token_ids);
         if state.num_known() > state.prepared && !index.unwritten.contains(&sequence.slot) {
@@ -60,7 +60,7 @@ impl KvManager {
     fn commit_in_full(&mut self, sequence: &Sequence, token_ids: &[u32]) -> Result<(), KvError> {
         let (state, index) = (self.sequences.get_mut(sequence)?, &mut self.index);
         if let [token] = *token_ids
-            && state.is_plain
+            && state.has_fast_commit
             && state.committed < state.reserved
             && state.tail.len() + 1 == index.tree.block_size()
             && index.shape.draft_depth == 0
@@ -90,26 +90,26 @@ impl KvManager {
         append_tokens(state, index, new);
 
         if index.shape.is_hybrid() {
-            let landmarks = state.landmarks(&index.shape);
-            move_windows(state, index, &landmarks);
-            store_checkpoints(state, index, &landmarks);
+            let divergence_points = state.divergence_points(&index.shape);
+            move_windows(state, index, &divergence_points);
+            store_checkpoints(state, index, &divergence_points);
             if state.num_uncommitted() == 0 {
-                settle_drafts(state, index);
+                resolve_drafts(state, index);
             }
-            if state.encoding != Encoding::Written {
+            if state.encoder_stage != EncoderStage::Written {
                 encoder::cache(state, index);
             }
             reserve::roll_lookahead(state, index);
         }
-        for (block, _) in state.retired.extract_if(.., |(_, until)| *until <= committed) {
+        for (block, _) in state.deferred_frees.extract_if(.., |(_, until)| *until <= committed) {
             index.blocks.release(block);
         }
-        if committed >= state.visit.prompt_tokens {
+        if committed >= state.usage.prompt_tokens {
             count_prompt(state, index.shape.block_size, &mut self.stats);
         }
-        state.is_plain = state.phase == Phase::Decode
+        state.has_fast_commit = state.phase == Phase::Decode
             && fence.is_none()
-            && state.retired.is_empty()
+            && state.deferred_frees.is_empty()
             && state.num_published == 0
             && index.shape.num_recurrent == 0;
         Ok(())
@@ -118,21 +118,21 @@ impl KvManager {
 
 /// Commits the token that fills the last block, when there is nothing to do but index that.
 #[inline]
-fn complete_block(state: &mut State, index: &mut Index, token: u32) {
+fn complete_block(state: &mut SequenceState, index: &mut Index, token: u32) {
     state.committed += 1;
     state.prepared = state.prepared.max(state.committed);
     let mut tail = std::mem::take(&mut state.tail);
     tail.push(token);
     index_run(state, index, &tail);
     tail.clear();
-    (state.tail, state.is_plain) = (tail, state.retired.is_empty());
+    (state.tail, state.has_fast_commit) = (tail, state.deferred_frees.is_empty());
 }
 
 /// Fails unless `num_tokens` slots from `first` on are reserved, and their copies taken. Gives the
 /// fence that later slots still wait at.
 #[inline]
 fn check_reserved(
-    state: &State,
+    state: &SequenceState,
     first: u32,
     num_tokens: usize,
     copy_round: u64,
@@ -149,7 +149,7 @@ fn check_reserved(
     Ok(fence)
 }
 
-fn check_published(state: &State, index: &Index, token_ids: &[u32]) -> Result<(), KvError> {
+fn check_published(state: &SequenceState, index: &Index, token_ids: &[u32]) -> Result<(), KvError> {
     let position = (state.committed / index.shape.block_size).min(index.tree[state.last].end);
     let known = index.tree.tokens_from(state.last, position).chain(state.tail.iter().copied());
     let published = known.skip((state.committed - position * index.shape.block_size) as usize);
@@ -163,18 +163,18 @@ fn check_published(state: &State, index: &Index, token_ids: &[u32]) -> Result<()
 
 /// Notes that the sequence is about to add tokens.
 #[inline]
-fn start(state: &mut State, index: &mut Index) {
+fn start(state: &mut SequenceState, index: &mut Index) {
     if state.phase == Phase::Waiting {
-        index.start(state.last, &mut state.visit);
+        index.record_start(state.last, &mut state.usage);
         state.phase = Phase::Prefill;
     }
-    if let Some(lender) = state.lender.take() {
-        index.unhold(lender);
+    if let Some(cow_source) = state.cow_source.take() {
+        index.unhold(cow_source);
     }
 }
 
 /// Adds tokens to the tail, and moves every block that they make final into the index.
-pub(crate) fn append_tokens(state: &mut State, index: &mut Index, tokens: &[u32]) {
+pub(crate) fn append_tokens(state: &mut SequenceState, index: &mut Index, tokens: &[u32]) {
     let (block_size, key_tokens) = (index.tree.block_size(), index.tree.key_tokens());
     let mut next = 0;
     while !state.tail.is_empty() {
@@ -205,26 +205,26 @@ pub(crate) fn append_tokens(state: &mut State, index: &mut Index, tokens: &[u32]
 }
 
 /// Indexes up to one run of the final blocks in `tokens`, and tells how many blocks that was.
-fn index_run(state: &mut State, index: &mut Index, tokens: &[u32]) -> usize {
+fn index_run(state: &mut SequenceState, index: &mut Index, tokens: &[u32]) -> usize {
     let start = index.tree[state.last].end;
-    let inserted = index.insert(state.last, tokens, &state.keys, &mut state.visit);
+    let inserted = index.insert(state.last, tokens, &state.keys, &mut state.usage);
     let (node, end) = (inserted.node, index.tree[inserted.node].end);
     state.last = node;
     let skipped = (start - index.tree[node].start) as usize;
 
     for group_index in 0..state.tables.len() {
-        let holding = index.shape.groups[group_index].holding();
+        let table_kind = index.shape.groups[group_index].table_kind();
         if inserted.is_new {
             let listed = &mut index.tree.blocks_mut(node, group_index)[skipped..];
-            if holding == Holding::Prefix {
+            if table_kind == TableKind::Prefix {
                 let own = &state.tables[group_index].blocks[start as usize..end as usize];
                 listed.copy_from_slice(own);
-                index.outbox.listed(node, own);
+                index.save_queues.listed(node, own);
                 continue;
             }
             listed.fill(BlockId::NULL);
         }
-        if holding.is_by_position() {
+        if table_kind.is_by_position() {
             (start..end).for_each(|position| index_block(state, index, group_index, position));
         }
     }
@@ -232,7 +232,7 @@ fn index_run(state: &mut State, index: &mut Index, tokens: &[u32]) -> usize {
 }
 
 /// Lists one of the sequence's blocks in its last run, or deals with it as a duplicate.
-fn index_block(state: &mut State, index: &mut Index, group_index: usize, position: u32) {
+fn index_block(state: &mut SequenceState, index: &mut Index, group_index: usize, position: u32) {
     let (group, own) =
         (index.shape.groups[group_index], state.tables[group_index].blocks[position as usize]);
     // After a load, the window may start beyond the end of the index.
@@ -242,8 +242,8 @@ fn index_block(state: &mut State, index: &mut Index, group_index: usize, positio
     let listed = index.tree.block_at(state.last, group_index, position);
     if listed.is_null() {
         let is_sink = position < index.shape.sink_blocks(group);
-        let worth = if is_sink { Worth::Kept } else { Worth::Spare };
-        return index.fill(state.last, group_index, position, own, worth);
+        let hit_chance = if is_sink { HitChance::Likely } else { HitChance::Unlikely };
+        return index.fill(state.last, group_index, position, own, hit_chance);
     }
     // A load has taken this very block from the index, as a counted owner.
     if own == listed {
@@ -264,7 +264,7 @@ fn index_block(state: &mut State, index: &mut Index, group_index: usize, positio
     }
     state.tables[group_index].blocks[position as usize] = listed;
     if state.reserved > state.committed {
-        state.retired.push((own, state.reserved));
+        state.deferred_frees.push((own, state.reserved));
     } else {
         index.blocks.release(own);
     }
@@ -274,22 +274,26 @@ fn index_block(state: &mut State, index: &mut Index, group_index: usize, positio
 ///
 /// The window is taken from the last indexed block, not the last token, so that what the sequence
 /// holds is always enough for a hit on all its indexed blocks.
-fn move_windows(state: &mut State, index: &mut Index, landmarks: &Landmarks) {
-    let (shape, Landmarks { junction, ending }) = (&index.shape, landmarks);
+fn move_windows(
+    state: &mut SequenceState,
+    index: &mut Index,
+    divergence_points: &DivergencePoints,
+) {
+    let (shape, DivergencePoints { earlier_prompt, next_turn }) = (&index.shape, divergence_points);
     let end = index.tree[state.last].end.min(state.committed / shape.block_size);
-    for (group_index, group) in shape.groups_held(Holding::Window) {
+    for (group_index, group) in shape.groups_of_kind(TableKind::Window) {
         let table = &mut state.tables[group_index];
         let first = shape.first_needed(group, end).max(table.first);
         let passed =
             std::mem::replace(&mut table.first, first).max(shape.sink_blocks(group))..first;
-        let kept = [(*junction, *junction), (ending.start, ending.end)]
+        let kept = [(*earlier_prompt, *earlier_prompt), (next_turn.start, next_turn.end)]
             .map(|(from, to)| shape.first_needed(group, from)..to + u32::from(to > 0));
         for position in passed {
             let block = std::mem::replace(&mut table.blocks[position as usize], BlockId::NULL);
             if kept.iter().any(|kept| kept.contains(&position)) {
-                index.blocks.idle.keep(block);
-                if let Some(home) = index.blocks.idle.home(block) {
-                    index.outbox.kept(home.node, block);
+                index.blocks.idle.mark_likely(block);
+                if let Some(backlink) = index.blocks.idle.backlink(block) {
+                    index.save_queues.became_likely(backlink.node, block);
                 }
             }
             index.blocks.release(block);
@@ -298,28 +302,33 @@ fn move_windows(state: &mut State, index: &mut Index, landmarks: &Landmarks) {
 }
 
 /// Indexes the checkpoints whose copies have run, which they have if a later token is committed.
-fn store_checkpoints(state: &mut State, index: &mut Index, landmarks: &Landmarks) {
+fn store_checkpoints(
+    state: &mut SequenceState,
+    index: &mut Index,
+    divergence_points: &DivergencePoints,
+) {
     let block_size = index.shape.block_size;
     let last = (state.committed - 1).min(index.tree[state.last].end * block_size);
     for taken in state.checkpoints.extract_if(.., |taken| taken.num_tokens <= last) {
         let end = taken.num_tokens / block_size;
         // Just after the ending's first checkpoint, another would save too little for its room.
-        let first = landmarks.ending.start;
-        let is_likely =
-            end == landmarks.junction || end == first || end > first + u32::from(first > 0);
-        let worth = if is_likely { Worth::Kept } else { Worth::Spare };
-        index.add_checkpoint(state.last, taken.group, end, taken.block, worth);
+        let first = divergence_points.next_turn.start;
+        let is_likely = end == divergence_points.earlier_prompt
+            || end == first
+            || end > first + u32::from(first > 0);
+        let hit_chance = if is_likely { HitChance::Likely } else { HitChance::Unlikely };
+        index.add_checkpoint(state.last, taken.group, end, taken.block, hit_chance);
     }
 }
 
 /// Keeps, of each recurrent group's states, the one after the last committed token.
-pub(super) fn settle_drafts(state: &mut State, index: &mut Index) {
+pub(super) fn resolve_drafts(state: &mut SequenceState, index: &mut Index) {
     let num_drafts = std::mem::take(&mut state.num_drafts) as usize;
     if num_drafts == 0 {
         return;
     }
     let accepted = num_drafts.saturating_sub(state.num_uncommitted());
-    for (group, _) in index.shape.groups_held(Holding::State) {
+    for (group, _) in index.shape.groups_of_kind(TableKind::Recurrent) {
         let states = &mut state.tables[group].blocks;
         if !state.is_append_only {
             states.swap(0, accepted);
@@ -331,7 +340,7 @@ pub(super) fn settle_drafts(state: &mut State, index: &mut Index) {
 }
 
 /// Adds the committed part of a started prompt to the statistics, once.
-pub(super) fn count_prompt(state: &mut State, block_size: u32, stats: &mut Stats) {
+pub(super) fn count_prompt(state: &mut SequenceState, block_size: u32, stats: &mut Stats) {
     if state.phase != Phase::Prefill {
         return;
     }
@@ -339,12 +348,12 @@ pub(super) fn count_prompt(state: &mut State, block_size: u32, stats: &mut Stats
     if state.is_resumed {
         return;
     }
-    let total = state.visit.prompt_tokens.min(state.committed);
-    let servable = (state.visit.prompt_tokens - 1) / block_size * block_size;
+    let total = state.usage.prompt_tokens.min(state.committed);
+    let servable = (state.usage.prompt_tokens - 1) / block_size * block_size;
     let servable = servable.min(total);
 
     let hit = state.hit_tokens.min(total);
-    let evicted = (state.visit.recalled_blocks * block_size).min(servable.saturating_sub(hit));
+    let evicted = (state.usage.recomputed_blocks * block_size).min(servable.saturating_sub(hit));
     let indexed = (state.matched_blocks * block_size).min(servable - evicted);
     let outside_window = indexed.saturating_sub(hit);
     let explained = hit + evicted + outside_window;

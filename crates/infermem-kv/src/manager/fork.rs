@@ -3,8 +3,8 @@
 use super::{KvManager, admit::SPARE_TABLE_BLOCKS, reserve::blocks_to_continue};
 use crate::{
     KvError, Retention, Sequence,
-    group::Holding,
-    sequence::{Encoding, Phase},
+    group::TableKind,
+    sequence::{EncoderStage, Phase},
 };
 
 impl KvManager {
@@ -61,18 +61,18 @@ impl KvManager {
         }
         // The prompt is counted once, by the parent.
         child.phase = if parent.phase == Phase::Waiting { Phase::Waiting } else { Phase::Decode };
-        (child.visit, child.copies_before) = (parent.visit, parent.copies_before);
+        (child.usage, child.copies_before) = (parent.usage, parent.copies_before);
         (child.hit_tokens, child.matched_blocks) = (parent.hit_tokens, parent.matched_blocks);
-        (child.is_resumed, child.parting_tokens) = (parent.is_resumed, parent.parting_tokens);
-        child.visit.parting = None;
-        (child.last, child.lender) = (parent.last, parent.lender);
+        (child.is_resumed, child.divergence_tokens) = (parent.is_resumed, parent.divergence_tokens);
+        child.usage.divergence = None;
+        (child.last, child.cow_source) = (parent.last, parent.cow_source);
         index.hold(child.last);
-        child.lender.inspect(|&lender| index.hold(lender));
+        child.cow_source.inspect(|&cow_source| index.hold(cow_source));
 
         child.duplicates.clone_from(&parent.duplicates);
         child.duplicates.iter().for_each(|&(block, _)| index.blocks.share(block));
-        if parent.encoding == Encoding::Written {
-            child.encoding = Encoding::Written;
+        if parent.encoder_stage == EncoderStage::Written {
+            child.encoder_stage = EncoderStage::Written;
         }
 
         let indexed = index.tree[parent.last].end as usize;
@@ -80,15 +80,17 @@ impl KvManager {
         for ((group, from), to) in
             index.shape.groups.iter().zip(&parent.tables).zip(&mut child.tables)
         {
-            let (first_counted, len) = match group.holding() {
-                Holding::Prefix => (indexed, used),
-                Holding::Window => (0, used),
-                Holding::State => (0, used.min(1)),
-                Holding::Encoder if child.encoding == Encoding::Written => (0, from.blocks.len()),
-                Holding::Encoder => (0, 0),
+            let (first_counted, len) = match group.table_kind() {
+                TableKind::Prefix => (indexed, used),
+                TableKind::Window => (0, used),
+                TableKind::Recurrent => (0, used.min(1)),
+                TableKind::Encoder if child.encoder_stage == EncoderStage::Written => {
+                    (0, from.blocks.len())
+                }
+                TableKind::Encoder => (0, 0),
             };
             to.first = from.first;
-            let spare = if group.holding().is_by_position() { SPARE_TABLE_BLOCKS } else { 0 };
+            let spare = if group.table_kind().is_by_position() { SPARE_TABLE_BLOCKS } else { 0 };
             to.blocks.reserve(len + spare);
             to.blocks.extend_from_slice(&from.blocks[..len]);
             let counted = to.blocks[first_counted..].iter().filter(|block| !block.is_null());

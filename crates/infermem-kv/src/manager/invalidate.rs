@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use super::KvManager;
 use crate::{
     BlockId, KvError, Sequence,
-    group::Holding,
+    group::TableKind,
     index::{Index, NodeId},
-    sequence::State,
+    sequence::SequenceState,
 };
 
 impl KvManager {
@@ -45,8 +45,10 @@ impl KvManager {
             }
         }
         // A load may be reading host memory although its sequence has nothing yet.
-        for holder in self.transfers.claims.values().filter_map(|claim| claim.sequence.as_ref()) {
-            limit(&mut self.sequences.states[holder.slot as usize], 0);
+        for shadow in
+            self.transfers.in_flight.values().filter_map(|transfer| transfer.sequence.as_ref())
+        {
+            limit(&mut self.sequences.states[shadow.slot as usize], 0);
         }
         self.index.invalidate(|_| true, &[]);
     }
@@ -59,7 +61,7 @@ impl KvManager {
     }
 
     /// The blocks that a sequence has published for a step that was never prepared. The sequence is
-    /// about to lose those slots, so the caller then [withdraws](Self::withdraw) the blocks.
+    /// about to lose those slots, so the caller then [withdraws](Self::invalidate_unwritten) the blocks.
     #[inline]
     pub(super) fn take_unwritten(&mut self, slot: u32) -> Vec<BlockId> {
         let Some(at) = self.index.unwritten.iter().position(|&other| other == slot) else {
@@ -72,12 +74,12 @@ impl KvManager {
             index.shape.final_blocks(state.prepared.max(state.handed_out)).max(hit) as usize;
         let end = first.max(index.tree[state.last].end as usize);
         let tables = index.shape.groups.iter().zip(&state.tables);
-        let paged = tables.filter(|(group, _)| group.holding().is_by_position());
+        let paged = tables.filter(|(group, _)| group.table_kind().is_by_position());
         paged.flat_map(|(_, table)| &table.blocks[first..end]).copied().collect()
     }
 
     #[inline]
-    pub(super) fn withdraw(&mut self, unwritten: Vec<BlockId>) {
+    pub(super) fn invalidate_unwritten(&mut self, unwritten: Vec<BlockId>) {
         if !unwritten.is_empty() {
             self.invalidate_indexed(&HashSet::from_iter(unwritten), &[]);
         }
@@ -88,7 +90,7 @@ impl KvManager {
         index.invalidate(|block| bad.contains(&block), places);
         for slot in self.sequences.live_slots() {
             let state = &mut self.sequences.states[slot];
-            if index.tree[state.last].standing.is_invalid {
+            if index.tree[state.last].eviction.is_invalid {
                 limit(state, index.tree[index.last_valid(state.last)].end * index.shape.block_size);
             }
         }
@@ -96,15 +98,15 @@ impl KvManager {
 }
 
 /// The first position that is bad, or may have been computed from a bad block of the sequence's.
-fn first_bad(state: &State, index: &Index, bad: &HashSet<BlockId>) -> Option<u32> {
+fn first_bad(state: &SequenceState, index: &Index, bad: &HashSet<BlockId>) -> Option<u32> {
     let after_hit = state.hit_tokens / index.shape.block_size;
     let of_tables = index.shape.groups.iter().zip(&state.tables).filter_map(|(group, table)| {
         let at = table.blocks.iter().position(|block| bad.contains(block))? as u32;
-        Some(match group.holding() {
-            Holding::Prefix | Holding::Window => at,
+        Some(match group.table_kind() {
+            TableKind::Prefix | TableKind::Window => at,
             // There is no telling since when these have been bad.
-            Holding::State => after_hit,
-            Holding::Encoder => 0,
+            TableKind::Recurrent => after_hit,
+            TableKind::Encoder => 0,
         })
     });
     let checkpoints = state.checkpoints.iter().filter(|taken| bad.contains(&taken.block));
@@ -112,8 +114,8 @@ fn first_bad(state: &State, index: &Index, bad: &HashSet<BlockId>) -> Option<u32
 }
 
 /// Stops a sequence until it is truncated to `valid_tokens` or fewer.
-fn limit(state: &mut State, valid_tokens: u32) {
+fn limit(state: &mut SequenceState, valid_tokens: u32) {
     let before = if state.is_invalid { state.valid_tokens } else { state.committed };
     (state.is_invalid, state.valid_tokens) = (true, valid_tokens.min(before));
-    (state.writable, state.is_plain) = (0, false);
+    (state.writable, state.has_fast_commit) = (0, false);
 }

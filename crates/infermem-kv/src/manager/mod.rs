@@ -199,7 +199,7 @@ impl KvManager {
             return Err(KvError::InUse { num_sequences, num_pins, num_transfers });
         }
         self.index.clear(keeps_host);
-        self.transfers.start_era();
+        self.transfers.next_generation();
         Ok(())
     }
 

@@ -3,9 +3,9 @@
 use super::KvManager;
 use crate::{
     BlockCopy, BlockId, KvError, Metadata, Sequence,
-    group::Holding,
+    group::TableKind,
     metadata::Row,
-    sequence::{Encoding, State},
+    sequence::{EncoderStage, SequenceState},
     shape::Shape,
 };
 
@@ -53,7 +53,7 @@ impl KvManager {
         metadata: &mut (impl AsMut<[Metadata<'m>]> + ?Sized),
         queue: impl FnOnce(Step<'_>) -> Result<(), E>,
     ) -> Result<Step<'_>, E> {
-        self.withdraw_dropped();
+        self.release_dropped_publishers();
         self.batch.clear();
         self.num_batches += 1;
         let mut step = Step {
@@ -98,12 +98,13 @@ impl KvManager {
         }
         let states = self.batch.iter().map(|&slot| &self.sequences.states[slot as usize]);
         for (group, metadata) in metadata.iter().enumerate() {
-            let holding = shape.groups[group].holding();
-            metadata.check(states.clone().map(|state| row(state, holding, group)), shape)?;
+            let table_kind = shape.groups[group].table_kind();
+            metadata.check(states.clone().map(|state| row(state, table_kind, group)), shape)?;
         }
         self.clears.clear();
         for state in states.take_while(|_| self.clear_blocks) {
-            self.clears.extend((0..num_groups).flat_map(|group| unclean(state, shape, group)));
+            self.clears
+                .extend((0..num_groups).flat_map(|group| blocks_to_clear(state, shape, group)));
         }
         Ok(())
     }
@@ -111,14 +112,15 @@ impl KvManager {
     fn hand_out_batch(&mut self, metadata: &mut [Metadata<'_>]) {
         let (shape, states) = (&self.index.shape, &mut self.sequences.states);
         for (group, metadata) in metadata.iter_mut().enumerate() {
-            let holding = shape.groups[group].holding();
-            let rows = self.batch.iter().map(|&slot| row(&states[slot as usize], holding, group));
+            let table_kind = shape.groups[group].table_kind();
+            let rows =
+                self.batch.iter().map(|&slot| row(&states[slot as usize], table_kind, group));
             metadata.write(rows, shape.block_size);
         }
         for &slot in &self.batch {
             let state = &mut states[slot as usize];
             if encodes(state) {
-                state.encoding = Encoding::Prepared;
+                state.encoder_stage = EncoderStage::Prepared;
             }
             state.prepared = state.reserved;
             if self.clear_blocks {
@@ -128,7 +130,7 @@ impl KvManager {
                     .for_each(|table| table.num_clean = table.blocks.len() as u32);
             }
         }
-        let is_unwritten = |state: &State| state.num_known() > state.prepared;
+        let is_unwritten = |state: &SequenceState| state.num_known() > state.prepared;
         self.index.unwritten.retain(|&slot| is_unwritten(&states[slot as usize]));
         self.drain_copies();
     }
@@ -166,7 +168,7 @@ impl KvManager {
     /// Only `prepare` lists the [blocks to clear](Step::clears).
     #[must_use = "the next step reads wrong bytes unless these are copied"]
     pub fn take_copies(&mut self) -> &[BlockCopy] {
-        self.withdraw_dropped();
+        self.release_dropped_publishers();
         for slot in self.index.unwritten.drain(..) {
             let state = &mut self.sequences.states[slot as usize];
             state.handed_out = state.num_known();
@@ -178,7 +180,7 @@ impl KvManager {
     /// A sequence that was dropped after publishing is in no batch, so its blocks will never be
     /// written. That cannot wait for the next `advance`.
     #[inline]
-    fn withdraw_dropped(&mut self) {
+    fn release_dropped_publishers(&mut self) {
         if !self.index.unwritten.is_empty() {
             self.release_dropped();
         }
@@ -192,40 +194,44 @@ impl KvManager {
 
 /// Whether the sequence's next step is the one that writes cross attention's K and V, if it has any.
 #[inline]
-fn encodes(state: &State) -> bool {
-    state.encoding == Encoding::Due && state.reserved > state.prepared
+fn encodes(state: &SequenceState) -> bool {
+    state.encoder_stage == EncoderStage::Due && state.reserved > state.prepared
 }
 
 #[inline]
-fn row(state: &State, holding: Holding, group: usize) -> Row<'_> {
+fn row(state: &SequenceState, table_kind: TableKind, group: usize) -> Row<'_> {
     let (start, end, blocks) = (state.prepared, state.reserved, &state.tables[group].blocks[..]);
     let row = Row { start, end, first_written: start, context_len: end, blocks, is_paged: true };
-    match holding {
-        Holding::Prefix | Holding::Window => row,
-        Holding::State => Row { is_paged: false, ..row },
-        Holding::Encoder if encodes(state) => {
+    match table_kind {
+        TableKind::Prefix | TableKind::Window => row,
+        TableKind::Recurrent => Row { is_paged: false, ..row },
+        TableKind::Encoder if encodes(state) => {
             Row { first_written: 0, context_len: state.keys.encoder_tokens(), ..row }
         }
-        Holding::Encoder => {
-            let len = if state.encoding == Encoding::Due { 0 } else { state.keys.encoder_tokens() };
+        TableKind::Encoder => {
+            let len = if state.encoder_stage == EncoderStage::Due {
+                0
+            } else {
+                state.keys.encoder_tokens()
+            };
             Row { first_written: len, context_len: len, ..row }
         }
     }
 }
 
 /// The blocks of a group that are new to the sequence, and that its next step does not fill.
-fn unclean<'a>(state: &'a State, shape: &Shape, group: usize) -> &'a [BlockId] {
+fn blocks_to_clear<'a>(state: &'a SequenceState, shape: &Shape, group: usize) -> &'a [BlockId] {
     let (table, size) = (&state.tables[group], shape.block_size);
-    let first = match shape.groups[group].holding() {
-        Holding::Prefix | Holding::Window if table.num_clean as usize == table.blocks.len() => {
+    let first = match shape.groups[group].table_kind() {
+        TableKind::Prefix | TableKind::Window if table.num_clean as usize == table.blocks.len() => {
             return &[];
         }
-        Holding::Prefix | Holding::Window => {
+        TableKind::Prefix | TableKind::Window => {
             table.num_clean.max(state.committed.div_ceil(size)).max(state.reserved / size)
         }
-        Holding::Encoder if encodes(state) => state.keys.encoder_tokens() / size,
+        TableKind::Encoder if encodes(state) => state.keys.encoder_tokens() / size,
         // A recurrent kernel is told when to start from zeros.
-        Holding::State | Holding::Encoder => return &[],
+        TableKind::Recurrent | TableKind::Encoder => return &[],
     };
     &table.blocks[first as usize..]
 }

@@ -3,10 +3,10 @@
 use super::{KvManager, commit, encoder};
 use crate::{
     Foreign, Retention, Sequence,
-    blocks::Worth,
-    group::Holding,
+    blocks::HitChance,
+    group::TableKind,
     index::Index,
-    sequence::{Phase, State},
+    sequence::{Phase, SequenceState},
 };
 
 impl KvManager {
@@ -53,44 +53,49 @@ impl KvManager {
         let caches = state.phase != Phase::Waiting && index.tree.is_searchable();
         if index.shape.is_hybrid() {
             if caches && !state.is_invalid {
-                keep_ending(state, index);
+                keep_for_next_turn(state, index);
             }
             drop_recurrent_states(state, index);
             let may_stay = retention.time_to_live.is_none() && !retention.will_not_return;
             encoder::drop_blocks(state, index, may_stay || !caches);
         }
         drop_blocks_from(state, index, 0);
-        if let Some(lender) = state.lender.take() {
-            index.unhold(lender);
+        if let Some(cow_source) = state.cow_source.take() {
+            index.unhold(cow_source);
         }
         if caches {
-            index.claim(index.last_valid(state.last), &state.visit, state.committed, retention);
+            index.record_release(
+                index.last_valid(state.last),
+                &state.usage,
+                state.committed,
+                retention,
+            );
         }
         index.unhold(state.last);
         self.sequences.remove(sequence);
-        self.withdraw(unwritten);
+        self.invalidate_unwritten(unwritten);
     }
 }
 
 /// Saves what the next turn of a conversation needs: the last window, and the final state if it
 /// is that of the indexed blocks.
-fn keep_ending(state: &mut State, index: &mut Index) {
+fn keep_for_next_turn(state: &mut SequenceState, index: &mut Index) {
     let end = index.tree[state.last].end;
     let at_boundary = end > 0 && state.tail.is_empty() && state.num_uncommitted() == 0;
     for (group_index, table) in state.tables.iter_mut().enumerate() {
-        match index.shape.groups[group_index].holding() {
-            Holding::Prefix | Holding::Encoder => {}
-            Holding::Window => {
+        match index.shape.groups[group_index].table_kind() {
+            TableKind::Prefix | TableKind::Encoder => {}
+            TableKind::Window => {
                 let window = &table.blocks[table.first as usize..end as usize];
-                window.iter().for_each(|&block| index.keep(block));
+                window.iter().for_each(|&block| index.mark_likely(block));
             }
-            Holding::State => {
+            TableKind::Recurrent => {
                 let blocks = &index.blocks;
                 let is_final =
                     |&block: &_| !blocks.is_shared(block) && !blocks.copies.involves(block);
                 if at_boundary && table.blocks.first().is_some_and(is_final) {
                     let block = table.blocks.remove(0);
-                    index.add_checkpoint(state.last, group_index, end, block, Worth::Kept);
+                    index.add_checkpoint(state.last, group_index, end, block, HitChance::Likely);
                 }
             }
         }
@@ -98,34 +103,34 @@ fn keep_ending(state: &mut State, index: &mut Index) {
 }
 
 /// Gives back every recurrent state, and the checkpoints not yet indexed.
-pub(crate) fn drop_recurrent_states(state: &mut State, index: &mut Index) {
+pub(crate) fn drop_recurrent_states(state: &mut SequenceState, index: &mut Index) {
     state.num_drafts = 0;
     state.checkpoints.drain(..).for_each(|taken| index.blocks.release(taken.block));
-    for (group, _) in index.shape.groups_held(Holding::State) {
+    for (group, _) in index.shape.groups_of_kind(TableKind::Recurrent) {
         state.tables[group].blocks.drain(..).for_each(|block| index.blocks.release(block));
     }
 }
 
 /// Gives back the sequence's blocks from `position` on, and the retired ones.
-pub(super) fn drop_blocks_from(state: &mut State, index: &mut Index, position: u32) {
-    state.retired.drain(..).for_each(|(block, _)| index.blocks.release(block));
+pub(super) fn drop_blocks_from(state: &mut SequenceState, index: &mut Index, position: u32) {
+    state.deferred_frees.drain(..).for_each(|(block, _)| index.blocks.release(block));
     drop_duplicates_from(state, index, position);
     shorten_tables(state, index, position);
 }
 
-pub(super) fn drop_duplicates_from(state: &mut State, index: &mut Index, position: u32) {
+pub(super) fn drop_duplicates_from(state: &mut SequenceState, index: &mut Index, position: u32) {
     let duplicates = state.duplicates.extract_if(.., |(_, at)| *at >= position);
     duplicates.for_each(|(block, _)| index.blocks.release(block));
 }
 
 /// Ends the tables at `position`, and gives back the counted blocks beyond it, duplicates aside.
-pub(super) fn shorten_tables(state: &mut State, index: &mut Index, position: u32) {
+pub(super) fn shorten_tables(state: &mut SequenceState, index: &mut Index, position: u32) {
     let indexed = index.tree[state.last].end;
     for (&group, table) in index.shape.groups.iter().zip(&mut state.tables) {
-        let (num_sinks, first_counted) = match group.holding() {
-            Holding::Prefix => (0, indexed),
-            Holding::Window => (index.shape.sink_blocks(group).min(table.first), table.first),
-            Holding::State | Holding::Encoder => continue,
+        let (num_sinks, first_counted) = match group.table_kind() {
+            TableKind::Prefix => (0, indexed),
+            TableKind::Window => (index.shape.sink_blocks(group).min(table.first), table.first),
+            TableKind::Recurrent | TableKind::Encoder => continue,
         };
         let sinks = &table.blocks[position.min(num_sinks) as usize..num_sinks as usize];
         let counted = sinks.iter().chain(&table.blocks[first_counted.max(position) as usize..]);

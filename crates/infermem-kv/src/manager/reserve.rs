@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::KvManager;
 use crate::{
     Group, KvError, MAX_SEQUENCE_TOKENS, Sequence,
-    group::Holding,
+    group::TableKind,
     index::Index,
-    sequence::{Checkpoint, CopyFence, Landmarks, Rolling, State, Table},
+    sequence::{Checkpoint, CopyFence, DivergencePoints, RollingLookahead, SequenceState, Table},
     shape::Shape,
 };
 
@@ -60,7 +60,7 @@ impl Slots {
 
     /// The slots of the step, and the sequence's length at the end of the lookahead.
     #[inline]
-    fn totals(self, state: &State) -> Result<(usize, usize), KvError> {
+    fn totals(self, state: &SequenceState) -> Result<(usize, usize), KvError> {
         let num_slots = self.certain.saturating_add(self.drafts);
         let num_tokens =
             num_slots.saturating_add(self.lookahead).saturating_add(state.reserved as usize);
@@ -72,8 +72,8 @@ impl Slots {
 
     /// Whether windows may cover the lookahead a chunk at a time.
     #[inline]
-    fn may_roll(self, state: &State, num_slots: usize) -> bool {
-        self.lookahead > 0 && state.reserved + (num_slots as u32) < state.visit.prompt_tokens
+    fn may_roll(self, state: &SequenceState, num_slots: usize) -> bool {
+        self.lookahead > 0 && state.reserved + (num_slots as u32) < state.usage.prompt_tokens
     }
 }
 
@@ -154,7 +154,7 @@ impl KvManager {
         {
             state.copies_before =
                 Some(CopyFence { num_tokens: state.reserved, round: self.copy_round });
-            state.is_plain = false;
+            state.has_fast_commit = false;
         }
 
         if index.host.is_on() {
@@ -168,7 +168,7 @@ impl KvManager {
             state.num_drafts = slots.drafts as u32;
         } else {
             let tables = index.shape.groups.iter().zip(&state.tables);
-            let paged = tables.filter(|(group, _)| group.holding().is_by_position());
+            let paged = tables.filter(|(group, _)| group.table_kind().is_by_position());
             let len =
                 paged.map(|(_, table)| table.blocks.len()).min().unwrap_or(needs.end as usize);
             let room = len * index.shape.block_size as usize;
@@ -208,16 +208,18 @@ impl KvManager {
 }
 
 /// The first length from `num_tokens` on that deserves a checkpoint.
-fn checkpoint_from(state: &State, index: &Index, mut num_tokens: u32) -> Option<u32> {
+fn checkpoint_from(state: &SequenceState, index: &Index, mut num_tokens: u32) -> Option<u32> {
     if index.shape.num_recurrent == 0 || !index.tree.is_searchable() {
         return None;
     }
-    let Landmarks { junction, ending } = state.landmarks(&index.shape);
-    let landmarks = [junction, ending.start, ending.end].map(|end| end * index.shape.block_size);
+    let DivergencePoints { earlier_prompt, next_turn } = state.divergence_points(&index.shape);
+    let divergence_points =
+        [earlier_prompt, next_turn.start, next_turn.end].map(|end| end * index.shape.block_size);
     loop {
         let intervals = index.shape.groups.iter().filter_map(|group| group.checkpoint_tokens());
         let regular = intervals.map(|interval| num_tokens.next_multiple_of(interval));
-        let length = regular.chain(landmarks).filter(|&length| length >= num_tokens).min()?;
+        let length =
+            regular.chain(divergence_points).filter(|&length| length >= num_tokens).min()?;
         match state.keys.end_of_span_around(length) {
             Some(end) => num_tokens = end,
             None => return Some(length),
@@ -227,7 +229,7 @@ fn checkpoint_from(state: &State, index: &Index, mut num_tokens: u32) -> Option<
 
 /// Whether the step being reserved starts where a checkpoint belongs, from a state of its own.
 #[inline]
-fn is_at_checkpoint(state: &State, index: &Index) -> bool {
+fn is_at_checkpoint(state: &SequenceState, index: &Index) -> bool {
     let is_own = |(group, table): (&Group, &Table)| {
         !group.is_recurrent() || table.blocks.first().is_some_and(|&b| index.blocks.is_writable(b))
     };
@@ -245,13 +247,13 @@ struct Needs {
     step_end: u32,
     end: u32,
     num_drafts: usize,
-    rolling: Option<Rolling>,
+    rolling: Option<RollingLookahead>,
 }
 
 impl Needs {
     #[inline]
     fn new(
-        state: &State,
+        state: &SequenceState,
         shape: &Shape,
         num_slots: u32,
         num_tokens: u32,
@@ -265,31 +267,32 @@ impl Needs {
     }
 
     /// Has the windows cover the lookahead in steps of `num_slots`.
-    fn roll(&mut self, state: &State, shape: &Shape, num_slots: u32) {
+    fn roll(&mut self, state: &SequenceState, shape: &Shape, num_slots: u32) {
         let size = shape.block_size;
         let is_aligned = state.reserved.is_multiple_of(size) && num_slots.is_multiple_of(size);
         let touched = if is_aligned { num_slots } else { num_slots + size - 1 };
-        self.rolling = Some(Rolling { end: self.end, step_blocks: touched.div_ceil(size).max(1) });
+        self.rolling =
+            Some(RollingLookahead { end: self.end, step_blocks: touched.div_ceil(size).max(1) });
     }
 
     /// The blocks that a group's table is short of.
     #[inline]
-    fn missing(&self, state: &State, shape: &Shape, group_index: usize) -> usize {
+    fn missing(&self, state: &SequenceState, shape: &Shape, group_index: usize) -> usize {
         let (group, table) = (shape.groups[group_index], &state.tables[group_index]);
-        let len = match (group.holding(), self.rolling) {
-            (Holding::Prefix, _) | (Holding::Window, None) => self.end as usize,
-            (Holding::Window, Some(rolling)) => {
+        let len = match (group.table_kind(), self.rolling) {
+            (TableKind::Prefix, _) | (TableKind::Window, None) => self.end as usize,
+            (TableKind::Window, Some(rolling)) => {
                 rolling_len(rolling, shape, group, table).max(self.step_end as usize)
             }
-            (Holding::State, _) => 1 + self.num_drafts,
-            (Holding::Encoder, _) => shape.encoder_blocks(&state.keys) as usize,
+            (TableKind::Recurrent, _) => 1 + self.num_drafts,
+            (TableKind::Encoder, _) => shape.encoder_blocks(&state.keys) as usize,
         };
         len.saturating_sub(table.blocks.len())
     }
 }
 
 /// The length at which a window's table has all the blocks that it will hold at once.
-fn rolling_len(rolling: Rolling, shape: &Shape, group: Group, table: &Table) -> usize {
+fn rolling_len(rolling: RollingLookahead, shape: &Shape, group: Group, table: &Table) -> usize {
     let given_back = table.first.saturating_sub(shape.sink_blocks(group)) as usize;
     let held = shape.most_behind(group) as usize + rolling.step_blocks as usize;
     (given_back + held).min(rolling.end as usize)
@@ -297,11 +300,11 @@ fn rolling_len(rolling: Rolling, shape: &Shape, group: Group, table: &Table) -> 
 
 /// Lengthens the windows that have moved, before another sequence can take what they gave back.
 #[inline]
-pub(super) fn roll_lookahead(state: &mut State, index: &mut Index) {
+pub(super) fn roll_lookahead(state: &mut SequenceState, index: &mut Index) {
     let Some(rolling) = state.rolling.take() else { return };
     for (group_index, table) in state.tables.iter_mut().enumerate() {
         let group = index.shape.groups[group_index];
-        if group.holding() == Holding::Window {
+        if group.table_kind() == TableKind::Window {
             let len = rolling_len(rolling, &index.shape, group, table);
             // A block that was shared with another sequence has not become available.
             let count = len.saturating_sub(table.blocks.len()).min(index.num_available());
@@ -316,20 +319,24 @@ pub(super) fn roll_lookahead(state: &mut State, index: &mut Index) {
 
 /// The entries of a table that a step writes to, and that have contents which others may share.
 #[inline]
-pub(super) fn blocks_to_continue(state: &State, index: &Index, group: usize) -> Range<usize> {
-    match index.shape.groups[group].holding() {
-        Holding::Prefix | Holding::Window if state.writable == 0 && !state.tail.is_empty() => {
+pub(super) fn blocks_to_continue(
+    state: &SequenceState,
+    index: &Index,
+    group: usize,
+) -> Range<usize> {
+    match index.shape.groups[group].table_kind() {
+        TableKind::Prefix | TableKind::Window if state.writable == 0 && !state.tail.is_empty() => {
             let indexed = index.tree[state.last].end as usize;
             indexed..indexed + state.tail.len().div_ceil(index.shape.block_size as usize)
         }
-        Holding::State => 0..state.tables[group].blocks.len().min(1),
-        Holding::Prefix | Holding::Window | Holding::Encoder => 0..0,
+        TableKind::Recurrent => 0..state.tables[group].blocks.len().min(1),
+        TableKind::Prefix | TableKind::Window | TableKind::Encoder => 0..0,
     }
 }
 
 /// The blocks that a reservation takes, and how many of those are copies of shared ones.
 #[inline]
-fn count_new_blocks(state: &State, index: &Index, needs: Needs) -> (usize, usize) {
+fn count_new_blocks(state: &SequenceState, index: &Index, needs: Needs) -> (usize, usize) {
     let (mut num_missing, mut num_shared) = (0, 0);
     for (group, table) in state.tables.iter().enumerate() {
         let continued = &table.blocks[blocks_to_continue(state, index, group)];
@@ -341,7 +348,12 @@ fn count_new_blocks(state: &State, index: &Index, needs: Needs) -> (usize, usize
 
 /// Takes the blocks just counted and made free, and tells whether the step depends on a copy.
 #[inline]
-fn take_blocks(state: &mut State, index: &mut Index, needs: Needs, checkpoint: bool) -> bool {
+fn take_blocks(
+    state: &mut SequenceState,
+    index: &mut Index,
+    needs: Needs,
+    checkpoint: bool,
+) -> bool {
     // A recurrent step always counts as waiting, so that `truncate` can tell one that was never
     // handed out, and has left the state as it was.
     let mut waits_for_copies = index.shape.num_recurrent > 0;
@@ -366,7 +378,7 @@ fn take_blocks(state: &mut State, index: &mut Index, needs: Needs, checkpoint: b
 /// Says why a reservation does not fit.
 #[cold]
 fn refusal(
-    state: &State,
+    state: &SequenceState,
     index: &Index,
     is_alone: bool,
     needs: Needs,

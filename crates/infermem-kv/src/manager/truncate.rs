@@ -3,9 +3,9 @@
 use super::{KvManager, admit, commit, encoder, release, reserve::blocks_to_continue};
 use crate::{
     KvError, Sequence,
-    group::Holding,
+    group::TableKind,
     index::Index,
-    sequence::{CopyFence, Encoding, State},
+    sequence::{CopyFence, EncoderStage, SequenceState},
 };
 
 impl KvManager {
@@ -58,13 +58,13 @@ impl KvManager {
             commit::count_prompt(state, index.shape.block_size, &mut self.stats);
         }
         drop_tokens(state, index, possible, keeps_states);
-        self.withdraw(unwritten);
+        self.invalidate_unwritten(unwritten);
         Ok(())
     }
 }
 
 /// Whether a lease shares a block that an append-only sequence would write to next.
-fn is_leased(state: &State, index: &Index) -> bool {
+fn is_leased(state: &SequenceState, index: &Index) -> bool {
     state.tables.iter().enumerate().any(|(group, table)| {
         let continued = &table.blocks[blocks_to_continue(state, index, group)];
         continued.iter().any(|&block| !index.blocks.is_writable(block))
@@ -72,7 +72,7 @@ fn is_leased(state: &State, index: &Index) -> bool {
 }
 
 /// How many blocks stay indexed when the sequence is cut to `num_tokens`.
-fn indexed_after(state: &State, index: &Index, num_tokens: u32) -> u32 {
+fn indexed_after(state: &SequenceState, index: &Index, num_tokens: u32) -> u32 {
     let indexed = index.tree[state.last].end;
     // With nothing cut, a hit stays whole although the draft depth's tokens are not committed yet.
     if num_tokens == state.num_known() {
@@ -83,7 +83,7 @@ fn indexed_after(state: &State, index: &Index, num_tokens: u32) -> u32 {
 }
 
 /// Whether the sequence's own recurrent states, if it has any, can be those after `num_tokens`.
-fn has_state_after(state: &State, index: &Index, copy_round: u64, num_tokens: u32) -> bool {
+fn has_state_after(state: &SequenceState, index: &Index, copy_round: u64, num_tokens: u32) -> bool {
     let is_untouched =
         |fence: CopyFence| fence.round == copy_round && fence.num_tokens <= num_tokens;
     let is_saved = state.reserved - num_tokens <= state.num_drafts;
@@ -94,7 +94,12 @@ fn has_state_after(state: &State, index: &Index, copy_round: u64, num_tokens: u3
 }
 
 /// The greatest length up to `num_tokens` that the sequence can continue from.
-fn longest_possible(state: &State, index: &Index, copy_round: u64, num_tokens: usize) -> u32 {
+fn longest_possible(
+    state: &SequenceState,
+    index: &Index,
+    copy_round: u64,
+    num_tokens: usize,
+) -> u32 {
     let most = if state.is_invalid { state.valid_tokens } else { state.reserved };
     let num_tokens = num_tokens.min(most as usize) as u32;
     if num_tokens > state.committed.max(state.num_known().saturating_sub(1))
@@ -106,7 +111,7 @@ fn longest_possible(state: &State, index: &Index, copy_round: u64, num_tokens: u
     let (shape, num_tokens) = (&index.shape, num_tokens.min(state.committed));
     let (whole, indexed) = (num_tokens / shape.block_size, index.tree[state.last].end);
     let has_state = has_state_after(state, index, copy_round, num_tokens);
-    let windows = || shape.groups_held(Holding::Window);
+    let windows = || shape.groups_of_kind(TableKind::Window);
     if has_state
         && windows().all(|(at, group)| state.tables[at].first <= shape.first_needed(group, whole))
     {
@@ -125,7 +130,7 @@ fn longest_possible(state: &State, index: &Index, copy_round: u64, num_tokens: u
 }
 
 /// Ends the reserved slots at `num_tokens`, which is past the committed tokens.
-fn drop_slots(state: &mut State, index: &mut Index, num_tokens: u32) {
+fn drop_slots(state: &mut SequenceState, index: &mut Index, num_tokens: u32) {
     let num_drafts = state.num_drafts.saturating_sub(state.reserved - num_tokens);
     (state.reserved, state.prepared) = (num_tokens, state.prepared.min(num_tokens));
     (state.num_drafts, state.rolling) = (num_drafts, None);
@@ -136,23 +141,23 @@ fn drop_slots(state: &mut State, index: &mut Index, num_tokens: u32) {
     let end = num_tokens.div_ceil(index.shape.block_size);
     release::shorten_tables(state, index, end);
     state.writable = state.writable.min(end * index.shape.block_size);
-    for (group, _) in index.shape.groups_held(Holding::State) {
+    for (group, _) in index.shape.groups_of_kind(TableKind::Recurrent) {
         let unused = state.tables[group].blocks.drain(1 + num_drafts as usize..);
         unused.for_each(|block| index.blocks.release(block));
     }
 }
 
 /// Gives up the checkpoints that steps from `num_tokens` on were to take.
-fn drop_checkpoints_from(state: &mut State, index: &mut Index, num_tokens: u32) {
+fn drop_checkpoints_from(state: &mut SequenceState, index: &mut Index, num_tokens: u32) {
     let dropped = state.checkpoints.extract_if(.., |taken| taken.num_tokens >= num_tokens);
     dropped.for_each(|taken| index.blocks.release(taken.block));
 }
 
 /// Leaves the sequence at rest after `num_tokens` of its committed tokens.
-fn drop_tokens(state: &mut State, index: &mut Index, num_tokens: u32, keeps_states: bool) {
+fn drop_tokens(state: &mut SequenceState, index: &mut Index, num_tokens: u32, keeps_states: bool) {
     let block_size = index.shape.block_size;
     let (end, indexed) = (indexed_after(state, index, num_tokens), index.tree[state.last].end);
-    state.visit.known_blocks = state.visit.known_blocks.min(end);
+    state.usage.known_blocks = state.usage.known_blocks.min(end);
     if num_tokens < state.committed || end < indexed {
         state.matched_blocks = state.matched_blocks.min(end);
     }
@@ -165,12 +170,12 @@ fn drop_tokens(state: &mut State, index: &mut Index, num_tokens: u32, keeps_stat
     }
     if std::mem::take(&mut state.is_invalid) && num_tokens == 0 {
         encoder::drop_blocks(state, index, true);
-    } else if state.encoding == Encoding::Prepared {
-        state.encoding = Encoding::Due;
+    } else if state.encoder_stage == EncoderStage::Prepared {
+        state.encoder_stage = EncoderStage::Due;
     }
     if keeps_states {
         drop_checkpoints_from(state, index, num_tokens);
-        commit::settle_drafts(state, index);
+        commit::resolve_drafts(state, index);
     } else {
         release::drop_recurrent_states(state, index);
     }
@@ -184,8 +189,9 @@ fn drop_tokens(state: &mut State, index: &mut Index, num_tokens: u32, keeps_stat
     } else {
         state.tail.truncate((num_tokens - end * block_size) as usize);
         // An append-only table keeps its copy of the borrowed block, which may still be pending.
-        if let Some(lender) = state.lender.take_if(|_| used == end && !state.is_append_only) {
-            index.unhold(lender);
+        if let Some(cow_source) = state.cow_source.take_if(|_| used == end && !state.is_append_only)
+        {
+            index.unhold(cow_source);
         }
         admit::hold_sparse_blocks(state, index, state.last, num_tokens / block_size);
     }
@@ -196,7 +202,7 @@ fn drop_tokens(state: &mut State, index: &mut Index, num_tokens: u32, keeps_stat
 }
 
 /// Moves the sequence's end back to `num_tokens`, of which `end` blocks stay indexed.
-fn move_back(state: &mut State, index: &mut Index, end: u32, num_tokens: u32) {
+fn move_back(state: &mut SequenceState, index: &mut Index, end: u32, num_tokens: u32) {
     let (block_size, old_last) = (index.shape.block_size, state.last);
     let (indexed, used) = (index.tree[old_last].end, num_tokens.div_ceil(block_size));
     let known =
@@ -211,19 +217,19 @@ fn move_back(state: &mut State, index: &mut Index, end: u32, num_tokens: u32) {
     let borrowed = end..used.min(indexed);
     let reach = index.hold_prefix(old_last, borrowed.end);
     state.last = index.hold_prefix(old_last, end);
-    for (group, _) in index.shape.groups_held(Holding::Prefix) {
+    for (group, _) in index.shape.groups_of_kind(TableKind::Prefix) {
         let table = &state.tables[group].blocks;
         borrowed.clone().for_each(|position| index.blocks.share(table[position as usize]));
     }
     release::drop_duplicates_from(state, index, end);
     admit::hold_sparse_blocks(state, index, reach, num_tokens / block_size);
 
-    let unneeded = if used > indexed && state.lender.is_some() {
+    let unneeded = if used > indexed && state.cow_source.is_some() {
         [Some(reach), None]
     } else if borrowed.is_empty() {
-        [Some(reach), state.lender.take()]
+        [Some(reach), state.cow_source.take()]
     } else {
-        [None, state.lender.replace(reach)]
+        [None, state.cow_source.replace(reach)]
     };
     unneeded.into_iter().flatten().chain([old_last]).for_each(|held| index.unhold(held));
 }

@@ -2,7 +2,7 @@
 
 use crate::{
     BlockId, KvManager,
-    group::Holding,
+    group::TableKind,
     index::{Location, NodeId},
 };
 
@@ -23,23 +23,24 @@ pub(super) fn audit(kv: &KvManager) {
             state.num_known() as usize
         );
         assert!(state.num_known() <= state.reserved);
-        assert!(state.is_invalid || !tree[state.last].standing.is_invalid);
-        for node in state.lender.into_iter().chain([state.last]) {
+        assert!(state.is_invalid || !tree[state.last].eviction.is_invalid);
+        for node in state.cow_source.into_iter().chain([state.last]) {
             holds[node.index()] += 1;
         }
-        let mut owned: Vec<BlockId> = state.retired.iter().map(|(block, _)| *block).collect();
+        let mut owned: Vec<BlockId> =
+            state.deferred_frees.iter().map(|(block, _)| *block).collect();
         owned.extend(state.checkpoints.iter().map(|checkpoint| checkpoint.block));
         owned.extend(state.duplicates.iter().map(|(block, _)| *block));
         for (group_index, (&group, table)) in groups.iter().zip(&state.tables).enumerate() {
             let first_owned = if group.keeps_every_block() { indexed } else { 0 };
             owned.extend(table.blocks[first_owned as usize..].iter().filter(|b| !b.is_null()));
-            if group.holding().is_by_position() {
+            if group.table_kind().is_by_position() {
                 let given_back = index.shape.sink_blocks(group)..table.first;
                 for (position, block) in (0..).zip(&table.blocks) {
                     assert_eq!(block.is_null(), given_back.contains(&position));
                 }
             }
-            if group.holding() == Holding::Prefix {
+            if group.table_kind() == TableKind::Prefix {
                 for (position, listed) in index.blocks_backwards(state.last, indexed, group_index) {
                     let own = table.blocks[position as usize];
                     assert_ne!(own == listed, state.duplicates.contains(&(own, position)));
@@ -51,9 +52,9 @@ pub(super) fn audit(kv: &KvManager) {
             is_held[block.index()] = true;
         }
     }
-    for claim in kv.transfers.claims.values() {
-        claim.nodes.iter().for_each(|node| holds[node.index()] += 1);
-        for block in &claim.blocks {
+    for transfer in kv.transfers.in_flight.values() {
+        transfer.nodes.iter().for_each(|node| holds[node.index()] += 1);
+        for block in &transfer.blocks {
             owners[block.index()] += 1;
             is_held[block.index()] = true;
         }
@@ -69,14 +70,14 @@ pub(super) fn audit(kv: &KvManager) {
         assert_eq!(writers.by_ref().filter(|&written| written == copy.destination).count(), 1);
     }
 
-    index.encodings.blocks().for_each(|block| owners[block.index()] += 1);
+    index.cross_cache.blocks().for_each(|block| owners[block.index()] += 1);
 
     let mut is_listed = vec![false; num_ids];
     for id in tree.runs() {
         let run = &tree[id];
         assert_eq!(tree[run.parent].end, run.start);
-        assert!(run.standing.is_invalid || !tree[run.parent].standing.is_invalid);
-        assert!(run.holds > 0 || !run.standing.is_invalid, "an invalid run outlives its holders");
+        assert!(run.eviction.is_invalid || !tree[run.parent].eviction.is_invalid);
+        assert!(run.holds > 0 || !run.eviction.is_invalid, "an invalid run outlives its holders");
         children[run.parent.index()] += 1;
         holds[run.parent.index()] += u32::from(run.holds > 0);
         for (group_index, group) in groups.iter().enumerate() {
@@ -90,9 +91,9 @@ pub(super) fn audit(kv: &KvManager) {
                 } else if block.is_null() {
                     continue;
                 } else {
-                    let home = index.blocks.idle.home(block).unwrap();
+                    let backlink = index.blocks.idle.backlink(block).unwrap();
                     assert_eq!(
-                        (home.node, home.group.into(), home.position),
+                        (backlink.node, backlink.group.into(), backlink.position),
                         (id, group_index, position)
                     );
                 }
@@ -158,8 +159,8 @@ fn audit_locations(kv: &KvManager) {
         runs.map(|id| tree[id].leaving_blocks as usize).sum::<usize>()
     };
     assert_eq!(host.leaving_counts(), [leaving(|_| true), leaving(|holds| holds == 0)]);
-    let claimed = kv.transfers.claims.values().flat_map(|claim| &claim.host_blocks);
-    claimed.for_each(|block| owners[block.index()] += 1);
+    let in_transfers = kv.transfers.in_flight.values().flat_map(|transfer| &transfer.host_blocks);
+    in_transfers.for_each(|block| owners[block.index()] += 1);
     assert_eq!(owners[1..], host.owners()[1..]);
     let num_used = owners[1..].iter().filter(|&&count| count > 0).count();
     assert_eq!(kv.host_stats().used_blocks, num_used);

@@ -33,7 +33,7 @@ impl Mirror {
         kv.drain_events().for_each(|event| self.apply(event, block_size));
         let tree = &kv.index.tree;
         if tree.is_searchable() {
-            let valid = tree.runs().filter(|&id| !tree[id].standing.is_invalid);
+            let valid = tree.runs().filter(|&id| !tree[id].eviction.is_invalid);
             let valid = valid.filter(|&id| tree[id].location != Location::Host);
             assert_eq!(self.len(), valid.map(|id| tree[id].len()).sum::<usize>());
         }

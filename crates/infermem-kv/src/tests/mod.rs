@@ -1,6 +1,7 @@
 //! Tests that look inside the manager. After every call they [`audit`](audit::audit) it.
 
 mod audit;
+mod divergence;
 mod engines;
 mod harness;
 mod host;
@@ -9,7 +10,6 @@ mod interplay;
 mod kinds;
 mod mirror;
 mod model;
-mod parting;
 mod resizing;
 mod retention;
 mod saves;

@@ -189,7 +189,7 @@ impl Engine {
         call: impl FnOnce(&mut KvManager, &[Running]) -> Result<T, KvError>,
     ) -> Result<T, KvError> {
         let snapshot = |kv: &KvManager| {
-            let of_state = |state: &crate::sequence::State| {
+            let of_state = |state: &crate::sequence::SequenceState| {
                 let tables: Vec<_> =
                     state.tables.iter().map(|table| table.blocks.clone()).collect();
                 (state.committed, state.prepared, state.reserved, state.tail.clone(), tables)
@@ -364,8 +364,9 @@ impl Engine {
     fn check_in_flight(&self, at: usize) {
         let state = self.kv.sequences.get(&self.running[at].sequence).unwrap();
         let tables = state.tables.iter().flat_map(|table| &table.blocks);
-        let held =
-            Vec::from_iter(tables.chain(state.retired.iter().map(|it| &it.0)).map(|b| b.index()));
+        let held = Vec::from_iter(
+            tables.chain(state.deferred_frees.iter().map(|it| &it.0)).map(|b| b.index()),
+        );
         let touched = self.memory.blocks_in_flight(self.running[at].owner);
         assert!(touched.iter().all(|block| held.contains(block)), "given back too soon");
     }

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use super::{BlockName, Claim, ClaimId, save::take_unsaved};
+use super::{BlockName, Transfer, TransferId, save::take_unsaved};
 use crate::{BlockId, EntryId, Event, Foreign, KvManager, Medium, OffloadedBlock, index::Index};
 
 /// Blocks that keep their contents until [`end_lease`](KvManager::end_lease) consumes this.
 #[derive(Debug)]
 #[must_use = "a lease holds its blocks until it is ended"]
 pub struct Lease {
-    pub(super) id: ClaimId,
+    pub(super) id: TransferId,
     pub(super) blocks: Vec<BlockId>,
     pub(super) names: Vec<BlockName>,
     /// Empty unless events are on.
@@ -37,14 +37,14 @@ impl KvManager {
     /// only what can be copied at once. There are none while a [published](Self::publish) step is
     /// still to be prepared.
     pub fn lease_unsaved(&mut self, tier: usize, max_blocks: usize) -> Option<Lease> {
-        let mut claim = Claim::default();
+        let mut transfer = Transfer::default();
         let (mut blocks, mut names, mut entries) = (Vec::new(), Vec::new(), Vec::new());
         while blocks.len() < max_blocks
             && let index = &mut self.index
             && index.unwritten.is_empty()
-            && let Some(node) = index.outbox.current(&index.tree, tier, VecDeque::pop_front)
+            && let Some(node) = index.save_queues.current(&index.tree, tier, VecDeque::pop_front)
         {
-            index.outbox.marks(node).used &= !(1 << tier);
+            index.save_queues.flags(node).used &= !(1 << tier);
             let listed = take_unsaved(index, tier, node, max_blocks - blocks.len(), |_, _| true);
             let places = listed.places.clone();
             let Some(save) = self.save(tier, listed, false, true) else { continue };
@@ -59,15 +59,17 @@ impl KvManager {
                 }
             }
             let last = index.tree.ancestor_reaching(node, end);
-            index.outbox.set_digest(last, digests.last().map(|&digest| (end, digest)));
+            index.save_queues.set_digest(last, digests.last().map(|&digest| (end, digest)));
             blocks.extend_from_slice(save.blocks());
-            if let Some(own) = save.into_claim().and_then(|id| self.transfers.claims.remove(&id)) {
-                claim.nodes.extend(own.nodes);
-                claim.blocks.extend(own.blocks);
+            if let Some(own) =
+                save.into_transfer_id().and_then(|id| self.transfers.in_flight.remove(&id))
+            {
+                transfer.nodes.extend(own.nodes);
+                transfer.blocks.extend(own.blocks);
             }
         }
         (!blocks.is_empty()).then(|| Lease {
-            id: self.transfers.insert(claim),
+            id: self.transfers.insert(transfer),
             blocks,
             names,
             entries,
@@ -78,25 +80,26 @@ impl KvManager {
     /// to give nothing for `tier`.
     #[inline]
     pub fn may_have_unsaved(&self, tier: usize) -> bool {
-        self.index.outbox.is_pending(tier) && self.index.unwritten.is_empty()
+        self.index.save_queues.is_pending(tier) && self.index.unwritten.is_empty()
     }
 
     /// Makes every cached block due again, for a tier that has lost some. It takes time in
     /// proportion to the pool.
     pub fn mark_unsaved(&mut self, tier: usize) {
-        let Index { tree, outbox, shape, .. } = &mut self.index;
-        for id in tree.runs().take_while(|_| tier < outbox.queues.len()).collect::<Vec<_>>() {
+        let Index { tree, save_queues, shape, .. } = &mut self.index;
+        for id in tree.runs().take_while(|_| tier < save_queues.queues.len()).collect::<Vec<_>>() {
             for group in 0..shape.groups.len() {
                 let blocks = tree.blocks(id, group).iter().filter(|block| !block.is_null());
-                blocks.for_each(|&block| outbox.mark_unsaved(id, &[block], 1 << tier));
+                blocks.for_each(|&block| save_queues.mark_unsaved(id, &[block], 1 << tier));
             }
         }
     }
 
     /// Lets a lease's blocks be reused, once nothing reads them any more.
     pub fn end_lease(&mut self, lease: Lease) -> Result<(), Foreign<Box<Lease>>> {
-        let claim = self.transfers.claims.remove(&lease.id).ok_or_else(|| Foreign(lease.into()))?;
-        self.drop_claim(claim);
+        let transfer =
+            self.transfers.in_flight.remove(&lease.id).ok_or_else(|| Foreign(lease.into()))?;
+        self.end_transfer(transfer);
         Ok(())
     }
 
@@ -112,7 +115,7 @@ impl KvManager {
             group: name.group,
             tag,
         };
-        if !lease.entries.is_empty() && self.transfers.claims.contains_key(&lease.id) {
+        if !lease.entries.is_empty() && self.transfers.in_flight.contains_key(&lease.id) {
             let blocks = lease.entries.iter().zip(&lease.names).zip(tags).map(block).collect();
             self.index.events.pending.push(Event::Offloaded { medium, blocks });
         }

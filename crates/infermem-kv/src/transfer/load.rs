@@ -7,12 +7,12 @@
 //! The index may have some of the blocks beyond the hit. Those in host memory are loaded from there.
 //! Those on the device, which lacked only a window or a checkpoint to be a hit, are borrowed.
 
-use super::{Claim, ClaimId, Listing, save::log_offloaded};
+use super::{MatchedBlocks, Transfer, TransferId, save::log_offloaded};
 use crate::index::Index;
 use crate::manager::{commit::append_tokens, encoder, release::drop_recurrent_states};
-use crate::sequence::{Phase, State};
+use crate::sequence::{Phase, SequenceState};
 use crate::{BlockId, Foreign, KvError, KvManager, Medium, Sequence, SequenceId};
-use crate::{blocks::Worth, group::Holding};
+use crate::{blocks::HitChance, group::TableKind};
 
 /// The position of cross attention's blocks in a load, which is after all others.
 pub(super) const ENCODER: u32 = u32::MAX;
@@ -25,7 +25,7 @@ pub(super) struct Waiter {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Goal {
+pub(super) enum LoadKind {
     /// As many whole blocks as arrive, which become an ordinary hit.
     Prefix,
     /// All the tokens or none.
@@ -36,9 +36,9 @@ pub(super) enum Goal {
 #[derive(Debug)]
 #[must_use = "a load holds its blocks until it is finished"]
 pub struct Load {
-    pub(crate) id: ClaimId,
+    pub(crate) id: TransferId,
     waiter: Waiter,
-    goal: Goal,
+    kind: LoadKind,
     /// Those after the cached prefix. A prefix's include the draft depth's.
     tokens: Vec<u32>,
     blocks: Vec<(usize, BlockId)>,
@@ -85,20 +85,20 @@ impl KvManager {
         load: Load,
         source: impl Fn(usize) -> Option<usize>,
     ) -> Result<(), Foreign<Box<Load>>> {
-        let Some(Claim { sequence: Some(holder), nodes, host_blocks, .. }) =
-            self.transfers.claims.remove(&load.id)
+        let Some(Transfer { sequence: Some(shadow), nodes, host_blocks, .. }) =
+            self.transfers.in_flight.remove(&load.id)
         else {
             return Err(Foreign(load.into()));
         };
-        let (state, index) = (&mut self.sequences.states[holder.slot as usize], &mut self.index);
+        let (state, index) = (&mut self.sequences.states[shadow.slot as usize], &mut self.index);
         let sources = Vec::from_iter((0..load.blocks.len()).map(source));
         let is_whole = sources.iter().all(Option::is_some);
         let start = index.tree[state.last].end;
-        let is_invalid = |&node: &_| index.tree[node].standing.is_invalid;
+        let is_invalid = |&node: &_| index.tree[node].eviction.is_invalid;
         let is_invalid = state.is_invalid || nodes.iter().any(is_invalid);
-        let num_tokens = match load.goal {
+        let num_tokens = match load.kind {
             _ if is_invalid => state.committed,
-            Goal::Prefix => {
+            LoadKind::Prefix => {
                 let has = |at, group| {
                     load.borrowed.binary_search_by_key(&(at, group), |it| it.0).is_ok()
                         || load
@@ -114,7 +114,9 @@ impl KvManager {
                 };
                 end * index.shape.block_size
             }
-            Goal::Sequence => state.committed + if is_whole { load.tokens.len() as u32 } else { 0 },
+            LoadKind::Sequence => {
+                state.committed + if is_whole { load.tokens.len() as u32 } else { 0 }
+            }
         };
 
         let is_longer = num_tokens > state.committed;
@@ -134,29 +136,34 @@ impl KvManager {
         spare.into_iter().rev().for_each(|(_, block)| index.blocks.release(block));
         if is_longer {
             take_blocks(state, index, num_tokens, &kept);
-            state.visit.known_blocks = start;
-            let depth = if load.goal == Goal::Prefix { index.shape.draft_depth } else { 0 };
+            state.usage.known_blocks = start;
+            let depth = if load.kind == LoadKind::Prefix { index.shape.draft_depth } else { 0 };
             let len = num_tokens + depth - start * index.shape.block_size;
             append_tokens(state, index, &load.tokens[..len as usize]);
-            state.visit.recalled_blocks = 0;
-            match load.goal {
-                Goal::Prefix => {
+            state.usage.recomputed_blocks = 0;
+            match load.kind {
+                LoadKind::Prefix => {
                     become_a_hit(state, index, start);
                     note_sources(state, index, &load, &sources);
                 }
-                Goal::Sequence => resume(state, index),
+                LoadKind::Sequence => resume(state, index),
             }
         }
 
-        let is_better = is_longer || load.goal == Goal::Prefix && !is_invalid;
+        let is_better = is_longer || load.kind == LoadKind::Prefix && !is_invalid;
         let (waiter, awaited) = (load.waiter.sequence.handle(), Some(load.waiter.number));
         let is_awaited =
             self.sequences.get(&waiter).is_ok_and(|state| state.awaited_load == awaited);
         if is_awaited && is_better {
-            self.sequences.swap(&waiter, &holder);
+            self.sequences.swap(&waiter, &shadow);
             self.sequences.states[waiter.slot as usize].awaited_load = awaited;
         }
-        self.drop_claim(Claim { sequence: Some(holder), nodes, host_blocks, blocks: Vec::new() });
+        self.end_transfer(Transfer {
+            sequence: Some(shadow),
+            nodes,
+            host_blocks,
+            blocks: Vec::new(),
+        });
         Ok(())
     }
 
@@ -171,28 +178,28 @@ impl KvManager {
     /// Takes or borrows a block for each of `parts`, which has its index, position and group.
     pub(super) fn take_load(
         &mut self,
-        holder: Sequence,
+        shadow: Sequence,
         waiter: Waiter,
-        goal: Goal,
+        kind: LoadKind,
         tokens: &[u32],
         mut parts: Vec<(usize, u32, usize)>,
-        listing: &Listing,
+        matched: &MatchedBlocks,
     ) -> Result<Load, KvError> {
         let is_alone = self.sequences.len() == 2
             && self.transfers.len() == 0
             && self.sequences.get(&waiter.sequence.handle()).is_ok();
-        let (start, index) = (self.num_committed(&holder)?, &mut self.index);
-        let mut claim = Claim { sequence: Some(holder), ..Claim::default() };
+        let (start, index) = (self.num_committed(&shadow)?, &mut self.index);
+        let mut transfer = Transfer { sequence: Some(shadow), ..Transfer::default() };
         let end = parts.last().map_or(0, |&(_, position, _)| position.saturating_add(1));
-        claim.nodes.extend(listing.hold_on_device(index, end));
+        transfer.nodes.extend(matched.hold_on_device(index, end));
         let mut borrowed = Vec::new();
         parts.retain(|&(_, position, group)| {
-            let block = listing.on_device(position, group);
+            let block = matched.on_device(position, group);
             borrowed.extend((!block.is_null()).then_some(((position, group), block)));
             block.is_null()
         });
-        claim.blocks.extend(borrowed.iter().map(|&(_, block)| block));
-        claim.blocks.iter().for_each(|&block| index.blocks.share(block));
+        transfer.blocks.extend(borrowed.iter().map(|&(_, block)| block));
+        transfer.blocks.iter().for_each(|&block| index.blocks.share(block));
 
         let (needed_blocks, available_blocks) = (parts.len(), index.num_available());
         if needed_blocks > available_blocks {
@@ -204,7 +211,7 @@ impl KvManager {
                 shape.places(start as u32).count() + borrowed.len()
             };
             let at_once = needed_blocks + held_blocks;
-            self.drop_claim(claim);
+            self.end_transfer(transfer);
             return Err(if at_once > num_blocks {
                 KvError::StepTooLarge { needed_blocks: at_once, num_blocks }
             } else {
@@ -212,39 +219,39 @@ impl KvManager {
             });
         }
         let on_host =
-            |&(_, position, group): &(usize, u32, usize)| listing.on_host(position, group);
+            |&(_, position, group): &(usize, u32, usize)| matched.on_host(position, group);
         let host_blocks = Vec::from_iter(parts.iter().map(on_host));
-        claim.host_blocks.extend(host_blocks.iter().filter(|block| !block.is_null()));
-        claim.host_blocks.iter().for_each(|&block| index.host.share(block));
+        transfer.host_blocks.extend(host_blocks.iter().filter(|block| !block.is_null()));
+        transfer.host_blocks.iter().for_each(|&block| index.host.share(block));
         index.make_free(needed_blocks);
         let mut taken = Vec::with_capacity(needed_blocks);
         index.blocks.free.pop_into(needed_blocks, &mut taken);
         let blocks =
             parts.iter().zip(&taken).map(|(&(index, ..), &block)| (index, block)).collect();
         let places = parts.iter().map(|&(_, position, group)| (position, group)).collect();
-        claim.blocks.append(&mut taken);
-        let (id, tokens) = (self.transfers.insert(claim), tokens[start..].to_vec());
+        transfer.blocks.append(&mut taken);
+        let (id, tokens) = (self.transfers.insert(transfer), tokens[start..].to_vec());
         let tags = Vec::new();
-        Ok(Load { id, waiter, goal, tokens, blocks, places, host_blocks, borrowed, tags })
+        Ok(Load { id, waiter, kind, tokens, blocks, places, host_blocks, borrowed, tags })
     }
 }
 
 /// Spares the stores the blocks that came from them, and tells routers that the stores have those.
-fn note_sources(state: &State, index: &mut Index, load: &Load, sources: &[Option<usize>]) {
-    let sources = if index.outbox.is_on() { sources } else { &[] };
+fn note_sources(state: &SequenceState, index: &mut Index, load: &Load, sources: &[Option<usize>]) {
+    let sources = if index.save_queues.is_on() { sources } else { &[] };
     for (at, (&(_, block), source)) in load.blocks.iter().zip(sources).enumerate() {
         // The stores were given what host memory has, unless its run says otherwise.
         let tier = source.map(|tier| if load.host_block(at).is_some() { 0 } else { tier });
-        tier.inspect(|&tier| index.outbox.came_from(block, tier));
+        tier.inspect(|&tier| index.save_queues.came_from(block, tier));
     }
     let start = load.places.first().map_or(u32::MAX, |&(position, _)| position);
-    let Index { tree, outbox, shape, .. } = index;
-    let path = tree.path(state.last).take_while(|&id| outbox.is_on() && tree[id].end > start);
+    let Index { tree, save_queues, shape, .. } = index;
+    let path = tree.path(state.last).take_while(|&id| save_queues.is_on() && tree[id].end > start);
     for id in Vec::from_iter(path.filter(|&id| tree[id].unsaved_tiers != 0)).into_iter().rev() {
         let tiers = std::mem::take(&mut tree[id].unsaved_tiers);
         for group in 0..shape.groups.len() {
             let blocks = tree.blocks(id, group).iter().filter(|block| !block.is_null());
-            blocks.for_each(|&block| outbox.mark_unsaved(id, &[block], tiers));
+            blocks.for_each(|&block| save_queues.mark_unsaved(id, &[block], tiers));
         }
     }
     let end = index.tree[state.last].end;
@@ -260,7 +267,7 @@ fn note_sources(state: &State, index: &mut Index, load: &Load, sources: &[Option
 
 /// Makes the tables those of a sequence of `num_tokens`, from what they have and `loaded`.
 fn take_blocks(
-    state: &mut State,
+    state: &mut SequenceState,
     index: &mut Index,
     num_tokens: u32,
     loaded: &[((u32, usize), BlockId)],
@@ -268,7 +275,7 @@ fn take_blocks(
     drop_recurrent_states(state, index);
     let shape = &index.shape;
     for (&group, table) in shape.groups.iter().zip(&mut state.tables) {
-        if !group.holding().is_by_position() {
+        if !group.table_kind().is_by_position() {
             continue;
         }
         let first = shape.first_needed(group, num_tokens / shape.block_size);
@@ -281,11 +288,11 @@ fn take_blocks(
     }
     let (own, encoded) = loaded.split_at(loaded.partition_point(|((at, _), _)| *at < ENCODER));
     for &((position, group), block) in own {
-        match shape.groups[group].holding() {
-            Holding::Prefix | Holding::Window => {
+        match shape.groups[group].table_kind() {
+            TableKind::Prefix | TableKind::Window => {
                 state.tables[group].blocks[position as usize] = block
             }
-            Holding::State | Holding::Encoder => state.tables[group].blocks.push(block),
+            TableKind::Recurrent | TableKind::Encoder => state.tables[group].blocks.push(block),
         }
     }
     if !encoded.is_empty() {
@@ -296,30 +303,30 @@ fn take_blocks(
 }
 
 /// Leaves the holder as admission would have, had the blocks after `start` been in the pool.
-fn become_a_hit(state: &mut State, index: &mut Index, start: u32) {
+fn become_a_hit(state: &mut SequenceState, index: &mut Index, start: u32) {
     let end = index.tree[state.last].end;
     // The draft depth's tokens were there only to be compared.
     state.tail.clear();
     for (group, table) in state.tables.iter().enumerate() {
-        match index.shape.groups[group].holding() {
-            Holding::Prefix | Holding::Encoder => {}
-            Holding::Window => {
+        match index.shape.groups[group].table_kind() {
+            TableKind::Prefix | TableKind::Encoder => {}
+            TableKind::Window => {
                 let window = &table.blocks[table.first as usize..];
-                window.iter().for_each(|&block| index.keep(block));
+                window.iter().for_each(|&block| index.mark_likely(block));
             }
-            Holding::State => {
+            TableKind::Recurrent => {
                 index.blocks.share(table.blocks[0]);
-                index.add_checkpoint(state.last, group, end, table.blocks[0], Worth::Kept);
+                index.add_checkpoint(state.last, group, end, table.blocks[0], HitChance::Likely);
             }
         }
     }
-    index.welcome(state.last, start);
+    index.record_load(state.last, start);
     (state.hit_tokens, state.matched_blocks) = (state.committed, state.matched_blocks.max(end));
 }
 
 /// Makes the holder a sequence that has started.
-fn resume(state: &mut State, index: &mut Index) {
-    index.start(state.last, &mut state.visit);
+fn resume(state: &mut SequenceState, index: &mut Index) {
+    index.record_start(state.last, &mut state.usage);
     state.phase = Phase::Decode;
     // The original may still be running, and what the two compute from here on may differ.
     if state.keys.is_private() {

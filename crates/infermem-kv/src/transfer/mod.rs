@@ -43,8 +43,8 @@
 mod digest;
 mod layout;
 mod lease;
-mod listing;
 mod load;
+mod matched;
 mod offload;
 mod prefix;
 mod save;
@@ -53,7 +53,7 @@ mod wanted;
 
 use std::collections::BTreeMap;
 
-use self::listing::Listing;
+use self::matched::MatchedBlocks;
 pub use self::{
     digest::{BlockName, Digest},
     layout::{BlockLayout, BlockPart, Resharding, ShardPiece},
@@ -74,7 +74,7 @@ pub const MAX_TIERS: usize = 8;
 
 /// What one lease or load keeps from reuse.
 #[derive(Debug, Default)]
-pub(crate) struct Claim {
+pub(crate) struct Transfer {
     /// Runs that it holds.
     pub(crate) nodes: Vec<NodeId>,
     /// Blocks of which it is a counted owner.
@@ -86,38 +86,38 @@ pub(crate) struct Claim {
 
 /// Names a manager between two resets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Era(u32);
+struct Generation(u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct ClaimId(Era, u64);
+pub(crate) struct TransferId(Generation, u64);
 
 /// The leases and loads that have not ended.
 #[derive(Debug)]
 pub(crate) struct Transfers {
     /// Names the manager.
     owner: u32,
-    era: Era,
+    generation: Generation,
     num_started: u64,
-    pub(crate) claims: BTreeMap<ClaimId, Claim>,
+    pub(crate) in_flight: BTreeMap<TransferId, Transfer>,
 }
 
 impl Transfers {
     pub(crate) fn new() -> Self {
         let owner = next_owner();
-        Self { owner, era: Era(owner), num_started: 0, claims: BTreeMap::new() }
+        Self { owner, generation: Generation(owner), num_started: 0, in_flight: BTreeMap::new() }
     }
 
     /// Makes stale whatever was handed out so far.
-    pub(crate) fn start_era(&mut self) {
-        self.era = Era(next_owner());
+    pub(crate) fn next_generation(&mut self) {
+        self.generation = Generation(next_owner());
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.claims.len()
+        self.in_flight.len()
     }
 
     pub(crate) fn num_sequences(&self) -> usize {
-        self.claims.values().filter(|claim| claim.sequence.is_some()).count()
+        self.in_flight.values().filter(|transfer| transfer.sequence.is_some()).count()
     }
 
     fn next_number(&mut self) -> u64 {
@@ -125,14 +125,14 @@ impl Transfers {
         self.num_started
     }
 
-    fn insert(&mut self, claim: Claim) -> ClaimId {
-        let id = ClaimId(self.era, self.next_number());
-        self.claims.insert(id, claim);
+    fn insert(&mut self, transfer: Transfer) -> TransferId {
+        let id = TransferId(self.generation, self.next_number());
+        self.in_flight.insert(id, transfer);
         id
     }
 
-    fn check_era(&self, era: Era) -> Result<(), KvError> {
-        if era == self.era { Ok(()) } else { Err(KvError::Stale) }
+    fn check_generation(&self, generation: Generation) -> Result<(), KvError> {
+        if generation == self.generation { Ok(()) } else { Err(KvError::Stale) }
     }
 }
 
@@ -143,7 +143,7 @@ impl KvManager {
         self.transfers.len()
     }
 
-    fn drop_claim(&mut self, Claim { nodes, blocks, host_blocks, sequence }: Claim) {
+    fn end_transfer(&mut self, Transfer { nodes, blocks, host_blocks, sequence }: Transfer) {
         host_blocks.into_iter().for_each(|block| self.index.host.release(block));
         blocks.into_iter().rev().for_each(|block| self.index.blocks.release(block));
         nodes.into_iter().for_each(|node| self.index.unhold(node));

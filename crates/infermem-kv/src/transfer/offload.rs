@@ -1,9 +1,9 @@
 //! Blocks that are being copied to host memory.
 
-use super::{Claim, ClaimId};
+use super::{Transfer, TransferId};
 use crate::index::{HostCopies, Index, Location};
 use crate::{BlockId, Event, Foreign, KvError, KvManager, Medium, OffloadedBlock, Sequence};
-use crate::{group::Holding, sequence::State};
+use crate::{group::TableKind, sequence::SequenceState};
 
 /// How large an engine's steps are taken to be, until it has made a larger one.
 const USUAL_STEP_TOKENS: u32 = 8192;
@@ -13,7 +13,7 @@ const USUAL_STEP_TOKENS: u32 = 8192;
 #[derive(Debug)]
 #[must_use = "an offload holds its blocks until it is finished"]
 pub struct Offload {
-    id: ClaimId,
+    id: TransferId,
     copies: HostCopies,
 }
 
@@ -84,14 +84,16 @@ impl KvManager {
         if copies.blocks.is_empty() {
             return None;
         }
-        let mut claim = Claim { nodes, ..Claim::default() };
+        let mut transfer = Transfer { nodes, ..Transfer::default() };
         if index.shape.is_hybrid() {
             let originals = copies.blocks.iter().map(|&(original, _)| original);
-            claim.blocks.extend(originals.filter(|&block| index.blocks.idle.home(block).is_some()));
-            claim.blocks.iter().for_each(|&block| index.blocks.share(block));
+            transfer
+                .blocks
+                .extend(originals.filter(|&block| index.blocks.idle.backlink(block).is_some()));
+            transfer.blocks.iter().for_each(|&block| index.blocks.share(block));
         }
-        claim.host_blocks.extend(copies.blocks.iter().map(|&(_, copy)| copy));
-        Some(Offload { id: self.transfers.insert(claim), copies })
+        transfer.host_blocks.extend(copies.blocks.iter().map(|&(_, copy)| copy));
+        Some(Offload { id: self.transfers.insert(transfer), copies })
     }
 
     /// Ends an offload, once nothing touches its blocks any more. `is_copied` is given a position in
@@ -101,11 +103,11 @@ impl KvManager {
         offload: Offload,
         is_copied: impl Fn(usize) -> bool,
     ) -> Result<(), Foreign<Box<Offload>>> {
-        let Some(mut claim) = self.transfers.claims.remove(&offload.id) else {
+        let Some(mut transfer) = self.transfers.in_flight.remove(&offload.id) else {
             return Err(Foreign(offload.into()));
         };
         // The index takes over the host blocks.
-        claim.host_blocks.clear();
+        transfer.host_blocks.clear();
         let (index, mut listed) = (&mut self.index, Vec::new());
         let has_events = index.events.is_on();
         let mut first = 0;
@@ -134,22 +136,24 @@ impl KvManager {
             let blocks = listed.into_iter().map(block).collect();
             index.events.pending.push(Event::Offloaded { medium: Medium::Host, blocks });
         }
-        self.drop_claim(claim);
+        self.end_transfer(transfer);
         Ok(())
     }
 }
 
 /// About how many more blocks a sequence takes by the end of its prompt, in steps as large as any so far.
-fn blocks_to_come(state: &State, index: &Index) -> usize {
+fn blocks_to_come(state: &SequenceState, index: &Index) -> usize {
     let shape = &index.shape;
     let step_blocks = index.host.largest_step_blocks.max(USUAL_STEP_TOKENS / shape.block_size);
     let positions =
-        state.visit.prompt_tokens.saturating_sub(state.reserved).div_ceil(shape.block_size);
-    let of_group = |&group: &crate::Group| match group.holding() {
-        Holding::Prefix => positions,
-        Holding::Window => positions.min(shape.most_behind(group).saturating_add(step_blocks + 1)),
-        Holding::State => positions.min(2),
-        Holding::Encoder => positions.min(1) * shape.encoder_blocks(&state.keys),
+        state.usage.prompt_tokens.saturating_sub(state.reserved).div_ceil(shape.block_size);
+    let of_group = |&group: &crate::Group| match group.table_kind() {
+        TableKind::Prefix => positions,
+        TableKind::Window => {
+            positions.min(shape.most_behind(group).saturating_add(step_blocks + 1))
+        }
+        TableKind::Recurrent => positions.min(2),
+        TableKind::Encoder => positions.min(1) * shape.encoder_blocks(&state.keys),
     };
     shape.groups.iter().map(|group| of_group(group) as usize).sum()
 }

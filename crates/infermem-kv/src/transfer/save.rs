@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{Claim, ClaimId, Digest, Era, Prefix, Transfers};
+use super::{Digest, Generation, Prefix, Transfer, TransferId, Transfers};
 use crate::index::{Index, Location, MAX_RUN_BLOCKS, NodeId};
 use crate::{BlockId, Event, Foreign, KvManager, Medium, OffloadedBlock};
 
@@ -14,9 +14,9 @@ use crate::{BlockId, Event, Foreign, KvManager, Medium, OffloadedBlock};
 pub struct Save {
     /// The manager that made it, and between which resets.
     owner: u32,
-    era: Era,
+    generation: Generation,
     /// Absent if it holds nothing.
-    id: Option<ClaimId>,
+    id: Option<TransferId>,
     tier: usize,
     is_check: bool,
     prefix: Arc<Prefix>,
@@ -54,7 +54,7 @@ impl Save {
 }
 
 /// Listed blocks along one path: the position and group of each, in rising order, and its id.
-pub(super) struct Listed {
+pub(super) struct PathBlocks {
     pub(super) last: NodeId,
     pub(super) places: Vec<(u32, u32)>,
     pub(super) blocks: Vec<BlockId>,
@@ -71,7 +71,7 @@ impl KvManager {
     pub fn begin_save(&mut self, tier: usize, max_blocks: usize) -> Option<Save> {
         while max_blocks > 0 && self.index.unwritten.is_empty() {
             let index = &mut self.index;
-            let node = index.outbox.current(&index.tree, tier, VecDeque::pop_back)?;
+            let node = index.save_queues.current(&index.tree, tier, VecDeque::pop_back)?;
             let unsaved = take_unsaved(index, tier, node, max_blocks, Index::is_worth_copying);
             if !unsaved.blocks.is_empty() {
                 match self.save(tier, unsaved, false, true) {
@@ -79,9 +79,9 @@ impl KvManager {
                     None => continue,
                 }
             }
-            let used = &mut index.outbox.marks(node).used;
+            let used = &mut index.save_queues.flags(node).used;
             if std::mem::replace(used, *used & !(1 << tier)) >> tier & 1 == 1 {
-                let holds = index.outbox.queues[tier].is_checking;
+                let holds = index.save_queues.queues[tier].is_checking;
                 let whole = list_path(index, node, holds);
                 if let Some(save) = self.save(tier, whole, true, holds) {
                     return Some(save);
@@ -95,26 +95,27 @@ impl KvManager {
     pub(super) fn save(
         &mut self,
         tier: usize,
-        Listed { last, places, blocks }: Listed,
+        PathBlocks { last, places, blocks }: PathBlocks,
         is_check: bool,
         holds: bool,
     ) -> Option<Save> {
         let index = &mut self.index;
         let (first, end) = (places.first()?.0, places.last()?.0 + 1);
-        let is_used = index.outbox.marks(last).used >> tier & 1 == 1;
+        let is_used = index.save_queues.flags(last).used >> tier & 1 == 1;
         let is_check_next = is_used && !is_check && index.tree[last].end == end;
         let last = index.tree.ancestor_reaching(last, end);
-        let shared = index.outbox.queues[tier].whole_path.take().filter(|(claim, node, prefix)| {
-            // While the save holds the run, its path cannot have changed.
-            self.transfers.claims.contains_key(claim)
-                && (*node, prefix.num_positions()) == (last, end as usize)
-        });
+        let shared =
+            index.save_queues.queues[tier].whole_path.take().filter(|(transfer, node, prefix)| {
+                // While the save holds the run, its path cannot have changed.
+                self.transfers.in_flight.contains_key(transfer)
+                    && (*node, prefix.num_positions()) == (last, end as usize)
+            });
         let (start, prefix) = match shared {
             Some((.., prefix)) => (0, prefix),
             None => {
                 let mut path = index.tree.path(last).take_while(|_| !is_check_next && first > 0);
                 let known =
-                    path.find_map(|id| index.outbox.digest(id).filter(|&(at, _)| at <= first));
+                    path.find_map(|id| index.save_queues.digest(id).filter(|&(at, _)| at <= first));
                 let (start, parent) = known.unwrap_or((0, Digest::ROOT));
                 (start, Arc::new(Prefix::of_path(index, last, (start, parent), end)?))
             }
@@ -126,23 +127,23 @@ impl KvManager {
 
         let id = holds.then(|| {
             index.hold(last);
-            let mut claim = Claim { nodes: vec![last], ..Claim::default() };
+            let mut transfer = Transfer { nodes: vec![last], ..Transfer::default() };
             if index.shape.is_hybrid() {
-                claim
+                transfer
                     .blocks
-                    .extend(blocks.iter().filter(|&&b| index.blocks.idle.home(b).is_some()));
-                claim.blocks.iter().for_each(|&block| index.blocks.share(block));
+                    .extend(blocks.iter().filter(|&&b| index.blocks.idle.backlink(b).is_some()));
+                transfer.blocks.iter().for_each(|&block| index.blocks.share(block));
             }
-            self.transfers.insert(claim)
+            self.transfers.insert(transfer)
         });
-        if let Some(claim) = id.filter(|_| is_check_next && start == 0) {
-            index.outbox.queues[tier].whole_path = Some((claim, last, Arc::clone(&prefix)));
+        if let Some(transfer) = id.filter(|_| is_check_next && start == 0) {
+            index.save_queues.queues[tier].whole_path = Some((transfer, last, Arc::clone(&prefix)));
         }
         let blocks = if holds { blocks } else { Vec::new() };
-        let Transfers { owner, era, .. } = self.transfers;
+        let Transfers { owner, generation, .. } = self.transfers;
         Some(Save {
             owner,
-            era,
+            generation,
             id,
             tier,
             is_check,
@@ -166,15 +167,15 @@ impl KvManager {
         is_due: impl Fn(usize) -> bool,
         digest: Option<Digest>,
     ) -> Result<(), Foreign<Box<Save>>> {
-        let claim = match save.id.map(|id| self.transfers.claims.remove(&id)) {
+        let transfer = match save.id.map(|id| self.transfers.in_flight.remove(&id)) {
             Some(None) => return Err(Foreign(save.into())),
             None if save.owner != self.transfers.owner => return Err(Foreign(save.into())),
-            claim => claim.flatten(),
+            transfer => transfer.flatten(),
         };
         let (index, end) = (&mut self.index, save.start + save.prefix.num_positions() as u32);
-        if let Some(mut node) = save.find_last(index, self.transfers.era) {
-            if let Some(digest) = digest.filter(|_| claim.is_some()) {
-                index.outbox.set_digest(node, Some((end, digest)));
+        if let Some(mut node) = save.find_last(index, self.transfers.generation) {
+            if let Some(digest) = digest.filter(|_| transfer.is_some()) {
+                index.save_queues.set_digest(node, Some((end, digest)));
             }
             let mut due = Vec::new();
             for at in (0..save.indices.len()).rev().filter(|&at| is_due(at)) {
@@ -185,17 +186,17 @@ impl KvManager {
             let bit = 1 << save.tier;
             let has_lost_start = if save.is_check && is_due(0) { bit } else { 0 };
             for &(node, block) in due.iter().rev().filter(|(_, block)| !block.is_null()) {
-                index.outbox.mark_unsaved(node, &[block], bit);
-                index.outbox.marks(node).repaired |= has_lost_start;
+                index.save_queues.mark_unsaved(node, &[block], bit);
+                index.save_queues.flags(node).repaired |= has_lost_start;
             }
             // The store hears of the prompt again once it has the rest, so that its start is newest.
-            if let Some(&(last, _)) = due.first().filter(|_| claim.is_some())
-                && index.outbox.marks(last).repaired & bit == 0
+            if let Some(&(last, _)) = due.first().filter(|_| transfer.is_some())
+                && index.save_queues.flags(last).repaired & bit == 0
             {
-                index.outbox.mark_used(last, bit);
+                index.save_queues.mark_used(last, bit);
             }
         }
-        claim.into_iter().for_each(|claim| self.drop_claim(claim));
+        transfer.into_iter().for_each(|transfer| self.end_transfer(transfer));
         Ok(())
     }
 
@@ -203,7 +204,8 @@ impl KvManager {
     /// events are on. `tag` is given a position in [`Save::indices`].
     pub fn log_saved(&mut self, medium: Medium, save: &Save, tag: impl Fn(usize) -> Option<u64>) {
         let index = &mut self.index;
-        let Some(last) = save.find_last(index, self.transfers.era).filter(|_| index.events.is_on())
+        let Some(last) =
+            save.find_last(index, self.transfers.generation).filter(|_| index.events.is_on())
         else {
             return;
         };
@@ -217,22 +219,22 @@ impl KvManager {
     /// handed out, each check holds its blocks, so that the store can be given what it lacks at once.
     /// It takes time in proportion to the pool.
     pub fn check_all(&mut self, tier: usize) {
-        let Index { tree, outbox, .. } = &mut self.index;
-        let Some(queue) = outbox.queues.get_mut(tier) else { return };
+        let Index { tree, save_queues, .. } = &mut self.index;
+        let Some(queue) = save_queues.queues.get_mut(tier) else { return };
         queue.is_checking = true;
         let is_cached =
-            |id: &NodeId| tree[*id].location != Location::Host && !tree[*id].standing.is_invalid;
+            |id: &NodeId| tree[*id].location != Location::Host && !tree[*id].eviction.is_invalid;
         let mut is_last = vec![true; tree.num_ids()];
         tree.runs().filter(is_cached).for_each(|id| is_last[tree[id].parent.index()] = false);
         let mut ends =
             Vec::from_iter(tree.runs().filter(is_cached).filter(|id| is_last[id.index()]));
-        ends.sort_by_key(|&id| (tree[id].holds > 0, tree[id].standing.tick));
-        ends.into_iter().rev().for_each(|id| outbox.mark_used(id, 1 << tier));
+        ends.sort_by_key(|&id| (tree[id].holds > 0, tree[id].eviction.tick));
+        ends.into_iter().rev().for_each(|id| save_queues.mark_used(id, 1 << tier));
     }
 
     /// How many blocks the device has evicted before their turn to be saved to `tier`.
     pub fn num_missed(&self, tier: usize) -> u64 {
-        self.index.outbox.queues.get(tier).map_or(0, |queue| queue.missed_blocks)
+        self.index.save_queues.queues.get(tier).map_or(0, |queue| queue.missed_blocks)
     }
 }
 
@@ -243,9 +245,9 @@ impl Save {
     }
 
     /// The run with its last block, if that is still cached on the device.
-    fn find_last(&self, index: &Index, era: Era) -> Option<NodeId> {
+    fn find_last(&self, index: &Index, generation: Generation) -> Option<NodeId> {
         let (tree, end) = (&index.tree, self.start + self.prefix.num_positions() as u32);
-        if self.era != era || tree[self.last].len() == 0 {
+        if self.generation != generation || tree[self.last].len() == 0 {
             return None;
         }
         let id = tree.ancestor_reaching(self.last, end);
@@ -253,12 +255,12 @@ impl Save {
         let fingerprint = tree.fingerprints(id).get((end - 1 - run.start) as usize);
         (fingerprint == Some(&self.fingerprint)
             && run.location != Location::Host
-            && !run.standing.is_invalid)
+            && !run.eviction.is_invalid)
             .then_some(id)
     }
 
     /// Gives up its claim, for a [`Lease`](super::Lease) to take over.
-    pub(super) fn into_claim(self) -> Option<ClaimId> {
+    pub(super) fn into_transfer_id(self) -> Option<TransferId> {
         self.id
     }
 }
@@ -290,9 +292,9 @@ pub(super) fn take_unsaved(
     node: NodeId,
     max_blocks: usize,
     is_wanted: impl Fn(&Index, BlockId) -> bool,
-) -> Listed {
+) -> PathBlocks {
     let bit = 1 << tier;
-    let is_marked = |id: &NodeId| *id == node || index.outbox.marks(*id).unsaved & bit != 0;
+    let is_marked = |id: &NodeId| *id == node || index.save_queues.flags(*id).unsaved & bit != 0;
     let mut runs = Vec::from_iter(index.tree.path(node).take_while(is_marked));
     // Private blocks have no names, and must not keep those before them from being saved.
     if let Some(at) =
@@ -300,52 +302,52 @@ pub(super) fn take_unsaved(
     {
         runs.drain(..=at);
     }
-    let mut listed = Listed { last: runs[0], places: Vec::new(), blocks: Vec::new() };
+    let mut taken = PathBlocks { last: runs[0], places: Vec::new(), blocks: Vec::new() };
     let (is_one_row, num_runs) =
         (index.shape.groups.len() == 1 && index.shape.num_full == 1, runs.len());
-    listed.places.reserve(max_blocks.min(num_runs * MAX_RUN_BLOCKS));
-    listed.blocks.reserve(listed.places.capacity());
+    taken.places.reserve(max_blocks.min(num_runs * MAX_RUN_BLOCKS));
+    taken.blocks.reserve(taken.places.capacity());
     for &id in runs.iter().rev() {
         let (run, row) = (&index.tree[id], index.tree.blocks(id, 0));
         // The usual run, of full attention and all new, goes whole.
         if is_one_row
-            && row.len() <= max_blocks - listed.blocks.len()
-            && index.outbox.take_all(row, bit)
+            && row.len() <= max_blocks - taken.blocks.len()
+            && index.save_queues.take_all(row, bit)
         {
-            listed.places.extend((run.start..run.end).map(|position| (position, 0)));
-            listed.blocks.extend_from_slice(row);
-            index.outbox.marks(id).unsaved &= !bit;
+            taken.places.extend((run.start..run.end).map(|position| (position, 0)));
+            taken.blocks.extend_from_slice(row);
+            index.save_queues.flags(id).unsaved &= !bit;
             continue;
         }
         for position in index.tree[id].start..index.tree[id].end {
             for group in 0..index.shape.groups.len() {
                 let block = index.tree.block_at(id, group, position);
-                if *index.outbox.unsaved(block) & bit == 0 || !is_wanted(index, block) {
+                if *index.save_queues.unsaved(block) & bit == 0 || !is_wanted(index, block) {
                     continue;
                 }
-                if listed.blocks.len() == max_blocks {
-                    return listed;
+                if taken.blocks.len() == max_blocks {
+                    return taken;
                 }
-                *index.outbox.unsaved(block) &= !bit;
-                listed.places.push((position, group as u32));
-                listed.blocks.push(block);
+                *index.save_queues.unsaved(block) &= !bit;
+                taken.places.push((position, group as u32));
+                taken.blocks.push(block);
             }
         }
-        index.outbox.marks(id).unsaved &= !bit;
+        index.save_queues.flags(id).unsaved &= !bit;
     }
-    listed
+    taken
 }
 
 /// The blocks on the path to `node` that a store should have. `with_running` adds the windows that
 /// sequences hold now.
-fn list_path(index: &mut Index, node: NodeId, with_running: bool) -> Listed {
+fn list_path(index: &mut Index, node: NodeId, with_running: bool) -> PathBlocks {
     let (tree, num_groups) = (&index.tree, index.shape.groups.len());
     let first_private = tree.path(node).filter(|&id| tree[id].is_private()).last();
     let node = first_private.map_or(node, |id| tree[id].parent);
     let capacity = tree[node].end as usize * index.shape.num_full;
     if num_groups == 1 && index.shape.num_full == 1 && !with_running {
         let places = (0..tree[node].end).map(|position| (position, 0)).collect();
-        return Listed { last: node, places, blocks: Vec::new() };
+        return PathBlocks { last: node, places, blocks: Vec::new() };
     }
     let (mut places, mut blocks) = (Vec::with_capacity(capacity), Vec::new());
     for id in Vec::from_iter(tree.path(node)).into_iter().rev() {
@@ -359,5 +361,5 @@ fn list_path(index: &mut Index, node: NodeId, with_running: bool) -> Listed {
             }
         }
     }
-    Listed { last: node, places, blocks }
+    PathBlocks { last: node, places, blocks }
 }

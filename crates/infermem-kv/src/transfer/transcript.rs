@@ -1,11 +1,11 @@
 //! A whole sequence, to be continued later or elsewhere.
 
-use super::load::{ENCODER, Goal, Waiter};
-use super::{Claim, Era, Lease, Listing, Load};
-use crate::group::Holding;
+use super::load::{ENCODER, LoadKind, Waiter};
+use super::{Generation, Lease, Load, MatchedBlocks, Transfer};
+use crate::group::TableKind;
 use crate::manager::encoder;
 use crate::prompt::{Keys, Request};
-use crate::sequence::{Encoding, Phase};
+use crate::sequence::{EncoderStage, Phase};
 use crate::{Adapter, BlockKeys, KvError, KvManager, Media, Prompt, Sequence};
 
 /// A sequence's committed tokens and keys. With the bytes of its blocks, that is all of it.
@@ -14,7 +14,7 @@ use crate::{Adapter, BlockKeys, KvError, KvManager, Media, Prompt, Sequence};
 /// one even if it is not full, the windows, and the recurrent states. Cross attention's come last.
 #[derive(Clone, Debug)]
 pub struct Transcript {
-    era: Era,
+    generation: Generation,
     prompt_tokens: usize,
     tokens: Vec<u32>,
     keys: Keys,
@@ -92,15 +92,15 @@ impl KvManager {
         }));
         blocks.extend(encoder::blocks(frozen, &self.index));
         let transcript = Transcript {
-            era: self.transfers.era,
-            prompt_tokens: state.visit.prompt_tokens as usize,
+            generation: self.transfers.generation,
+            prompt_tokens: state.usage.prompt_tokens as usize,
             tokens,
             keys: state.keys.clone(),
             num_blocks: blocks.len(),
             needs_encoder: encoder::has_encoder(frozen, &self.index)
-                && frozen.encoding != Encoding::Written,
+                && frozen.encoder_stage != EncoderStage::Written,
         };
-        let id = self.transfers.insert(Claim { sequence: Some(fork), ..Claim::default() });
+        let id = self.transfers.insert(Transfer { sequence: Some(fork), ..Transfer::default() });
         Ok((transcript, Lease { id, blocks, names: Vec::new(), entries: Vec::new() }))
     }
 
@@ -111,7 +111,7 @@ impl KvManager {
         let keys = prompt.keys(shape)?;
         let encoder_blocks = shape.num_cross * shape.encoder_blocks(&keys) as usize;
         Ok(Transcript {
-            era: self.transfers.era,
+            generation: self.transfers.generation,
             keys,
             prompt_tokens: tokens.len(),
             tokens: tokens.to_vec(),
@@ -129,7 +129,7 @@ impl KvManager {
         };
         let (len, encoded) = (transcript.tokens.len(), transcript.keys.encoder_tokens() as usize);
         let own = shape.places(len as u32).map(|(position, group)| place(group, position, len));
-        let crossed = shape.groups_held(Holding::Encoder).flat_map(|(group, _)| {
+        let crossed = shape.groups_of_kind(TableKind::Encoder).flat_map(|(group, _)| {
             (0..shape.encoder_blocks(&transcript.keys)).map(move |at| place(group, at, encoded))
         });
         own.chain(crossed).take(transcript.num_blocks).collect()
@@ -140,7 +140,7 @@ impl KvManager {
     /// If all of them are loaded, the sequence has all the tokens. Otherwise it has just the cached
     /// ones, and the engine computes the others.
     pub fn begin_restore(&mut self, transcript: &Transcript) -> Result<(Sequence, Load), KvError> {
-        self.transfers.check_era(transcript.era)?;
+        self.transfers.check_generation(transcript.generation)?;
         let tokens = &transcript.tokens;
         let reusable =
             if tokens.is_empty() { &[] } else { self.reusable(tokens, &transcript.keys)? };
@@ -159,7 +159,7 @@ impl KvManager {
     ) -> Result<(Sequence, Load), KvError> {
         let Transcript { prompt_tokens, ref tokens, ref keys, .. } = *transcript;
         let request = Request { prompt_tokens, is_resumed: true, max_hit_tokens: usize::MAX };
-        let [sequence, holder] = [(); 2].map(|()| self.open(request, reusable, keys.clone()));
+        let [sequence, shadow] = [(); 2].map(|()| self.open(request, reusable, keys.clone()));
         let waiter = Waiter { sequence: sequence.id(), number: self.transfers.next_number() };
         let (state, index) = (self.sequences.get_mut(&sequence)?, &mut self.index);
         let start = index.tree[state.last].end;
@@ -172,12 +172,12 @@ impl KvManager {
         let places = places.filter(|&(_, (position, _))| position >= start);
         let mut parts =
             Vec::from_iter(places.map(|(index, (position, group))| (index, position, group)));
-        if state.encoding == Encoding::Due {
+        if state.encoder_stage == EncoderStage::Due {
             let first = index.shape.places(tokens.len() as u32).count();
             parts.extend((first..transcript.num_blocks).map(|index| (index, ENCODER, 0)));
         }
-        let listing = Listing::new(index, state.last, reusable, keys, false);
-        match self.take_load(holder, waiter, Goal::Sequence, tokens, parts, &listing) {
+        let matched = MatchedBlocks::new(index, state.last, reusable, keys, false);
+        match self.take_load(shadow, waiter, LoadKind::Sequence, tokens, parts, &matched) {
             Ok(load) => Ok((sequence, load)),
             Err(error) => {
                 self.release(sequence)?;

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::load::{Goal, Waiter};
-use super::{BlockName, Era, Listing, Load, Prefix};
-use crate::group::Holding;
+use super::load::{LoadKind, Waiter};
+use super::{BlockName, Generation, Load, MatchedBlocks, Prefix};
+use crate::group::TableKind;
 use crate::index::NodeId;
 use crate::prompt::{Keys, Request};
 use crate::{KvError, KvManager, Prompt, Sequence};
@@ -12,7 +12,7 @@ use crate::{KvError, KvManager, Prompt, Sequence};
 /// What to ask the lower tiers for on behalf of one sequence. It holds no block.
 #[derive(Clone, Debug)]
 pub struct Wanted {
-    era: Era,
+    generation: Generation,
     waiter: Waiter,
     request: Request,
     prefix: Arc<Prefix>,
@@ -65,7 +65,7 @@ impl KvManager {
         let (state, index) = (self.sequences.get_mut(sequence)?, &self.index);
         state.check_waiting()?;
         let mut end = tokens.len().saturating_sub(depth).min(request.max_hit_tokens) / block_size;
-        if index.host.is_on() && !index.outbox.is_on() {
+        if index.host.is_on() && !index.save_queues.is_on() {
             end = end.min(state.matched_blocks as usize);
         }
         let hit = state.committed as usize / block_size;
@@ -76,17 +76,18 @@ impl KvManager {
         let tokens = &tokens[..end * block_size + depth];
         let prefix = Arc::new(Prefix::of_prompt(tokens, &keys, &index.shape));
         let is_in_memory = || {
-            let listing = Listing::new(index, state.last, tokens, &keys, true);
-            let has = |at, group| listing.has(at, group);
+            let matched = MatchedBlocks::new(index, state.last, tokens, &keys, true);
+            let has = |at, group| matched.has(at, group);
             index.shape.longest_served(hit as u32, end as u32, &keys, has) == end as u32
         };
         let needs_stores =
-            index.outbox.is_on() && !(state.matched_blocks as usize >= end && is_in_memory());
+            index.save_queues.is_on() && !(state.matched_blocks as usize >= end && is_in_memory());
         let waiter = Waiter { sequence: sequence.id(), number: self.transfers.next_number() };
         state.awaited_load = Some(waiter.number);
-        let (era, num_cached, names) = (self.transfers.era, hit * num_groups, OnceLock::new());
+        let (generation, num_cached, names) =
+            (self.transfers.generation, hit * num_groups, OnceLock::new());
         Ok(Some(Wanted {
-            era,
+            generation,
             waiter,
             request,
             prefix,
@@ -118,19 +119,19 @@ impl KvManager {
         wanted: &Wanted,
         is_stored: impl Fn(usize) -> bool,
     ) -> Result<Load, KvError> {
-        self.transfers.check_era(wanted.era)?;
+        self.transfers.check_generation(wanted.generation)?;
         let Wanted { waiter, request, prefix, keys, .. } = wanted;
-        let holder = self.open(*request, &prefix.tokens, keys.clone());
-        let (state, index) = (self.sequences.get_mut(&holder)?, &self.index);
+        let shadow = self.open(*request, &prefix.tokens, keys.clone());
+        let (state, index) = (self.sequences.get_mut(&shadow)?, &self.index);
         let (shape, start) = (&index.shape, index.tree[state.last].end);
-        let listing = Listing::new(index, state.last, &prefix.tokens, keys, true);
+        let matched = MatchedBlocks::new(index, state.last, &prefix.tokens, keys, true);
         let index_of = |position: u32, group| position as usize * shape.groups.len() + group;
-        let has = |at, group| listing.has(at, group) || is_stored(index_of(at, group));
+        let has = |at, group| matched.has(at, group) || is_stored(index_of(at, group));
         // Full attention's blocks show how much of the prompt an earlier one had, and so bound the
         // hit. A checkpoint or a window is kept there, as it is where prompts part on the device.
         let mut known = prefix.num_positions() as u32;
         if shape.num_full > 0 {
-            for (group, _) in shape.groups_held(Holding::Prefix) {
+            for (group, _) in shape.groups_of_kind(TableKind::Prefix) {
                 known = (start..known).find(|&at| !has(at, group)).unwrap_or(known);
             }
             state.matched_blocks = state.matched_blocks.max(known);
@@ -142,6 +143,6 @@ impl KvManager {
         let mut parts = Vec::with_capacity((end - start) as usize * shape.num_full);
         places.for_each(|(at, group)| parts.push((index_of(at, group), at, group)));
         let tokens = &prefix.tokens[..(num_tokens + shape.draft_depth) as usize];
-        self.take_load(holder, *waiter, Goal::Prefix, tokens, parts, &listing)
+        self.take_load(shadow, *waiter, LoadKind::Prefix, tokens, parts, &matched)
     }
 }

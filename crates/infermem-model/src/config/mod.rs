@@ -38,7 +38,7 @@ use self::{
     families::{Family, SIZE_KEYS, UNKNOWN},
     keys::{Keys, Log},
     layers::DTypes,
-    nesting::Nest,
+    nesting::NestedConfig,
 };
 use crate::{DType, KvLayout};
 
@@ -70,14 +70,14 @@ pub struct Model {
 /// is of `float32` unless the config says otherwise.
 pub fn read(json: &str, kv_dtype: Option<DType>) -> Result<Model> {
     let root = json::parse(json)?;
-    let nest = Nest::of(&root);
-    let name = nest.model_type()?;
+    let nested = NestedConfig::of(&root);
+    let name = nested.model_type()?;
     let family = name.map(Family::named).transpose()?.flatten().unwrap_or(UNKNOWN);
     let quoted =
         name.map_or("without a `model_type`".into(), |name| format!("\"{}\"", shown(name)));
 
     let (log, defaults) = (RefCell::default(), family.all_defaults());
-    let keys = Keys::new(nest.language_model(), &defaults, &log);
+    let keys = Keys::new(nested.language_model(), &defaults, &log);
     if !family.is_known() {
         keys.assume(format!(
             "the model family {quoted} is not known, so its keys are taken to mean what they \
@@ -88,8 +88,8 @@ pub fn read(json: &str, kv_dtype: Option<DType>) -> Result<Model> {
         keys.assume(caveat.into());
     }
     let mut notes = Vec::new();
-    let dtypes = dtypes(&nest, keys, kv_dtype, &mut notes)?;
-    let specs = match layers::read(keys, &family, nest.has_encoder(keys)?, dtypes, &mut notes) {
+    let dtypes = dtypes(&nested, keys, kv_dtype, &mut notes)?;
+    let specs = match layers::read(keys, &family, nested.has_encoder(keys)?, dtypes, &mut notes) {
         // The fault may well be the reader's, and not the config's.
         Err(error) if name.is_some() && !family.is_known() => {
             return Err(HfConfigError::Family { family: quoted, reason: error.to_string() });
@@ -103,7 +103,7 @@ pub fn read(json: &str, kv_dtype: Option<DType>) -> Result<Model> {
     let encoder_tokens = keys.count(&["max_source_positions"])?;
 
     let Log { asked, defaults, mut assumptions } = log.into_inner();
-    for unread in nest.unread(&asked) {
+    for unread in nested.unread(&asked) {
         let key = shown(unread.key);
         if !family.is_known() && unread.may_add_memory {
             let reason = format!("`{key}` suggests a cache or a state of a form that is not known");
@@ -111,7 +111,7 @@ pub fn read(json: &str, kv_dtype: Option<DType>) -> Result<Model> {
         }
         assumptions.push(format!("`{key}` may change the cache, and is taken not to"));
     }
-    let is_doubted = |key: &&str| nest.has_own_defaults() || nest.has_outside(key);
+    let is_doubted = |key: &&str| nested.has_own_defaults() || nested.has_outside(key);
     if SIZE_KEYS.iter().filter(|key| defaults.contains_key(*key)).any(is_doubted) {
         assumptions.push(format!(
             "sizes that the config leaves out are taken from the family {quoted}, though the model \
@@ -130,7 +130,7 @@ pub fn read(json: &str, kv_dtype: Option<DType>) -> Result<Model> {
 }
 
 fn dtypes(
-    nest: &Nest,
+    nested: &NestedConfig,
     keys: Keys,
     kv_dtype: Option<DType>,
     notes: &mut Vec<String>,
@@ -140,7 +140,7 @@ fn dtypes(
     if let Some(kv) = kv_dtype.filter(|dtype| dtype.size_in_bytes() > 1) {
         return Ok(DTypes { kv, conv: kv, state });
     }
-    let named = nest.dtype(keys)?;
+    let named = nested.dtype(keys)?;
     if kv_dtype.is_none() && named.is_none() {
         notes.push(
             "the config names no dtype, so the cache is counted in bfloat16, as most models are \
@@ -154,7 +154,7 @@ fn dtypes(
                 .into(),
         );
     }
-    if kv_dtype.is_none() && nest.has_quantized_cache() {
+    if kv_dtype.is_none() && nested.has_quantized_cache() {
         notes.push(
             "the weights come with scales for a quantized cache, which would take less".into(),
         );

@@ -19,12 +19,12 @@ const SECTIONS: [&str; 6] =
 /// Models that fill their `text_config` with other defaults than its family's.
 const OWN_DEFAULTS: [&str; 2] = ["glmasr", "voxtral"];
 
-pub(super) struct Nest<'a> {
+pub(super) struct NestedConfig<'a> {
     /// The language model's config, and then each one around it.
     levels: Vec<&'a Object>,
 }
 
-impl<'a> Nest<'a> {
+impl<'a> NestedConfig<'a> {
     pub(super) fn of(root: &'a Object) -> Self {
         let inner =
             |outer: &&'a Object| SECTIONS.iter().find_map(|&key| outer.get(key)?.as_object());

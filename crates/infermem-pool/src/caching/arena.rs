@@ -8,8 +8,8 @@ use std::{fmt, mem};
 
 use infermem_device::{Buffer, Stream};
 
+use super::drop_guard::{DropGuard, DropQueue, Holder};
 use super::heap::{Extent, Heap};
-use super::lease::{Holder, Lease, Returns};
 use super::{CachingAllocator, Error, Result, lock, wait_for};
 
 /// Memory that graphs share, and that eager work never gets. The graph cache of `infermem-graph`
@@ -94,9 +94,9 @@ impl Routing<'_> {
         // Held to the end, so that the next opening, on any thread, finds the arena empty.
         let mut state = self.arena.allocator.state();
         let route = self.stream.take().and_then(|stream| state.close_route(&stream));
-        let (buffers, _pins) =
-            route.map(|mut route| (route.vacate(), route.pins)).unwrap_or_default();
-        Footprint { _heap: Arc::clone(&self.arena.heap), _pins, buffers }
+        let (buffers, _guards) =
+            route.map(|mut route| (route.vacate(), route.guards)).unwrap_or_default();
+        Footprint { _heap: Arc::clone(&self.arena.heap), _guards, buffers }
     }
 }
 
@@ -111,7 +111,7 @@ impl Drop for Routing<'_> {
 /// on its stream.
 pub struct Footprint {
     _heap: Arc<Mutex<Heap>>,
-    _pins: Vec<Lease>,
+    _guards: Vec<DropGuard>,
     /// Each allocation has a label of its own, which tells apart those at one address.
     buffers: BTreeMap<usize, Arc<str>>,
 }
@@ -142,22 +142,22 @@ struct Slot {
 pub(super) struct Route {
     pub(super) stream: Stream,
     pub(super) heap: Arc<Mutex<Heap>>,
-    pub(super) pins: Vec<Lease>,
+    pub(super) guards: Vec<DropGuard>,
     live: BTreeMap<usize, Slot>,
-    returns: Returns,
+    drop_queue: DropQueue,
 }
 
 impl Route {
-    pub(super) fn new(stream: &Stream, heap: &Arc<Mutex<Heap>>, pins: Vec<Lease>) -> Self {
-        let (live, returns) = Default::default();
-        Self { stream: stream.clone(), heap: Arc::clone(heap), pins, live, returns }
+    pub(super) fn new(stream: &Stream, heap: &Arc<Mutex<Heap>>, guards: Vec<DropGuard>) -> Self {
+        let (live, drop_queue) = Default::default();
+        Self { stream: stream.clone(), heap: Arc::clone(heap), guards, live, drop_queue }
     }
 
     /// A range that was freed in this capture is reused at once: the graph keeps the stream's order.
     pub(super) fn place(&mut self, len_bytes: usize, label: &str) -> Result<Buffer> {
         let mut heap = lock(&self.heap);
         let mut returned = Vec::new();
-        self.returns.take(&mut returned);
+        self.drop_queue.take(&mut returned);
         for (address, _) in returned {
             let freed = self.live.extract_if(address..=address, |_, slot| !slot.is_shared);
             freed.for_each(|(_, slot)| heap.give_back(slot.extent));
@@ -172,7 +172,7 @@ impl Route {
             let lent = heap.back(&extent.range).and_then(|has_room| {
                 let memory = has_room.then(|| heap.buffer(&(address..address + len_bytes)));
                 let Some(memory) = memory.transpose()? else { return Ok(None) };
-                let owner = (memory, self.returns.lease(address, Holder::Buffer));
+                let owner = (memory, self.drop_queue.guard(address, Holder::Buffer));
                 // SAFETY: the owner keeps the memory alive. The extents of one opening do not overlap,
                 // and the caller of `Arena::open` keeps those of different openings apart in time.
                 unsafe { heap.device.adopt(address, len_bytes, heap.memory_type, label, owner) }

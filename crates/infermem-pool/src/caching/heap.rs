@@ -44,7 +44,7 @@ pub(super) struct Heap {
     pub(super) reserved_bytes: usize,
     /// What it and its siblings have reserved, which `capacity_bytes` limits. It grows only under the
     /// allocator's lock.
-    family_bytes: Arc<AtomicUsize>,
+    shared_reserved_bytes: Arc<AtomicUsize>,
 }
 
 impl Heap {
@@ -80,7 +80,7 @@ impl Heap {
             large: LargeMappings::new(device, limit_bytes),
             capacity_bytes,
             reserved_bytes: 0,
-            family_bytes: Arc::default(),
+            shared_reserved_bytes: Arc::default(),
         })
     }
 
@@ -91,7 +91,7 @@ impl Heap {
             Memory::Segments { segment_bytes, .. } => Some(segment_bytes),
         };
         let mut sibling = Self::new(&self.device, self.capacity_bytes, segment_bytes)?;
-        sibling.family_bytes = Arc::clone(&self.family_bytes);
+        sibling.shared_reserved_bytes = Arc::clone(&self.shared_reserved_bytes);
         sibling.large.is_allowed = self.large.is_allowed;
         Ok(sibling)
     }
@@ -136,7 +136,7 @@ impl Heap {
     pub(super) fn take_new(&mut self, len_bytes: usize) -> Result<Option<Extent>> {
         let Memory::Segments { segment_bytes, by_base } = &mut self.memory else { return Ok(None) };
         let larger = (*segment_bytes > len_bytes).then_some(*segment_bytes);
-        let room_bytes = self.capacity_bytes - self.family_bytes.load(Relaxed);
+        let room_bytes = self.capacity_bytes - self.shared_reserved_bytes.load(Relaxed);
         for size_bytes in larger.into_iter().chain([len_bytes]).filter(|&size| size <= room_bytes) {
             let Some(segment) = if_room(self.device.alloc(size_bytes, LABEL))? else { continue };
             let base = segment.address();
@@ -145,7 +145,7 @@ impl Heap {
             by_base.insert(base, (segment, region));
             self.backed.insert(base..base + size_bytes);
             self.reserved_bytes += size_bytes;
-            self.family_bytes.fetch_add(size_bytes, Relaxed);
+            self.shared_reserved_bytes.fetch_add(size_bytes, Relaxed);
             return Ok(self.take_at(&(base..base + len_bytes)));
         }
         Ok(None)
@@ -185,7 +185,7 @@ impl Heap {
         if new_bytes > 0 {
             let (base, whole) = (pages.address(), pages_around(pages, range));
             let offsets = whole.start - base..whole.end - base;
-            let room_bytes = self.capacity_bytes - self.family_bytes.load(Relaxed);
+            let room_bytes = self.capacity_bytes - self.shared_reserved_bytes.load(Relaxed);
             let large_bytes = self.large.size_for(new_bytes, pages.page_bytes());
             let mapping_bytes = large_bytes.unwrap_or(pages.page_bytes());
             if new_bytes > room_bytes || if_room(pages.map_with(offsets, mapping_bytes))?.is_none()
@@ -197,7 +197,7 @@ impl Heap {
             }
             self.backed.insert(whole);
             self.reserved_bytes += new_bytes;
-            self.family_bytes.fetch_add(new_bytes, Relaxed);
+            self.shared_reserved_bytes.fetch_add(new_bytes, Relaxed);
         }
         Ok(true)
     }
@@ -242,7 +242,7 @@ impl Heap {
         self.large.remove(freed);
         self.backed.remove(freed);
         self.reserved_bytes -= freed.len();
-        self.family_bytes.fetch_sub(freed.len(), Relaxed);
+        self.shared_reserved_bytes.fetch_sub(freed.len(), Relaxed);
         Ok(())
     }
 
@@ -259,7 +259,7 @@ impl Heap {
 
 impl Drop for Heap {
     fn drop(&mut self) {
-        self.family_bytes.fetch_sub(self.reserved_bytes, Relaxed);
+        self.shared_reserved_bytes.fetch_sub(self.reserved_bytes, Relaxed);
     }
 }
 

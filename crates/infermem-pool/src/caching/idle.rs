@@ -11,7 +11,7 @@ use std::ops::Range;
 use infermem_device::Reservation;
 
 use super::ranges::Ranges;
-use super::ties::Tie;
+use super::uses::StreamUse;
 
 pub(super) struct IdlePages {
     base: usize,
@@ -23,7 +23,7 @@ pub(super) struct IdlePages {
     /// The lowest comes first.
     candidates: BinaryHeap<Reverse<usize>>,
     /// Each with a tie that it waits for.
-    parked: BTreeSet<(Tie, usize)>,
+    parked: BTreeSet<(StreamUse, usize)>,
 }
 
 impl IdlePages {
@@ -54,9 +54,9 @@ impl IdlePages {
     }
 
     /// Makes candidates of the parked pages whose ties are done, given each lane's latest done tie.
-    pub(super) fn wake(&mut self, progress: impl Iterator<Item = Tie>) {
+    pub(super) fn wake(&mut self, progress: impl Iterator<Item = StreamUse>) {
         for done in progress {
-            let over = (Tie { epoch: 0, ..done }, 0)..=(done, usize::MAX);
+            let over = (StreamUse { epoch: 0, ..done }, 0)..=(done, usize::MAX);
             for (_, page) in Vec::from_iter(self.parked.extract_if(over, |_| true)) {
                 self.list(page);
             }
@@ -67,13 +67,13 @@ impl IdlePages {
     pub(super) fn pick(
         &mut self,
         backed: &Ranges,
-        busy_tie: impl Fn(&Range<usize>) -> Option<Tie>,
+        pending_use: impl Fn(&Range<usize>) -> Option<StreamUse>,
     ) -> Option<Range<usize>> {
         while let Some(Reverse(page)) = self.candidates.pop() {
             let range = self.addresses(page);
             if self.num_blocks[page] == 0 && backed.covers(&range) {
-                let Some(tie) = busy_tie(&range) else { return Some(range) };
-                self.parked.insert((tie, page));
+                let Some(stream_use) = pending_use(&range) else { return Some(range) };
+                self.parked.insert((stream_use, page));
             }
             self.can_list[page] = true;
         }

@@ -23,16 +23,16 @@
 mod arena;
 mod builder;
 mod checker;
+mod drop_guard;
 mod error;
 mod heap;
 mod idle;
-mod lease;
 mod mappings;
 mod order;
 mod ranges;
 mod report;
 mod state;
-mod ties;
+mod uses;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -209,7 +209,7 @@ impl CachingAllocator {
 
     fn state(&self) -> MutexGuard<'_, State> {
         let mut state = lock(&self.state);
-        state.take_returns();
+        state.free_dropped();
         state
     }
 }

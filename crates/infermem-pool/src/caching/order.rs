@@ -14,35 +14,35 @@ use std::ops::Range;
 use infermem_device::{Error, Event, Result, Stream};
 use smallvec::SmallVec;
 
-use super::ties::{LaneId, Tie, TiedRanges, Ties};
+use super::uses::{RangeUses, StreamUse, StreamUses, TimelineId};
 
 /// A lane outlasts its stream and then serves another. Its epochs go on, so old ties stay done.
 #[derive(Default)]
-struct Lane {
+struct Timeline {
     /// Kept only while it has live blocks or tied bytes.
     stream: Option<Stream>,
     num_blocks: usize,
-    /// The bytes that are tied to its epochs after `settled_epoch`.
-    tied_bytes: usize,
+    /// The bytes that are tied to its epochs after `idle_epoch`.
+    pending_bytes: usize,
     /// The latest epoch that anything was tied to. Epochs count from 1.
-    tied_epoch: u64,
+    last_used_epoch: u64,
     /// The latest epoch that has ended. The one after it is open.
     ended_epoch: u64,
     /// The latest epoch whose work is known to be done.
     done_epoch: u64,
     /// What `done_epoch` was when the lane last had no busy tie.
-    settled_epoch: u64,
+    idle_epoch: u64,
     /// The events that are not known to be complete, with the epochs that they end. Oldest first.
     fences: VecDeque<(u64, Event)>,
 }
 
-impl Lane {
+impl Timeline {
     /// Puts all its ties behind events, and learns which of those have completed.
     fn poll(&mut self) -> Result<()> {
-        let Some(stream) = self.stream.as_ref().filter(|_| self.tied_bytes > 0) else {
+        let Some(stream) = self.stream.as_ref().filter(|_| self.pending_bytes > 0) else {
             return Ok(());
         };
-        if self.tied_epoch > self.fences.back().map_or(self.done_epoch, |&(epoch, _)| epoch) {
+        if self.last_used_epoch > self.fences.back().map_or(self.done_epoch, |&(epoch, _)| epoch) {
             self.fences.push_back((self.ended_epoch + 1, stream.record()?));
             self.ended_epoch += 1;
         }
@@ -57,15 +57,15 @@ impl Lane {
             self.fences.pop_front();
             outcome?;
         }
-        self.settle();
+        self.mark_idle();
         Ok(())
     }
 
     /// Notes that none of its ties is busy, and lets go of a stream that has no live block.
-    fn settle(&mut self) {
-        self.ended_epoch = self.ended_epoch.max(self.tied_epoch);
-        (self.done_epoch, self.settled_epoch) = (self.ended_epoch, self.ended_epoch);
-        self.tied_bytes = 0;
+    fn mark_idle(&mut self) {
+        self.ended_epoch = self.ended_epoch.max(self.last_used_epoch);
+        (self.done_epoch, self.idle_epoch) = (self.ended_epoch, self.ended_epoch);
+        self.pending_bytes = 0;
         self.fences.clear();
         if self.num_blocks == 0 {
             self.stream = None;
@@ -97,83 +97,86 @@ pub(super) struct Conflict {
 }
 
 #[derive(Default)]
-pub(super) struct Order {
-    lanes: Vec<Lane>,
+pub(super) struct StreamOrder {
+    timelines: Vec<Timeline>,
     /// The lane that was joined last, which is where the search for a stream begins.
-    recent: LaneId,
+    recent: TimelineId,
     /// Ties that are done stay until their addresses are taken or unmapped.
-    ties: TiedRanges,
+    uses: RangeUses,
 }
 
-impl Order {
+impl StreamOrder {
     /// The streams that have live blocks, or may have busy ties.
     pub(super) fn streams(&self) -> impl Iterator<Item = &Stream> {
-        self.lanes.iter().filter_map(|lane| lane.stream.as_ref())
+        self.timelines.iter().filter_map(|timeline| timeline.stream.as_ref())
     }
 
     pub(super) fn last_events(&self) -> impl Iterator<Item = &Event> {
-        self.lanes.iter().filter_map(|lane| lane.fences.back()).map(|(_, event)| event)
+        self.timelines.iter().filter_map(|timeline| timeline.fences.back()).map(|(_, event)| event)
     }
 
     /// The latest tie of each lane that is known to be done.
-    pub(super) fn progress(&self) -> impl Iterator<Item = Tie> {
-        self.lanes.iter().enumerate().map(|(id, lane)| Tie { lane: id, epoch: lane.done_epoch })
+    pub(super) fn progress(&self) -> impl Iterator<Item = StreamUse> {
+        self.timelines
+            .iter()
+            .enumerate()
+            .map(|(id, timeline)| StreamUse { timeline: id, epoch: timeline.done_epoch })
     }
 
-    pub(super) fn lane_of(&self, stream: &Stream) -> Option<LaneId> {
-        let mut ids = (self.recent..self.lanes.len()).chain(0..self.recent);
-        ids.find(|&id| self.lanes[id].stream.as_ref() == Some(stream))
+    pub(super) fn timeline_of(&self, stream: &Stream) -> Option<TimelineId> {
+        let mut ids = (self.recent..self.timelines.len()).chain(0..self.recent);
+        ids.find(|&id| self.timelines[id].stream.as_ref() == Some(stream))
     }
 
     /// Counts one more live block that `stream` uses. Its lane stays until that block is tied.
-    pub(super) fn join(&mut self, stream: &Stream) -> LaneId {
-        self.recent = self.lane_of(stream).unwrap_or_else(|| {
-            let vacant = self.lanes.iter().position(|lane| lane.stream.is_none());
+    pub(super) fn join(&mut self, stream: &Stream) -> TimelineId {
+        self.recent = self.timeline_of(stream).unwrap_or_else(|| {
+            let vacant = self.timelines.iter().position(|timeline| timeline.stream.is_none());
             let id = vacant.unwrap_or_else(|| {
-                self.lanes.push(Lane::default());
-                self.lanes.len() - 1
+                self.timelines.push(Timeline::default());
+                self.timelines.len() - 1
             });
-            self.lanes[id].stream = Some(stream.clone());
+            self.timelines[id].stream = Some(stream.clone());
             id
         });
-        self.lanes[self.recent].num_blocks += 1;
+        self.timelines[self.recent].num_blocks += 1;
         self.recent
     }
 
     /// Notes that the work so far on the lanes that a block has joined may use its freed `range`.
     /// Streams that are known to be idle need no tie.
-    pub(super) fn tie(
+    pub(super) fn add_uses(
         &mut self,
         range: &Range<usize>,
-        lanes: &[LaneId],
+        timelines: &[TimelineId],
         is_idle: impl Fn(&Stream) -> bool,
     ) {
-        let mut ties = Ties::new();
-        for &id in lanes {
-            let lane = &mut self.lanes[id];
-            lane.num_blocks -= 1;
-            if lane.stream.as_ref().is_some_and(&is_idle) {
-                lane.settle();
+        let mut uses = StreamUses::new();
+        for &id in timelines {
+            let timeline = &mut self.timelines[id];
+            timeline.num_blocks -= 1;
+            if timeline.stream.as_ref().is_some_and(&is_idle) {
+                timeline.mark_idle();
             } else {
-                lane.tied_epoch = lane.ended_epoch + 1;
-                lane.tied_bytes += range.len();
-                ties.push(Tie { lane: id, epoch: lane.tied_epoch });
+                timeline.last_used_epoch = timeline.ended_epoch + 1;
+                timeline.pending_bytes += range.len();
+                uses.push(StreamUse { timeline: id, epoch: timeline.last_used_epoch });
             }
         }
-        if !ties.is_empty() {
-            self.ties.insert(range, ties);
+        if !uses.is_empty() {
+            self.uses.insert(range, uses);
         }
     }
 
     /// Forgets `range`, which is unmapped or whose new owner is ordered after all who used it.
-    pub(super) fn untie(&mut self, range: &Range<usize>) {
-        self.ties.remove(range, |ties, len_bytes| {
-            for tie in ties {
-                let lane = &mut self.lanes[tie.lane];
-                if tie.epoch > lane.settled_epoch {
-                    lane.tied_bytes -= len_bytes;
-                    if lane.tied_bytes == 0 {
-                        lane.settle();
+    pub(super) fn remove_uses(&mut self, range: &Range<usize>) {
+        self.uses.remove(range, |uses, len_bytes| {
+            for stream_use in uses {
+                let timeline = &mut self.timelines[stream_use.timeline];
+                if stream_use.epoch > timeline.idle_epoch {
+                    timeline.pending_bytes -= len_bytes;
+                    if timeline.pending_bytes == 0 {
+                        timeline.mark_idle();
                     }
                 }
             }
@@ -182,14 +185,17 @@ impl Order {
 
     /// Forgets the ties of `stream`, whose work is all done.
     pub(super) fn forget(&mut self, stream: &Stream) {
-        if let Some(id) = self.lane_of(stream) {
-            self.lanes[id].settle();
+        if let Some(id) = self.timeline_of(stream) {
+            self.timelines[id].mark_idle();
         }
     }
 
     /// A tie of `range` that was still busy when its lane was last polled.
-    pub(super) fn busy_tie(&self, range: &Range<usize>) -> Option<Tie> {
-        self.ties.over(range).map(|(tie, _)| tie).find(|&tie| self.is_busy(tie))
+    pub(super) fn pending_use(&self, range: &Range<usize>) -> Option<StreamUse> {
+        self.uses
+            .over(range)
+            .map(|(stream_use, _)| stream_use)
+            .find(|&stream_use| self.is_pending(stream_use))
     }
 
     /// What `user`, or the host if there is none, must wait for before it touches `range`.
@@ -199,24 +205,24 @@ impl Order {
         user: Option<&Stream>,
     ) -> Result<Conflict> {
         let mut conflict = Conflict::default();
-        let is_other = |lane: &Lane| lane.stream.as_ref() != user;
-        if matches!(&self.lanes[..], [only] if !is_other(only)) {
+        let is_other = |timeline: &Timeline| timeline.stream.as_ref() != user;
+        if matches!(&self.timelines[..], [only] if !is_other(only)) {
             return Ok(conflict);
         }
         // Each other lane's latest busy tie, and where the range of its last one ends.
-        let mut latest = SmallVec::<[(Tie, usize); 4]>::new();
-        for (tie, end) in self.ties.over(range) {
-            if self.is_busy(tie) && is_other(&self.lanes[tie.lane]) {
-                match latest.iter_mut().find(|(known, _)| known.lane == tie.lane) {
-                    Some(known) => *known = (tie.max(known.0), end),
-                    None => latest.push((tie, end)),
+        let mut latest = SmallVec::<[(StreamUse, usize); 4]>::new();
+        for (stream_use, end) in self.uses.over(range) {
+            if self.is_pending(stream_use) && is_other(&self.timelines[stream_use.timeline]) {
+                match latest.iter_mut().find(|(known, _)| known.timeline == stream_use.timeline) {
+                    Some(known) => *known = (stream_use.max(known.0), end),
+                    None => latest.push((stream_use, end)),
                 }
             }
         }
-        for (tie, end) in latest {
-            let lane = &mut self.lanes[tie.lane];
-            lane.poll()?;
-            if let Some(fence) = lane.fence(tie.epoch) {
+        for (stream_use, end) in latest {
+            let timeline = &mut self.timelines[stream_use.timeline];
+            timeline.poll()?;
+            if let Some(fence) = timeline.fence(stream_use.epoch) {
                 conflict.fences.push(fence);
                 conflict.end = conflict.end.max(end);
             }
@@ -225,10 +231,10 @@ impl Order {
     }
 
     pub(super) fn poll(&mut self) -> Result<()> {
-        self.lanes.iter_mut().try_for_each(Lane::poll)
+        self.timelines.iter_mut().try_for_each(Timeline::poll)
     }
 
-    fn is_busy(&self, tie: Tie) -> bool {
-        tie.epoch > self.lanes[tie.lane].done_epoch
+    fn is_pending(&self, stream_use: StreamUse) -> bool {
+        stream_use.epoch > self.timelines[stream_use.timeline].done_epoch
     }
 }

@@ -117,7 +117,7 @@ impl<'a> FetcherBuilder<'a> {
             resident,
             streamed: streamed.iter().map(share).collect::<Result<_>>()?,
             blocks,
-            arrivals: Vec::with_capacity(num_blocks),
+            pending_loads: Vec::with_capacity(num_blocks),
             pinned_step: None,
             stats,
         })

@@ -64,7 +64,7 @@ pub struct Fetcher {
     pub(super) streamed: Vec<Streamed>,
     pub(super) blocks: Vec<Block>,
     /// The blocks whose load has not yet been seen to succeed, oldest first.
-    pub(super) arrivals: Vec<(usize, Event)>,
+    pub(super) pending_loads: Vec<(usize, Event)>,
     pub(super) pinned_step: Option<usize>,
     pub(super) stats: Stats,
 }
@@ -89,12 +89,13 @@ impl Fetcher {
             return Err(Error::NoSuchStep { step, num_steps });
         }
         self.pinned_step = None;
-        self.confirm_arrivals()?;
+        self.poll_loads()?;
         self.load_from(step)?;
         // Loads end in order, so the step's last stands for them all.
-        let mut arrivals = self.arrivals.iter().rev();
-        if let Some((_, arrival)) = arrivals.find(|(block, _)| self.distance(step, *block) == 0) {
-            self.stream.wait(arrival)?;
+        let mut pending_loads = self.pending_loads.iter().rev();
+        if let Some((_, loaded)) = pending_loads.find(|(block, _)| self.distance(step, *block) == 0)
+        {
+            self.stream.wait(loaded)?;
         }
         self.pinned_step = Some(step);
         Ok(())
@@ -160,26 +161,26 @@ impl Fetcher {
         self.side.copy(home, self.blocks[block].payload())?;
         self.stats.num_loads += 1;
         self.stats.loaded_bytes += home.len_bytes() as u64;
-        self.arrivals.push((block, self.side.record()?));
+        self.pending_loads.push((block, self.side.record()?));
         (self.streamed[chunk].block, self.blocks[block].chunk) = (Some(block), Some(chunk));
         Ok(())
     }
 
     fn evict(&mut self, block: usize) {
-        self.arrivals.retain(|&(loading, _)| loading != block);
+        self.pending_loads.retain(|&(loading, _)| loading != block);
         if let Some(chunk) = self.blocks[block].chunk.take() {
             self.streamed[chunk].block = None;
         }
     }
 
     /// Forgets the loads that have ended. If one failed, it empties every block that is in doubt.
-    fn confirm_arrivals(&mut self) -> Result<()> {
-        while let Some((_, arrival)) = self.arrivals.first() {
-            match arrival.is_complete() {
-                Ok(true) => drop(self.arrivals.remove(0)),
+    fn poll_loads(&mut self) -> Result<()> {
+        while let Some((_, loaded)) = self.pending_loads.first() {
+            match loaded.is_complete() {
+                Ok(true) => drop(self.pending_loads.remove(0)),
                 Ok(false) => break,
                 Err(cause) => {
-                    while let Some((block, _)) = self.arrivals.pop() {
+                    while let Some((block, _)) = self.pending_loads.pop() {
                         self.evict(block);
                     }
                     // Until a stream has returned its failure, all its events repeat it.

@@ -122,9 +122,9 @@ impl OffsetAllocator {
             self.lists.remove(nodes, span.node);
         }
         nodes[after as usize].before = before;
-        let host = &mut nodes[before as usize];
-        host.after = after;
-        let gap_before = host.gap;
+        let previous = &mut nodes[before as usize];
+        previous.after = after;
+        let gap_before = previous.gap;
         if gap_before != 0 {
             self.lists.remove(nodes, before);
         }
@@ -168,10 +168,10 @@ impl OffsetAllocator {
     /// Takes exactly `range`, if it is free and not empty. It walks the live spans.
     pub(crate) fn allocate_at(&mut self, range: Range<u64>) -> Option<Span> {
         let holds = |free: Range<u64>| free.start <= range.start && range.end <= free.end;
-        let (host, _) = self.gaps().find(|(_, free)| holds(free.clone()))?;
+        let (previous, _) = self.gaps().find(|(_, free)| holds(free.clone()))?;
         self.ensure_spare().ok()?;
         let (offset, size) = (range.start, range.end - range.start);
-        let node = self.split(host, offset, size);
+        let node = self.split(previous, offset, size);
         self.free_size -= size;
         Some(Span { offset, size, owner: self.id, node })
     }
@@ -229,13 +229,13 @@ impl OffsetAllocator {
         let fits = nodes.get(self.lists.newest(own) as usize).is_some_and(|node| node.gap >= size);
         let class = if fits { Some(own) } else { self.lists.occupied.first_from(own + 1) };
         if let Some(class) = class {
-            let host = self.lists.newest(class);
-            let Node { end: offset, gap, older, .. } = nodes[host as usize];
+            let previous = self.lists.newest(class);
+            let Node { end: offset, gap, older, .. } = nodes[previous as usize];
             if padding(offset, align) != 0 {
                 return None;
             }
             self.lists.pop(nodes, class, older);
-            let node = insert_after(nodes, &mut self.spare, host, offset + size);
+            let node = insert_after(nodes, &mut self.spare, previous, offset + size);
             if gap > size {
                 self.lists.push(nodes, node, gap - size);
             }
@@ -249,25 +249,25 @@ impl OffsetAllocator {
 
     #[inline(never)]
     fn place_anywhere(&mut self, size: u64, align: u64) -> Result<(u32, u64), Error> {
-        let Some(host) = self.find(size, align) else {
+        let Some(previous) = self.find(size, align) else {
             let Self { free_size, capacity, .. } = *self;
             return Err(Error::NoRoom { size, align, free_size, capacity });
         };
-        let start = self.node(host).end;
+        let start = self.node(previous).end;
         let offset = start + padding(start, align);
-        Ok((self.split(host, offset, size), offset))
+        Ok((self.split(previous, offset, size), offset))
     }
 
-    /// Makes the spare node a span at `offset`, in the free range after `host`.
-    fn split(&mut self, host: u32, offset: u64, size: u64) -> u32 {
+    /// Makes the spare node a span at `offset`, in the free range after `previous`.
+    fn split(&mut self, previous: u32, offset: u64, size: u64) -> u32 {
         let nodes = &mut self.nodes[..];
-        let Node { end: start, gap, .. } = nodes[host as usize];
+        let Node { end: start, gap, .. } = nodes[previous as usize];
         let padding = offset - start;
         if gap != 0 {
-            self.lists.remove(nodes, host);
+            self.lists.remove(nodes, previous);
         }
-        let node = insert_after(nodes, &mut self.spare, host, offset + size);
-        for (index, gap) in [(host, padding), (node, gap.saturating_sub(padding + size))] {
+        let node = insert_after(nodes, &mut self.spare, previous, offset + size);
+        for (index, gap) in [(previous, padding), (node, gap.saturating_sub(padding + size))] {
             if gap != 0 {
                 self.lists.push(nodes, index, gap);
             }

@@ -43,15 +43,15 @@ pub(super) fn padding(offset: u64, align: u64) -> u64 {
 
 /// Turns the first spare node into a span that ends at `end`, with no gap on either side.
 #[inline(always)]
-pub(super) fn insert_after(nodes: &mut [Node], spare: &mut u32, host: u32, end: u64) -> u32 {
+pub(super) fn insert_after(nodes: &mut [Node], spare: &mut u32, previous: u32, end: u64) -> u32 {
     let index = *spare;
-    let host_node = &mut nodes[host as usize];
-    host_node.gap = 0;
-    let after = std::mem::replace(&mut host_node.after, index);
+    let previous_node = &mut nodes[previous as usize];
+    previous_node.gap = 0;
+    let after = std::mem::replace(&mut previous_node.after, index);
     nodes[after as usize].before = index;
     let node = &mut nodes[index as usize];
     *spare = node.after;
-    (node.end, node.gap, node.before, node.after) = (end, 0, host, after);
+    (node.end, node.gap, node.before, node.after) = (end, 0, previous, after);
     index
 }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use super::format::{CELL_BYTES, Cell, Entry, GROUP_SLOTS, Name, TABLE_BYTES};
+use super::format::{CELL_BYTES, Cell, Entry, FileName, GROUP_SLOTS, TABLE_BYTES};
 use super::fs::{Access, File, Folder};
 use super::{DiskError, DiskResult};
 
@@ -11,13 +11,13 @@ use super::{DiskError, DiskResult};
 const MAX_READ_BYTES: usize = 512 << 10;
 
 pub(super) struct SlotFile {
-    pub(super) name: Name,
+    pub(super) name: FileName,
     path: PathBuf,
     file: Box<dyn File>,
 }
 
 impl SlotFile {
-    pub(super) fn open(folder: &dyn Folder, name: Name, access: Access) -> DiskResult<Self> {
+    pub(super) fn open(folder: &dyn Folder, name: FileName, access: Access) -> DiskResult<Self> {
         let path = folder.path().join(name.to_string());
         let action = if access == Access::Create { "create" } else { "open" };
         match folder.open(&name.to_string(), access) {
@@ -29,7 +29,7 @@ impl SlotFile {
     /// Creates a file with the first name that is free. Its header and its name are durable before
     /// it grows, so no crash leaves a large file that cannot be told from a stranger's.
     pub(super) fn create(folder: &dyn Folder, block_bytes: u64) -> DiskResult<Self> {
-        let mut name = Name { block_bytes, number: 0 };
+        let mut name = FileName { block_bytes, number: 0 };
         let file = loop {
             match Self::open(folder, name, Access::Create) {
                 Err(DiskError::Io { cause, .. })

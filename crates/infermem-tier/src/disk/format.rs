@@ -33,19 +33,19 @@ pub(super) struct Entry {
 
 /// A file's name, and with it its layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Name {
+pub(super) struct FileName {
     pub(super) block_bytes: u64,
     /// Steps past names that are taken.
     pub(super) number: u64,
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for FileName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "blocks-{}-{}{EXTENSION}", self.block_bytes, self.number)
     }
 }
 
-impl Name {
+impl FileName {
     pub(super) fn parse(text: &str) -> Option<Self> {
         let (size, number) =
             text.strip_prefix("blocks-")?.strip_suffix(EXTENSION)?.split_once('-')?;

@@ -7,33 +7,33 @@ use std::sync::Arc;
 use lru::LruCache;
 
 use super::file::SlotFile;
-use super::format::{Entry, Name};
+use super::format::{Entry, FileName};
 use crate::Key;
 
 /// A stored block.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Record {
     pub(super) entry: Entry,
-    pub(super) name: Name,
+    pub(super) name: FileName,
     pub(super) slot: usize,
     /// Its stamp when it was written or found, which tells it from a later block in the same slot.
-    birth: u64,
+    first_stamp: u64,
     /// False if it was found on opening, and its bytes have not been read since.
     pub(super) is_checked: bool,
 }
 
 impl Record {
-    pub(super) fn new(entry: Entry, name: Name, slot: usize, is_checked: bool) -> Self {
-        Self { entry, name, slot, birth: entry.stamp, is_checked }
+    pub(super) fn new(entry: Entry, name: FileName, slot: usize, is_checked: bool) -> Self {
+        Self { entry, name, slot, first_stamp: entry.stamp, is_checked }
     }
 
     fn is(&self, other: &Self) -> bool {
-        (self.name, self.slot, self.birth) == (other.name, other.slot, other.birth)
+        (self.name, self.slot, self.first_stamp) == (other.name, other.slot, other.first_stamp)
     }
 }
 
 /// The books of one file.
-pub(super) struct Shelf {
+pub(super) struct FileState {
     pub(super) file: Arc<SlotFile>,
     /// By slot. The file is at most as long as these slots make it.
     keys: Vec<Option<Key>>,
@@ -47,7 +47,7 @@ pub(super) struct Shelf {
     pub(super) was_synced: bool,
 }
 
-impl Shelf {
+impl FileState {
     pub(super) fn num_slots(&self) -> usize {
         self.keys.len()
     }
@@ -75,7 +75,7 @@ impl Shelf {
 
 pub(super) struct Index {
     records: LruCache<Key, Record>,
-    pub(super) shelves: BTreeMap<Name, Shelf>,
+    pub(super) files: BTreeMap<FileName, FileState>,
     /// The highest stamp so far.
     clock: u64,
     /// Keys that were evicted, for `put` to report.
@@ -84,16 +84,17 @@ pub(super) struct Index {
 
 impl Index {
     pub(super) fn new() -> Self {
-        let (records, shelves) = (LruCache::unbounded(), BTreeMap::new());
-        Self { records, shelves, clock: 0, evicted: Vec::new() }
+        let (records, files) = (LruCache::unbounded(), BTreeMap::new());
+        Self { records, files, clock: 0, evicted: Vec::new() }
     }
 
     pub(super) fn add_file(&mut self, file: SlotFile, num_slots: usize) {
         let (name, file) = (file.name, Arc::new(file));
         let [free, unsynced, used] = Default::default();
-        let mut shelf = Shelf { file, keys: Vec::new(), free, unsynced, used, was_synced: false };
-        shelf.resize(num_slots);
-        self.shelves.insert(name, shelf);
+        let mut file_state =
+            FileState { file, keys: Vec::new(), free, unsynced, used, was_synced: false };
+        file_state.resize(num_slots);
+        self.files.insert(name, file_state);
     }
 
     /// Takes in what opening found, and the highest stamp that it saw.
@@ -106,12 +107,12 @@ impl Index {
         self.clock = clock;
     }
 
-    pub(super) fn shelf(&mut self, name: Name) -> &mut Shelf {
-        self.shelves.get_mut(&name).expect("only the writer removes a file, after its records")
+    pub(super) fn file_state(&mut self, name: FileName) -> &mut FileState {
+        self.files.get_mut(&name).expect("only the writer removes a file, after its records")
     }
 
     pub(super) fn used_bytes(&self) -> u64 {
-        self.shelves.values().map(Shelf::len_bytes).sum()
+        self.files.values().map(FileState::len_bytes).sum()
     }
 
     pub(super) fn next_stamp(&mut self) -> u64 {
@@ -122,17 +123,17 @@ impl Index {
     /// The block, if it is of this size, and its file.
     pub(super) fn find(&self, key: &Key, block_bytes: usize) -> Option<(Record, Arc<SlotFile>)> {
         let record = self.records.peek(key)?;
-        let file = &self.shelves.get(&record.name)?.file;
+        let file = &self.files.get(&record.name)?.file;
         (record.name.block_bytes == block_bytes as u64).then(|| (*record, Arc::clone(file)))
     }
 
     /// The blocks in those of these slots that have one.
     pub(super) fn records(
         &self,
-        name: Name,
+        name: FileName,
         slots: impl IntoIterator<Item = usize>,
     ) -> Vec<Record> {
-        let keys = &self.shelves[&name].keys;
+        let keys = &self.files[&name].keys;
         slots.into_iter().filter_map(|slot| self.records.peek(&keys[slot]?).copied()).collect()
     }
 
@@ -142,7 +143,7 @@ impl Index {
         let Some(record) = self.records.get_mut(key) else { return false };
         record.entry.stamp = stamp;
         let (name, slot) = (record.name, record.slot);
-        self.shelf(name).used.insert(slot);
+        self.file_state(name).used.insert(slot);
         true
     }
 
@@ -152,9 +153,9 @@ impl Index {
             return false;
         }
         self.touch(&record.entry.key);
-        let shelf = self.shelf(record.name);
-        if !shelf.was_synced {
-            shelf.unsynced.insert(record.slot);
+        let file_state = self.file_state(record.name);
+        if !file_state.was_synced {
+            file_state.unsynced.insert(record.slot);
         }
         true
     }
@@ -170,7 +171,7 @@ impl Index {
     /// old stamp, although the copy's entry has `stamp`.
     pub(super) fn relocate(&mut self, old: &Record, slot: usize, stamp: u64) {
         if let Some(record) = self.records.peek_mut(&old.entry.key).filter(|now| now.is(old)) {
-            *record = Record { slot, birth: stamp, is_checked: true, ..*record };
+            *record = Record { slot, first_stamp: stamp, is_checked: true, ..*record };
             let record = *record;
             self.vacate(old);
             self.occupy(&record);
@@ -179,7 +180,7 @@ impl Index {
 
     /// Notes how reading a block went, and forgets a damaged one. False if it has been moved or
     /// evicted meanwhile, so that the reading says nothing about it.
-    pub(super) fn judge(&mut self, record: &Record, is_whole: bool) -> bool {
+    pub(super) fn record_read(&mut self, record: &Record, is_whole: bool) -> bool {
         let now = self.records.peek_mut(&record.entry.key).filter(|now| now.is(record));
         let Some(now) = now else { return false };
         now.is_checked = true;
@@ -191,7 +192,7 @@ impl Index {
     }
 
     pub(super) fn evict(&mut self, record: &Record) {
-        if self.judge(record, false) {
+        if self.record_read(record, false) {
             self.evicted.push(record.entry.key);
         }
     }
@@ -213,16 +214,16 @@ impl Index {
     }
 
     fn occupy(&mut self, record: &Record) {
-        let shelf = self.shelf(record.name);
-        shelf.keys[record.slot] = Some(record.entry.key);
-        shelf.free.remove(&record.slot);
+        let file_state = self.file_state(record.name);
+        file_state.keys[record.slot] = Some(record.entry.key);
+        file_state.free.remove(&record.slot);
     }
 
     fn vacate(&mut self, record: &Record) {
-        let shelf = self.shelf(record.name);
-        shelf.keys[record.slot] = None;
-        shelf.free.insert(record.slot);
-        shelf.unsynced.remove(&record.slot);
-        shelf.used.remove(&record.slot);
+        let file_state = self.file_state(record.name);
+        file_state.keys[record.slot] = None;
+        file_state.free.insert(record.slot);
+        file_state.unsynced.remove(&record.slot);
+        file_state.used.remove(&record.slot);
     }
 }

@@ -18,7 +18,7 @@ use std::sync::Mutex;
 pub use self::error::DiskError;
 use self::fs::{Folder, LockedFolder};
 use self::index::Index;
-use self::writer::{Debts, Writer};
+use self::writer::{Writer, WriterState};
 use crate::{Block, BlockPool, Key, Medium, Result, Store, lock};
 
 /// Each size of block has one file, which stays open.
@@ -51,7 +51,7 @@ type DiskResult<T> = Result<T, DiskError>;
 pub struct DiskStore {
     budget_bytes: u64,
     index: Mutex<Index>,
-    debts: Mutex<Debts>,
+    state: Mutex<WriterState>,
     folder: Box<dyn Folder>,
 }
 
@@ -67,12 +67,12 @@ impl DiskStore {
 
     fn open_in(folder: Box<dyn Folder>, budget_bytes: u64) -> DiskResult<Self> {
         let index = Mutex::new(open::recover(&*folder, budget_bytes)?);
-        Ok(Self { budget_bytes, index, debts: Mutex::default(), folder })
+        Ok(Self { budget_bytes, index, state: Mutex::default(), folder })
     }
 
     fn writer(&self) -> Writer<'_> {
-        let Self { budget_bytes, index, debts, folder } = self;
-        Writer { folder: &**folder, index, budget_bytes: *budget_bytes, debts: lock(debts) }
+        let Self { budget_bytes, index, state, folder } = self;
+        Writer { folder: &**folder, index, budget_bytes: *budget_bytes, state: lock(state) }
     }
 
     /// The writer may reuse a slot while this reads it. The checksum catches that too.
@@ -84,7 +84,7 @@ impl DiskStore {
             let block = pool.take()?;
             let outcome =
                 block.write(|bytes| file.read_block(record.slot, &record.entry, bytes))?;
-            let is_current = lock(&self.index).judge(&record, matches!(outcome, Ok(true)));
+            let is_current = lock(&self.index).record_read(&record, matches!(outcome, Ok(true)));
             if outcome? {
                 return Ok(Some(block));
             } else if is_current {

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::file::{SlotFile, sync_folder};
-use super::format::{self, CELL_BYTES, EXTENSION, GROUP_SLOTS, Name, VERSION};
+use super::format::{self, CELL_BYTES, EXTENSION, FileName, GROUP_SLOTS, VERSION};
 use super::fs::{Access, Folder};
 use super::index::{Index, Record};
 use super::{DiskError, DiskResult, MAX_FILES};
@@ -11,7 +11,7 @@ use super::{DiskError, DiskResult, MAX_FILES};
 /// Reads the folder's tables, after cutting its files down to the budget.
 pub(super) fn recover(folder: &dyn Folder, budget_bytes: u64) -> DiskResult<Index> {
     let mut files = Vec::new();
-    for name in survey(folder)? {
+    for name in list_own_files(folder)? {
         let file = SlotFile::open(folder, name, Access::Write)?;
         // The name may have passed to another file since the survey.
         if !file.is_ours()? {
@@ -25,7 +25,8 @@ pub(super) fn recover(folder: &dyn Folder, budget_bytes: u64) -> DiskResult<Inde
     }
 
     // Part of a slot, which a crash can leave, is cut off anyway and must cost no other.
-    let whole_bytes = |len_bytes, name: Name| u128::from(name.len_bytes(name.num_slots(len_bytes)));
+    let whole_bytes =
+        |len_bytes, name: FileName| u128::from(name.len_bytes(name.num_slots(len_bytes)));
     let total_bytes: u128 = files.iter().map(|(len, file)| whole_bytes(*len, file.name)).sum();
     let (mut index, mut records, mut clock) = (Index::new(), Vec::new(), 0);
     for (len_bytes, file) in files {
@@ -62,7 +63,7 @@ pub(super) fn recover(folder: &dyn Folder, budget_bytes: u64) -> DiskResult<Inde
 }
 
 /// The files that stores wrote. It changes nothing, since one may be of an unknown format.
-fn survey(folder: &dyn Folder) -> DiskResult<Vec<Name>> {
+fn list_own_files(folder: &dyn Folder) -> DiskResult<Vec<FileName>> {
     let listed = folder.list().map_err(|cause| DiskError::io("list", folder.path(), cause))?;
     let mut names = Vec::new();
     for text in listed.iter().filter(|text| text.ends_with(EXTENSION)) {
@@ -81,7 +82,7 @@ fn survey(folder: &dyn Folder) -> DiskResult<Vec<Name>> {
         if let Some(version) = version.filter(|&version| version != VERSION) {
             return Err(DiskError::UnknownFormat { path, version });
         }
-        let Some(name) = Name::parse(text) else { continue };
+        let Some(name) = FileName::parse(text) else { continue };
         if SlotFile::open(folder, name, Access::Read)?.is_ours()? {
             names.push(name);
         } else {

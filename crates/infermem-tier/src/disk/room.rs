@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::MAX_FILES;
 use super::file::{SlotFile, sync_folder};
-use super::format::{Entry, Name};
-use super::index::{Index, Shelf};
+use super::format::{Entry, FileName};
+use super::index::{FileState, Index};
 use super::writer::Writer;
 use crate::{Result, lock};
 
@@ -20,8 +20,8 @@ const MAX_SHRINK_BYTES: u64 = 256 << 20;
 enum Step {
     Use(Arc<SlotFile>, usize),
     Create,
-    Shrink(Name),
-    Remove(Name),
+    Shrink(FileName),
+    Remove(FileName),
 }
 
 impl Writer<'_> {
@@ -44,14 +44,14 @@ impl Writer<'_> {
     }
 
     /// Moves the blocks at a file's end into its free slots, and cuts the end off.
-    fn shrink(&mut self, name: Name) -> Result<()> {
+    fn shrink(&mut self, name: FileName) -> Result<()> {
         let (file, num_blocks, holes, last) = {
             let index = lock(self.index);
-            let shelf = &index.shelves[&name];
-            let num_blocks = shelf.num_blocks();
-            let holes = Vec::from_iter(shelf.free.range(..num_blocks).copied());
-            let last = index.records(name, num_blocks..shelf.num_slots());
-            (Arc::clone(&shelf.file), num_blocks, holes, last)
+            let file_state = &index.files[&name];
+            let num_blocks = file_state.num_blocks();
+            let holes = Vec::from_iter(file_state.free.range(..num_blocks).copied());
+            let last = index.records(name, num_blocks..file_state.num_slots());
+            (Arc::clone(&file_state.file), num_blocks, holes, last)
         };
         if num_blocks == 0 {
             return self.remove(name);
@@ -82,34 +82,34 @@ impl Writer<'_> {
         self.sync(&file)?;
         tracing::debug!(file = %name, num_blocks, num_moved = moved.len(), "a file has shrunk");
         let mut index = lock(self.index);
-        let shelf = index.shelf(name);
-        shelf.resize(num_blocks);
+        let file_state = index.file_state(name);
+        file_state.resize(num_blocks);
         // With the old slots gone, the copies can have their stamps back.
-        shelf.used.extend(moved.iter().map(|&(_, slot, _)| slot));
+        file_state.used.extend(moved.iter().map(|&(_, slot, _)| slot));
         Ok(())
     }
 
     /// Evicts all of a file's blocks, and deletes it. It counts against the budget until it is gone.
-    pub(super) fn remove(&mut self, name: Name) -> Result<()> {
+    pub(super) fn remove(&mut self, name: FileName) -> Result<()> {
         let file = {
             let mut index = lock(self.index);
-            let records = index.records(name, 0..index.shelves[&name].num_slots());
+            let records = index.records(name, 0..index.files[&name].num_slots());
             records.iter().for_each(|record| index.evict(record));
-            Arc::clone(&index.shelf(name).file)
+            Arc::clone(&index.file_state(name).file)
         };
         file.remove()?;
         tracing::debug!(file = %name, "a file was deleted, with its blocks");
         // `file` outlives the lock, since closing a deleted file frees its space, which is slow.
-        lock(self.index).shelves.remove(&name);
-        self.debts.has_deleted = true;
+        lock(self.index).files.remove(&name);
+        self.state.has_deleted = true;
         self.sync_deletions()
     }
 
     /// A deleted file's room is free only once the file cannot come back.
     pub(super) fn sync_deletions(&mut self) -> Result<()> {
-        if self.debts.has_deleted {
+        if self.state.has_deleted {
             sync_folder(self.folder)?;
-            self.debts.has_deleted = false;
+            self.state.has_deleted = false;
         }
         Ok(())
     }
@@ -117,31 +117,32 @@ impl Writer<'_> {
 
 /// Evicts until there is a slot, or something to do on disk that leads to one.
 fn next_step(index: &mut Index, block_bytes: u64, budget_bytes: u64) -> Step {
-    let own = index.shelves.keys().copied().find(|name| name.block_bytes == block_bytes);
+    let own = index.files.keys().copied().find(|name| name.block_bytes == block_bytes);
     let spare_bytes = budget_bytes - index.used_bytes();
-    let num_slots = own.map_or(0, |name| index.shelves[&name].num_slots());
-    let layout = Name { block_bytes, number: 0 };
+    let num_slots = own.map_or(0, |name| index.files[&name].num_slots());
+    let layout = FileName { block_bytes, number: 0 };
     let growth_bytes = layout.len_bytes(num_slots + 1) - layout.len_bytes(num_slots);
     let worthwhile_bytes = (budget_bytes / SHRINK_DIVISOR).min(MAX_SHRINK_BYTES);
     loop {
-        if let Some(shelf) = own.map(|name| index.shelf(name)) {
-            if shelf.free.is_empty() && growth_bytes <= spare_bytes {
-                shelf.resize(num_slots + 1);
+        if let Some(file_state) = own.map(|name| index.file_state(name)) {
+            if file_state.free.is_empty() && growth_bytes <= spare_bytes {
+                file_state.resize(num_slots + 1);
             }
-            if let Some(&slot) = shelf.free.first() {
-                return Step::Use(Arc::clone(&shelf.file), slot);
+            if let Some(&slot) = file_state.free.first() {
+                return Step::Use(Arc::clone(&file_state.file), slot);
             }
-        } else if index.shelves.len() >= MAX_FILES {
+        } else if index.files.len() >= MAX_FILES {
             return Step::Remove(stalest(index));
         } else if growth_bytes <= spare_bytes {
             return Step::Create;
         }
-        let slack_bytes: u64 = index.shelves.values().map(Shelf::slack_bytes).sum();
+        let slack_bytes: u64 = index.files.values().map(FileState::slack_bytes).sum();
         let is_enough = slack_bytes >= worthwhile_bytes.max(growth_bytes - spare_bytes);
         match index.oldest().filter(|_| !is_enough) {
             Some(record) => index.evict(&record),
             None => {
-                let slackest = index.shelves.values().max_by_key(|shelf| shelf.slack_bytes());
+                let slackest =
+                    index.files.values().max_by_key(|file_state| file_state.slack_bytes());
                 return Step::Shrink(slackest.expect("an empty folder has room").file.name);
             }
         }
@@ -149,10 +150,10 @@ fn next_step(index: &mut Index, block_bytes: u64, budget_bytes: u64) -> Step {
 }
 
 /// The file whose last use is longest ago.
-fn stalest(index: &Index) -> Name {
-    let last_use = |(&name, shelf): (&Name, &Shelf)| {
-        let records = index.records(name, 0..shelf.num_slots());
+fn stalest(index: &Index) -> FileName {
+    let last_use = |(&name, file_state): (&FileName, &FileState)| {
+        let records = index.records(name, 0..file_state.num_slots());
         (records.iter().map(|record| record.entry.stamp).max(), name)
     };
-    index.shelves.iter().map(last_use).min().expect("there are many files").1
+    index.files.iter().map(last_use).min().expect("there are many files").1
 }

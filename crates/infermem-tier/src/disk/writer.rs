@@ -19,12 +19,12 @@ pub(super) struct Writer<'a> {
     pub(super) index: &'a Mutex<Index>,
     pub(super) budget_bytes: u64,
     /// Its lock is the right to write.
-    pub(super) debts: MutexGuard<'a, Debts>,
+    pub(super) state: MutexGuard<'a, WriterState>,
 }
 
 /// What a call leaves for a later one.
 #[derive(Default)]
-pub(super) struct Debts {
+pub(super) struct WriterState {
     /// A failed sync that no flush has reported yet.
     sync_error: Option<Error>,
     /// Whether a file was deleted since the folder was last synced.
@@ -49,10 +49,10 @@ impl Writer<'_> {
         file.write_block(slot, bytes)?;
         let entry = Entry { key, checksum, stamp: lock(self.index).next_stamp() };
         file.write_entry(slot, &entry)?;
-        self.debts.written_bytes += block_bytes;
+        self.state.written_bytes += block_bytes;
         let mut index = lock(self.index);
         index.insert(Record::new(entry, file.name, slot, true));
-        index.shelf(file.name).unsynced.insert(slot);
+        index.file_state(file.name).unsynced.insert(slot);
         Ok(())
     }
 
@@ -64,7 +64,7 @@ impl Writer<'_> {
         };
         if !record.is_checked {
             let is_whole = file.read_block(record.slot, &record.entry, &mut file.new_buffer()?);
-            lock(self.index).judge(&record, is_whole.unwrap_or(false));
+            lock(self.index).record_read(&record, is_whole.unwrap_or(false));
         }
         Ok(lock(self.index).renew(&record))
     }
@@ -72,12 +72,12 @@ impl Writer<'_> {
     /// Records the order of use once that is a small part of the work, so that a process which is
     /// killed does not leave its prompts to be evicted as they were written, from their starts.
     pub(super) fn record_order_if_cheap(&mut self) -> Result<()> {
-        let num_stamps: usize = lock(self.index).shelves.values().map(|s| s.used.len()).sum();
-        if num_stamps == 0 || self.debts.written_bytes < num_stamps as u64 * BYTES_A_STAMP {
+        let num_stamps: usize = lock(self.index).files.values().map(|s| s.used.len()).sum();
+        if num_stamps == 0 || self.state.written_bytes < num_stamps as u64 * BYTES_A_STAMP {
             return Ok(());
         }
         tracing::debug!(num_stamps, "recording the order of use");
-        self.debts.written_bytes = 0;
+        self.state.written_bytes = 0;
         self.for_each_file(Self::record_order)
     }
 
@@ -85,7 +85,7 @@ impl Writer<'_> {
     fn record_order(&mut self, file: &SlotFile) -> Result<()> {
         let used = {
             let mut index = lock(self.index);
-            let slots = take(&mut index.shelf(file.name).used);
+            let slots = take(&mut index.file_state(file.name).used);
             index.records(file.name, slots)
         };
         Ok(used.iter().try_for_each(|used| file.write_entry(used.slot, &used.entry))?)
@@ -93,7 +93,7 @@ impl Writer<'_> {
 
     pub(super) fn flush(&mut self) -> Result<()> {
         let outcome = self.for_each_file(Self::flush_file).and(self.sync_deletions());
-        self.debts.sync_error.take().map_or(outcome, Err)
+        self.state.sync_error.take().map_or(outcome, Err)
     }
 
     pub(super) fn clear(&mut self) -> Result<()> {
@@ -104,8 +104,9 @@ impl Writer<'_> {
 
     /// Goes on after an error, and gives the first.
     fn for_each_file(&mut self, work: impl Fn(&mut Self, &SlotFile) -> Result<()>) -> Result<()> {
-        let files =
-            Vec::from_iter(lock(self.index).shelves.values().map(|shelf| Arc::clone(&shelf.file)));
+        let files = Vec::from_iter(
+            lock(self.index).files.values().map(|file_state| Arc::clone(&file_state.file)),
+        );
         files.iter().map(|file| work(self, file)).fold(Ok(()), Result::and)
     }
 
@@ -116,8 +117,8 @@ impl Writer<'_> {
         }
         let stamped = self.record_order(file);
         let is_durable = {
-            let shelf = &lock(self.index).shelves[&file.name];
-            shelf.was_synced && shelf.unsynced.is_empty()
+            let file_state = &lock(self.index).files[&file.name];
+            file_state.was_synced && file_state.unsynced.is_empty()
         };
         if !is_durable {
             self.sync(file)?;
@@ -130,9 +131,9 @@ impl Writer<'_> {
     pub(super) fn sync(&mut self, file: &SlotFile) -> Result<()> {
         let outcome = file.sync().map_err(Error::from);
         let mut index = lock(self.index);
-        let shelf = index.shelf(file.name);
-        shelf.was_synced |= outcome.is_ok();
-        let slots = take(&mut shelf.unsynced);
+        let file_state = index.file_state(file.name);
+        file_state.was_synced |= outcome.is_ok();
+        let slots = take(&mut file_state.unsynced);
         if let Err(error) = &outcome {
             let doubtful = index.records(file.name, slots);
             doubtful.iter().for_each(|record| index.evict(record));
@@ -140,7 +141,7 @@ impl Writer<'_> {
             tracing::debug!(count = doubtful.len(), "a sync failed, so its blocks are forgotten");
             // Or the next process would find them in the page cache, and trust them.
             _ = doubtful.iter().try_for_each(|record| file.erase_entry(record.slot));
-            self.debts.sync_error.get_or_insert_with(|| error.clone());
+            self.state.sync_error.get_or_insert_with(|| error.clone());
         }
         outcome
     }

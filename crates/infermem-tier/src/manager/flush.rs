@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Kind, TieredManager};
+use super::{TieredManager, TransferKind};
 use crate::plan::{Outcome, Task};
 use crate::{Error, FlushError, Medium};
 
@@ -69,7 +69,7 @@ impl TieredManager {
         self.flush.is_offloading = self.sizes.host_blocks > 0;
         for (store, flush) in self.flush.stores.iter_mut().enumerate() {
             (flush.stage, flush.num_failures) =
-                (Stage::Saving, self.peers.num_failed_writes(store));
+                (Stage::Saving, self.workers.num_failed_writes(store));
         }
     }
 
@@ -89,7 +89,7 @@ impl TieredManager {
         errors.extend(self.flush.host_error.take().map(host_error));
         for store in 0..self.config.stores.len() {
             if self.flush.stores[store].stage != Stage::Idle {
-                self.shed_backlogs(0);
+                self.cancel_backlogs(0);
                 self.sync(store);
             }
             let (flush, medium) = (&mut self.flush.stores[store], self.config.stores[store]);
@@ -121,7 +121,7 @@ impl TieredManager {
             while let StoreFlush { stage, num_failures, .. } = self.flush.stores[store]
                 && stage != Stage::Idle
             {
-                let has_failed = self.peers.num_failed_writes(store) != num_failures;
+                let has_failed = self.workers.num_failed_writes(store) != num_failures;
                 if !has_failed {
                     self.plan_store(store, BACKLOG_STAGINGS * self.sizes.staging_blocks);
                 }
@@ -140,7 +140,7 @@ impl TieredManager {
     }
 
     fn sync(&mut self, store: usize) {
-        self.table.start(Kind::Sync { store }, Task::Sync { store });
+        self.table.start(TransferKind::Sync { store }, Task::Sync { store });
         let flush = &mut self.flush.stores[store];
         (flush.stage, flush.num_syncs) = (Stage::Idle, flush.num_syncs + 1);
     }

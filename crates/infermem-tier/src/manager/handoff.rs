@@ -11,7 +11,7 @@ use infermem_kv::transfer::{BlockLayout, BlockPlace, Lease};
 use infermem_kv::{Group, KvManager, Sequence};
 use infermem_wire::Message;
 
-use super::{Kind, TieredManager, expect_own};
+use super::{TieredManager, TransferKind, log_if_foreign};
 use crate::message::{self, Header};
 use crate::plan::{Import, Outcome, Rows, Task, TransferId};
 use crate::{Checksum, TransferError};
@@ -51,7 +51,7 @@ impl Handoffs {
         for (_, export) in self.exports.extract_if(.., |_, it| matches!(it.stage, Stage::Held(..)))
         {
             if let Stage::Held(lease, _) = export.stage {
-                expect_own(kv.end_lease(lease));
+                log_if_foreign(kv.end_lease(lease));
             }
         }
     }
@@ -72,7 +72,7 @@ impl TieredManager {
         let header = match Header::new(&self.config, &transcript) {
             Ok(header) => header,
             Err(error) => {
-                expect_own(self.kv.end_lease(lease));
+                log_if_foreign(self.kv.end_lease(lease));
                 return Err(error);
             }
         };
@@ -99,7 +99,7 @@ impl TieredManager {
                     blocks.map(|(block, at)| (block.index() as u32, at.group, at.num_tokens));
                 let task =
                     Task::Export { blocks: blocks.collect(), namespace: export.header.namespace() };
-                Stage::Copying(self.table.start(Kind::Export { lease, number }, task))
+                Stage::Copying(self.table.start(TransferKind::Export { lease, number }, task))
             }
             Stage::Copying(id) => Stage::Copying(id),
             Stage::Copied(Outcome { error: Some(error), .. }) => return Err(error.into()),
@@ -114,7 +114,7 @@ impl TieredManager {
     }
 
     pub(super) fn end_export(&mut self, lease: Lease, number: u64, outcome: Outcome) {
-        expect_own(self.kv.end_lease(lease));
+        log_if_foreign(self.kv.end_lease(lease));
         self.handoffs
             .exports
             .entry(number)
@@ -124,7 +124,7 @@ impl TieredManager {
     /// Gives up an export that nobody will fetch.
     pub fn cancel_export(&mut self, Export(number): Export) {
         match self.handoffs.exports.remove(&number).map(|export| export.stage) {
-            Some(Stage::Held(lease, _)) => expect_own(self.kv.end_lease(lease)),
+            Some(Stage::Held(lease, _)) => log_if_foreign(self.kv.end_lease(lease)),
             Some(Stage::Copying(id)) => self.table.cancel(id, "its export was given up"),
             Some(Stage::Copied(_)) | None => {}
         }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::plan::Calls;
 
-const FIRST_REST: Duration = Duration::from_millis(100);
-const LONGEST_REST: Duration = Duration::from_secs(5);
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 /// The engine's view of some [`Calls`]. After a failure they rest, twice as long each time.
 #[derive(Clone, Debug, Default)]
@@ -16,18 +16,18 @@ pub(super) struct Health {
     busy_since: Option<Duration>,
     /// Whether that call has taken longer than the timeout.
     is_stuck: bool,
-    rest: Duration,
-    rests_until: Duration,
+    backoff: Duration,
+    retry_at: Duration,
 }
 
 impl Health {
     pub(super) fn observe(&mut self, calls: Calls, now: Duration, timeout: Duration) {
         let Calls { started, ended, failed } = calls;
         if failed > self.failed {
-            self.rest = (2 * self.rest).clamp(FIRST_REST, LONGEST_REST);
-            self.rests_until = now.saturating_add(self.rest);
-        } else if ended > self.ended && now >= self.rests_until {
-            self.rest = Duration::ZERO;
+            self.backoff = (2 * self.backoff).clamp(MIN_BACKOFF, MAX_BACKOFF);
+            self.retry_at = now.saturating_add(self.backoff);
+        } else if ended > self.ended && now >= self.retry_at {
+            self.backoff = Duration::ZERO;
         }
         let is_busy = started > ended;
         let since = self.busy_since.filter(|_| ended == self.ended).unwrap_or(now);
@@ -37,6 +37,6 @@ impl Health {
     }
 
     pub(super) fn is_good(&self, now: Duration) -> bool {
-        !self.is_stuck && now >= self.rests_until
+        !self.is_stuck && now >= self.retry_at
     }
 }

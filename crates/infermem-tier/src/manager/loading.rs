@@ -8,8 +8,8 @@ use std::time::Duration;
 use infermem_kv::transfer::{Load, Wanted};
 use infermem_kv::{KvError, Prompt, Sequence, SequenceId};
 
-use super::{Kind, TieredManager, expect_own};
-use crate::plan::{Named, Outcome, Pinned, Purpose, Stored, Task, TransferId};
+use super::{TieredManager, TransferKind, log_if_foreign};
+use crate::plan::{Outcome, PinnedCopy, Purpose, StoreCopy, StoredPrompt, Task, TransferId};
 
 /// A store is not asked while this many lookups that nobody wants any more are still in its queue.
 /// The others are as many as the engine has admitted.
@@ -33,12 +33,12 @@ pub(super) struct Loads {
 
 enum Stage {
     /// The tiers are being searched. Device blocks are taken only at a later `poll_load`.
-    Asking(Box<Asking>),
+    Lookup(Box<Lookup>),
     Copying(TransferId),
     Ready,
 }
 
-struct Asking {
+struct Lookup {
     /// Absent if no tier can add to the hit.
     wanted: Option<Wanted>,
     /// By store.
@@ -110,7 +110,7 @@ impl Loads {
         }
     }
 
-    pub(super) fn is_asking(&self) -> bool {
+    pub(super) fn has_open_lookups(&self) -> bool {
         self.num_open > 0
     }
 }
@@ -120,7 +120,9 @@ impl TieredManager {
     /// [`poll_load`](Self::poll_load) comes next. See [`KvManager::admit`](infermem_kv::KvManager::admit).
     pub fn admit(&mut self, prompt: Prompt<'_>) -> Result<Sequence, KvError> {
         let sequence = self.kv.admit(prompt)?;
-        if self.sizes.host_blocks == 0 && self.config.stores.is_empty() || self.peers.is_silent {
+        if self.sizes.host_blocks == 0 && self.config.stores.is_empty()
+            || self.workers.is_unresponsive
+        {
             return Ok(sequence);
         }
         let missed_tokens = prompt.tokens().len() - 1 - self.kv.num_committed(&sequence)?;
@@ -134,21 +136,23 @@ impl TieredManager {
         let mut answers = Vec::new();
         for store in 0..self.config.stores.len() {
             let Some(wanted) = wanted.as_ref().filter(|it| it.needs_stores()) else { break };
-            let is_good = |purpose| self.peers.is_good(store, purpose);
+            let is_good = |purpose| self.workers.is_good(store, purpose);
             let is_behind = self.loads.num_abandoned[store] >= MAX_ABANDONED_LOOKUPS;
-            if is_behind || !is_good(Purpose::Find) || !is_good(Purpose::Read) {
+            if is_behind || !is_good(Purpose::Lookup) || !is_good(Purpose::Read) {
                 tracing::debug!(store, is_behind, "a request goes on without a store");
                 answers.push(Answer::Found(Vec::new()));
                 continue;
             }
-            let task =
-                Task::Find { blocks: self.named(store, wanted), num_cached: wanted.num_cached() };
+            let task = Task::Lookup {
+                blocks: self.stored_prompt(store, wanted),
+                num_cached: wanted.num_cached(),
+            };
             answers.push(Answer::Open(
-                self.table.start(Kind::Lookup { store, sequence: sequence.id() }, task),
+                self.table.start(TransferKind::Lookup { store, sequence: sequence.id() }, task),
             ));
             self.loads.num_open += 1;
         }
-        let asking = Asking {
+        let lookup = Lookup {
             wanted,
             answers,
             asked: self.now,
@@ -156,12 +160,12 @@ impl TieredManager {
             behind: None,
             refusal: None,
         };
-        self.loads.waiting.insert(sequence.id(), Stage::Asking(Box::new(asking)));
+        self.loads.waiting.insert(sequence.id(), Stage::Lookup(Box::new(lookup)));
         Ok(sequence)
     }
 
-    fn named(&self, store: usize, wanted: &Wanted) -> Named {
-        Named { store, namespace: self.namespace, prefix: Arc::clone(wanted.prefix()) }
+    fn stored_prompt(&self, store: usize, wanted: &Wanted) -> StoredPrompt {
+        StoredPrompt { store, namespace: self.namespace, prefix: Arc::clone(wanted.prefix()) }
     }
 
     pub(super) fn end_lookup(
@@ -171,10 +175,10 @@ impl TieredManager {
         sequence: SequenceId,
         outcome: Outcome,
     ) {
-        if let Some(Stage::Asking(asking)) = self.loads.waiting.get_mut(&sequence)
-            && matches!(asking.answers[store], Answer::Open(open) if open == id)
+        if let Some(Stage::Lookup(lookup)) = self.loads.waiting.get_mut(&sequence)
+            && matches!(lookup.answers[store], Answer::Open(open) if open == id)
         {
-            asking.answers[store] = Answer::Found(outcome.done);
+            lookup.answers[store] = Answer::Found(outcome.done);
             self.loads.num_open -= 1;
         } else {
             self.loads.num_abandoned[store] -= 1;
@@ -201,20 +205,20 @@ impl TieredManager {
     pub fn poll_load(&mut self, sequence: &Sequence) -> Result<Poll<usize>, KvError> {
         let id = sequence.id();
         let stage = match self.loads.waiting.remove(&id) {
-            Some(Stage::Asking(mut asking)) => match self.try_load(sequence, &mut asking) {
+            Some(Stage::Lookup(mut lookup)) => match self.try_load(sequence, &mut lookup) {
                 Ok(Some(stage)) => stage,
                 outcome => {
-                    self.loads.waiting.insert(id, Stage::Asking(asking));
+                    self.loads.waiting.insert(id, Stage::Lookup(lookup));
                     return outcome
                         .map(|_| Poll::Pending)
-                        .inspect_err(|error| self.make_way(error));
+                        .inspect_err(|error| self.cancel_backlogs_if_short(error));
                 }
             },
             stage => stage.unwrap_or(Stage::Ready),
         };
         if let Stage::Copying(_) = stage {
             self.loads.waiting.insert(id, stage);
-            if !self.peers.is_silent {
+            if !self.workers.is_unresponsive {
                 return Ok(Poll::Pending);
             }
         }
@@ -229,16 +233,16 @@ impl TieredManager {
 
     /// Whether every store has answered, apart from those that have since failed, got stuck or
     /// taken longer than the timeout. Those are then left out for good.
-    fn is_answered(&mut self, asking: &mut Asking, is_late: bool) -> bool {
-        for (store, answer) in asking.answers.iter_mut().enumerate() {
-            let is_hopeless = is_late || !self.peers.is_good(store, Purpose::Find);
+    fn is_answered(&mut self, lookup: &mut Lookup, is_late: bool) -> bool {
+        for (store, answer) in lookup.answers.iter_mut().enumerate() {
+            let is_hopeless = is_late || !self.workers.is_good(store, Purpose::Lookup);
             if matches!(answer, Answer::Open(_)) && is_hopeless
-                || !self.peers.is_good(store, Purpose::Read)
+                || !self.workers.is_good(store, Purpose::Read)
             {
                 self.abandon(store, answer, "the store is late or has failed");
             }
         }
-        asking.answers.iter().all(|answer| matches!(answer, Answer::Found(_)))
+        lookup.answers.iter().all(|answer| matches!(answer, Answer::Found(_)))
     }
 
     /// Has host memory take what the sequence will evict, and tells whether that is worth waiting for.
@@ -254,21 +258,21 @@ impl TieredManager {
     fn try_load(
         &mut self,
         sequence: &Sequence,
-        asking: &mut Asking,
+        lookup: &mut Lookup,
     ) -> Result<Option<Stage>, KvError> {
         // A store can be slow to get to a question without any one call being slow.
-        asking.open_since = asking.open_since.or((self.now > asking.asked).then_some(self.now));
+        lookup.open_since = lookup.open_since.or((self.now > lookup.asked).then_some(self.now));
         let is_overdue = |since| self.now - since >= self.config.tier_timeout;
-        let is_late = self.peers.is_silent || asking.open_since.is_some_and(is_overdue);
+        let is_late = self.workers.is_unresponsive || lookup.open_since.is_some_and(is_overdue);
         let is_making_room = !is_late && self.make_room(sequence);
-        if !self.is_answered(asking, is_late) || is_making_room {
+        if !self.is_answered(lookup, is_late) || is_making_room {
             return Ok(None);
         }
-        let Some(wanted) = asking.wanted.as_ref().filter(|_| !self.peers.is_silent) else {
+        let Some(wanted) = lookup.wanted.as_ref().filter(|_| !self.workers.is_unresponsive) else {
             return Ok(Some(Stage::Ready));
         };
         let sequence = sequence.id();
-        if asking
+        if lookup
             .behind
             .and_then(|id| self.table.loading(id))
             .is_some_and(|it| it.first_block.is_some())
@@ -277,7 +281,7 @@ impl TieredManager {
         }
         let first_block = self.kv.first_missing(wanted);
         if let Some(Refusal { error, first_block: same, polls_left: polls_left @ 1.. }) =
-            &mut asking.refusal
+            &mut lookup.refusal
             && *same == first_block
             && let KvError::OutOfBlocks { needed_blocks, available_blocks, .. } = error
             && *needed_blocks > self.kv.num_available_blocks()
@@ -285,22 +289,22 @@ impl TieredManager {
             (*available_blocks, *polls_left) = (self.kv.num_available_blocks(), *polls_left - 1);
             return Err(error.clone());
         }
-        asking.behind = self.loads.by_first_block.get(&first_block).copied();
-        if let Some(leader) = asking.behind.and_then(|id| self.table.loading(id)) {
-            tracing::debug!(transfer = asking.behind, "a request waits for another's load");
+        lookup.behind = self.loads.by_first_block.get(&first_block).copied();
+        if let Some(leader) = lookup.behind.and_then(|id| self.table.loading(id)) {
+            tracing::debug!(transfer = lookup.behind, "a request waits for another's load");
             leader.followers.push(sequence);
             return Ok(None);
         }
 
         let store_of = |index: usize| {
             let has = |answer: &Answer| matches!(answer, Answer::Found(found) if found.get(index) == Some(&true));
-            asking.answers.iter().position(has)
+            lookup.answers.iter().position(has)
         };
         let load = match self.kv.begin_load(wanted, |index| store_of(index).is_some()) {
             Ok(load) => load,
             Err(error @ KvError::OutOfBlocks { needed_blocks, .. }) => {
                 let polls_left = needed_blocks / BLOCKS_PER_POLL;
-                asking.refusal = Some(Refusal { error: error.clone(), first_block, polls_left });
+                lookup.refusal = Some(Refusal { error: error.clone(), first_block, polls_left });
                 return Err(error);
             }
             Err(error) => {
@@ -314,29 +318,30 @@ impl TieredManager {
         for (position, &(index, block)) in loading.load.blocks().iter().enumerate() {
             let (at, id) = (position as u32, block.index() as u32);
             if let Some(slot) = loading.load.host_block(position) {
-                from_host.push(Pinned { at, id, slot: slot as u32 });
+                from_host.push(PinnedCopy { at, id, slot: slot as u32 });
             } else if let Some(store) = store_of(index) {
-                by_store[store].push(Stored { at, id, index: index as u32 });
+                by_store[store].push(StoreCopy { at, id, index: index as u32 });
                 loading.stores.resize(position, None);
                 loading.stores.push(Some(store as u8));
             }
         }
         self.host.found_blocks += from_host.len() as u64;
         let by_store = by_store.into_iter().enumerate().filter(|(_, blocks)| !blocks.is_empty());
-        let from_stores =
-            Vec::from_iter(by_store.map(|(store, blocks)| (self.named(store, wanted), blocks)));
-        loading.read_stores = from_stores.iter().map(|(named, _)| named.store).collect();
+        let from_stores = Vec::from_iter(
+            by_store.map(|(store, blocks)| (self.stored_prompt(store, wanted), blocks)),
+        );
+        loading.read_stores = from_stores.iter().map(|(prompt, _)| prompt.store).collect();
         loading.first_block = Some(first_block);
         Ok(Some(self.start_load(loading, Task::Load { from_host, from_stores })))
     }
 
     fn start_load(&mut self, loading: Loading, task: Task) -> Stage {
         if loading.load.blocks().is_empty() {
-            expect_own(self.kv.finish_load(loading.load, |_| None));
+            log_if_foreign(self.kv.finish_load(loading.load, |_| None));
             return Stage::Ready;
         }
         let first_block = loading.first_block;
-        let id = self.table.start(Kind::Load(Box::new(loading)), task);
+        let id = self.table.start(TransferKind::Load(Box::new(loading)), task);
         self.loads.by_first_block.extend(first_block.map(|block| (block, id)));
         Stage::Copying(id)
     }
@@ -358,7 +363,7 @@ impl TieredManager {
         }
         let is_from_host = |at: &usize| outcome.is_done(*at) && load.host_block(*at).is_some();
         self.host.loaded_blocks += (0..load.blocks().len()).filter(is_from_host).count() as u64;
-        expect_own(
+        log_if_foreign(
             self.kv.finish_load(load, |at| outcome.is_done(at).then(|| store_of(at).unwrap_or(0))),
         );
         if let Some(stage) = self.loads.waiting.get_mut(&sequence)
@@ -376,8 +381,8 @@ impl TieredManager {
             return;
         }
         match self.loads.waiting.remove(&sequence) {
-            Some(Stage::Asking(mut asking)) => {
-                let answers = asking.answers.iter_mut().enumerate();
+            Some(Stage::Lookup(mut lookup)) => {
+                let answers = lookup.answers.iter_mut().enumerate();
                 answers.for_each(|(store, answer)| self.abandon(store, answer, REASON));
             }
             Some(Stage::Copying(id)) => {
@@ -409,7 +414,7 @@ impl TieredManager {
         // The clock at a new load's start may have been set long before.
         let first_unseen = std::mem::replace(&mut self.loads.first_unseen, self.table.next_id);
         let is_charged = |id: &TransferId| *id < first_unseen && !elapsed.is_zero();
-        for id in BTreeSet::from_iter(self.peers.loads_being_read().filter(is_charged)) {
+        for id in BTreeSet::from_iter(self.workers.loads_being_read().filter(is_charged)) {
             let Some(loading) = self.table.loading(id) else { continue };
             loading.read_time += elapsed;
             if loading.read_time < self.config.load_timeout {
@@ -418,13 +423,13 @@ impl TieredManager {
             // Abandon the lookups that wait on this load too. Otherwise each would retry it and
             // time out in turn.
             for follower in std::mem::take(&mut loading.followers) {
-                if let Some(Stage::Asking(asking)) = self.loads.waiting.get_mut(&follower) {
-                    asking.answers.fill_with(|| Answer::Found(Vec::new()));
+                if let Some(Stage::Lookup(lookup)) = self.loads.waiting.get_mut(&follower) {
+                    lookup.answers.fill_with(|| Answer::Found(Vec::new()));
                 }
             }
             self.table.cancel(id, "it has taken too long");
         }
-        let is_bad = |&store: &usize| !self.peers.is_good(store, Purpose::Read);
+        let is_bad = |&store: &usize| !self.workers.is_good(store, Purpose::Read);
         if (0..self.config.stores.len()).any(|store| is_bad(&store)) {
             let held_up = self.table.loads().filter(|(_, it)| it.read_stores.iter().any(is_bad));
             for id in Vec::from_iter(held_up.map(|(id, _)| id)) {

@@ -5,7 +5,7 @@ use metrics::{Counter, Gauge, counter, describe_counter, describe_gauge, gauge};
 use crate::{Medium, TierStats};
 
 /// Registered once, with the recorder of the thread that builds the manager.
-pub(super) struct Meters {
+pub(super) struct TierMetrics {
     counters: Vec<Counter>,
     healthy: Gauge,
     /// Absent for a remote store until it tells: most do not know, which 0 would misreport.
@@ -14,7 +14,7 @@ pub(super) struct Meters {
     last: TierStats,
 }
 
-impl Meters {
+impl TierMetrics {
     /// `index` is the tier's place among all, which tells two of a kind apart.
     pub(super) fn new((index, stats): (usize, TierStats)) -> Self {
         let labels = [("tier", stats.medium.to_string()), ("index", index.to_string())];

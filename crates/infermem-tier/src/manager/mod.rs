@@ -1,6 +1,6 @@
 //! Deciding what moves: the one owner of every transfer.
 //!
-//! All transfers live in one [`Table`], and have one life:
+//! All transfers live in one [`TransferTable`], and have one life:
 //!
 //! ```text
 //!   planned ── take_transfers ──▶ under way ── every rank has reported ──▶ ended
@@ -19,11 +19,11 @@ mod identity;
 mod loading;
 #[cfg(feature = "metrics")]
 mod meters;
-mod peers;
 mod reset;
 mod saving;
 mod swap;
 mod table;
+mod workers;
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
@@ -36,10 +36,10 @@ use self::{
     flush::Flush,
     handoff::Handoffs,
     loading::Loads,
-    peers::Peers,
     saving::Saves,
     swap::SwapSpace,
-    table::{Kind, Table},
+    table::{TransferKind, TransferTable},
+    workers::Workers,
 };
 pub use self::{handoff::Export, swap::Swapped};
 use crate::config::Sizes;
@@ -65,8 +65,8 @@ pub struct TieredManager {
     /// place here.
     namespaces: Vec<Namespace>,
     now: Duration,
-    table: Table,
-    peers: Peers,
+    table: TransferTable,
+    workers: Workers,
     loads: Loads,
     saves: Saves,
     flush: Flush,
@@ -75,7 +75,7 @@ pub struct TieredManager {
     /// What host memory has done, in whole blocks.
     host: TierStats,
     #[cfg(feature = "metrics")]
-    meters: Vec<meters::Meters>,
+    meters: Vec<meters::TierMetrics>,
 }
 
 impl Deref for TieredManager {
@@ -113,8 +113,8 @@ impl TieredManager {
             namespace,
             namespaces: vec![namespace],
             now: Duration::ZERO,
-            table: Table::new(config.num_ranks),
-            peers: Peers::new(config),
+            table: TransferTable::new(config.num_ranks),
+            workers: Workers::new(config),
             loads: Loads::new(num_stores),
             saves: Saves::new(num_stores),
             flush: Flush::new(num_stores),
@@ -127,7 +127,8 @@ impl TieredManager {
         };
         #[cfg(feature = "metrics")]
         {
-            manager.meters = manager.each_tier().enumerate().map(meters::Meters::new).collect();
+            manager.meters =
+                manager.each_tier().enumerate().map(meters::TierMetrics::new).collect();
         }
         Ok(manager)
     }
@@ -145,7 +146,7 @@ impl TieredManager {
         self.kv.advance(now);
         let elapsed = now.saturating_sub(self.now);
         self.now += elapsed;
-        self.peers.observe(self.table.num_plans, self.now, self.config.tier_timeout);
+        self.workers.observe(self.table.num_plans, self.now, self.config.tier_timeout);
         self.forget_dropped();
         self.cancel_late_loads(elapsed);
         self.expire_exports();
@@ -176,8 +177,8 @@ impl TieredManager {
         if report.scheduler.is_some_and(|id| id != self.id) {
             return Err(PlanError::OtherScheduler);
         }
-        let has_news = report.status.is_some() || !report.ended.is_empty();
-        if !self.peers.hear(&mut report)? {
+        let has_changes = report.status.is_some() || !report.ended.is_empty();
+        if !self.workers.accept_report(&mut report)? {
             return Ok(());
         }
         for (id, outcome) in report.ended {
@@ -186,24 +187,26 @@ impl TieredManager {
             }
         }
         self.log_dropped(report.dropped);
-        if has_news {
+        if has_changes {
             self.record();
         }
         Ok(())
     }
 
-    fn end(&mut self, id: TransferId, kind: Kind, outcome: Outcome) {
+    fn end(&mut self, id: TransferId, kind: TransferKind, outcome: Outcome) {
         match kind {
-            Kind::Lookup { store, sequence } => self.end_lookup(id, store, sequence, outcome),
-            Kind::Load(loading) => self.end_load(id, *loading, &outcome),
-            Kind::Offload(offload) => self.end_offload(offload, outcome),
-            Kind::Save { store, save } => self.end_save(id, store, *save, outcome),
-            Kind::Sync { store } => self.end_sync(store, outcome),
-            Kind::Clear { store } => {
+            TransferKind::Lookup { store, sequence } => {
+                self.end_lookup(id, store, sequence, outcome)
+            }
+            TransferKind::Load(loading) => self.end_load(id, *loading, &outcome),
+            TransferKind::Offload(offload) => self.end_offload(offload, outcome),
+            TransferKind::Save { store, save } => self.end_save(id, store, *save, outcome),
+            TransferKind::Sync { store } => self.end_sync(store, outcome),
+            TransferKind::Clear { store } => {
                 outcome.error.into_iter().for_each(|error| self.flush.fail_store(store, error))
             }
-            Kind::SwapOut(lease) => expect_own(self.kv.end_lease(lease)),
-            Kind::Export { lease, number } => self.end_export(lease, number, outcome),
+            TransferKind::SwapOut(lease) => log_if_foreign(self.kv.end_lease(lease)),
+            TransferKind::Export { lease, number } => self.end_export(lease, number, outcome),
         }
     }
 
@@ -214,11 +217,11 @@ impl TieredManager {
             // A store in memory takes its blocks at once, so they are there when this turns false.
             let is_in_memory = self.config.stores[store] == Medium::Host;
             let is_putting =
-                is_in_memory && self.peers.staged_blocks(store).is_some_and(|it| it > 0);
-            (self.kv.may_have_unsaved(store) || is_putting) && self.peers.can_write(store)
+                is_in_memory && self.workers.staged_blocks(store).is_some_and(|it| it > 0);
+            (self.kv.may_have_unsaved(store) || is_putting) && self.workers.can_write(store)
         };
         self.table.num_holding > 0
-            || self.loads.is_asking()
+            || self.loads.has_open_lookups()
             || (0..self.config.stores.len()).any(is_due)
     }
 
@@ -226,17 +229,21 @@ impl TieredManager {
     /// try again after the next reports before you preempt.
     #[inline]
     pub fn reserve(&mut self, sequence: &Sequence, num_slots: usize) -> Result<(), KvError> {
-        self.kv.reserve(sequence, num_slots).inspect_err(|error| self.make_way(error))
+        self.kv
+            .reserve(sequence, num_slots)
+            .inspect_err(|error| self.cancel_backlogs_if_short(error))
     }
 
     /// As [`reserve`](Self::reserve), with drafts or lookahead.
     pub fn reserve_with(&mut self, sequence: &Sequence, slots: Slots) -> Result<(), KvError> {
-        self.kv.reserve_with(sequence, slots).inspect_err(|error| self.make_way(error))
+        self.kv
+            .reserve_with(sequence, slots)
+            .inspect_err(|error| self.cancel_backlogs_if_short(error))
     }
 
     /// As [`KvManager::fork`], and like [`reserve`](Self::reserve) if blocks are short.
     pub fn fork(&mut self, sequence: &Sequence) -> Result<Sequence, KvError> {
-        self.kv.fork(sequence).inspect_err(|error| self.make_way(error))
+        self.kv.fork(sequence).inspect_err(|error| self.cancel_backlogs_if_short(error))
     }
 
     /// Ends a sequence, and cancels its load. See [`KvManager::release`].
@@ -261,10 +268,10 @@ impl TieredManager {
 
     fn each_tier(&self) -> impl Iterator<Item = TierStats> {
         let (num_parts, block_bytes) =
-            (self.peers.num_distinct_ranks(), self.sizes.block_bytes as u64);
+            (self.workers.num_distinct_ranks(), self.sizes.block_bytes as u64);
         let (host, own) = (self.kv.host_stats(), &self.host);
         let host = self.config.host_bytes.map(|_| TierStats {
-            is_healthy: !self.peers.is_silent,
+            is_healthy: !self.workers.is_unresponsive,
             used_bytes: Some(host.used_blocks as u64 * num_parts * block_bytes),
             wanted_blocks: own.wanted_blocks * num_parts,
             found_blocks: own.found_blocks * num_parts,
@@ -278,7 +285,7 @@ impl TieredManager {
             ..*own
         });
         let of_store = move |store| {
-            let mut stats = self.peers.stats(store);
+            let mut stats = self.workers.stats(store);
             stats.missed_blocks = self.kv.num_missed(store) * num_parts;
             stats.unsaved_blocks += stats.missed_blocks + self.saves.num_lost(store) * num_parts;
             stats
@@ -311,7 +318,7 @@ impl fmt::Debug for TieredManager {
 }
 
 /// The manager refuses to end a transfer only if it has been swapped for another.
-fn expect_own<T: fmt::Debug>(outcome: Result<(), Foreign<T>>) {
+fn log_if_foreign<T: fmt::Debug>(outcome: Result<(), Foreign<T>>) {
     if outcome.is_err() {
         tracing::error!("a transfer has ended that is not this manager's");
     }

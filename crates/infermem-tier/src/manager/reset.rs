@@ -2,7 +2,7 @@
 
 use infermem_kv::{KvError, KvManager};
 
-use super::{Kind, TieredManager, identity};
+use super::{TieredManager, TransferKind, identity};
 use crate::plan::Task;
 use crate::{SetupError, TransferError};
 
@@ -20,7 +20,7 @@ impl TieredManager {
         self.namespace = identity::namespace(&self.config);
         self.namespaces = vec![self.namespace];
         for store in 0..self.config.stores.len() {
-            self.table.start(Kind::Clear { store }, Task::Clear { store });
+            self.table.start(TransferKind::Clear { store }, Task::Clear { store });
         }
         Ok(())
     }
@@ -46,7 +46,7 @@ impl TieredManager {
         &mut self,
         reset: impl FnOnce(&mut KvManager) -> Result<(), KvError>,
     ) -> Result<(), KvError> {
-        reset(&mut self.kv).inspect_err(|_| self.shed_backlogs(0))?;
+        reset(&mut self.kv).inspect_err(|_| self.cancel_backlogs(0))?;
         // Those that were copied but not collected hold no block.
         self.handoffs.clear();
         self.forget_dropped();
@@ -67,7 +67,7 @@ impl TieredManager {
         tracing::warn!(rank, "a worker is replaced, and all that was cached in memory is lost");
         self.kv.invalidate_all();
         self.handoffs.cancel_held(&mut self.kv);
-        self.peers.replace(rank, self.table.num_plans);
+        self.workers.replace(rank, self.table.num_plans);
         for (id, kind, outcome) in self.table.lose_rank(rank) {
             self.end(id, kind, outcome);
         }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use infermem_kv::transfer::{Offload, Save};
 use infermem_kv::{BlockId, KvError, KvManager};
 
-use super::{Kind, TieredManager, expect_own};
-use crate::plan::{Named, Outcome, Pinned, Task, TransferId};
+use super::{TieredManager, TransferKind, log_if_foreign};
+use crate::plan::{Outcome, PinnedCopy, StoredPrompt, Task, TransferId};
 
 /// The most that is on its way to host memory at once, from each rank.
 const MAX_OFFLOAD_BYTES: usize = 4 << 30;
@@ -68,13 +68,13 @@ impl Saves {
 
 impl TieredManager {
     pub(super) fn plan_saves(&mut self) {
-        if self.peers.is_silent {
+        if self.workers.is_unresponsive {
             return;
         }
-        self.shed_backlogs(self.kv.num_available_blocks());
+        self.cancel_backlogs(self.kv.num_available_blocks());
         self.plan_offload(KvManager::begin_offload);
         for store in 0..self.config.stores.len() {
-            if self.peers.can_write(store) {
+            if self.workers.can_write(store) {
                 self.plan_store(store, 0);
             } else if !self.is_flushing() {
                 let holding = &self.saves.stores[store].holding;
@@ -100,14 +100,14 @@ impl TieredManager {
         let most = (MAX_OFFLOAD_BYTES / self.sizes.block_bytes).max(1);
         let room = most.saturating_sub(self.saves.offloading_blocks);
         let Some(offload) = begin(&mut self.kv, room) else { return false };
-        let pinned = |(at, (block, slot)): (u32, (BlockId, usize))| Pinned {
+        let pinned = |(at, (block, slot)): (u32, (BlockId, usize))| PinnedCopy {
             at,
             id: block.index() as u32,
             slot: slot as u32,
         };
         let blocks = Vec::from_iter((0..).zip(offload.blocks()).map(pinned));
         self.saves.offloading_blocks += blocks.len();
-        self.table.start(Kind::Offload(offload), Task::Offload(blocks));
+        self.table.start(TransferKind::Offload(offload), Task::Offload(blocks));
         true
     }
 
@@ -117,7 +117,7 @@ impl TieredManager {
         self.saves.offloading_blocks -= num_blocks;
         self.host.saved_blocks += num_copied as u64;
         self.host.unsaved_blocks += num_blocks.saturating_sub(num_copied) as u64;
-        expect_own(self.kv.finish_offload(offload, |at| outcome.is_done(at)));
+        log_if_foreign(self.kv.finish_offload(offload, |at| outcome.is_done(at)));
         if let Some(error) = outcome.error {
             self.host.errors += 1;
             self.flush.fail_host(error);
@@ -129,7 +129,7 @@ impl TieredManager {
     pub(super) fn plan_store(&mut self, store: usize, least_backlog: usize) {
         while self.kv.may_have_unsaved(store)
             && self.saves.stores[store].num_checks < MAX_OPEN_CHECKS
-            && let Some(staged_blocks) = self.peers.staged_blocks(store)
+            && let Some(staged_blocks) = self.workers.staged_blocks(store)
         {
             let (own, available) = (&mut self.saves.stores[store], self.kv.num_available_blocks());
             let room = self.sizes.staging_blocks.saturating_sub(staged_blocks + own.held_blocks);
@@ -145,15 +145,18 @@ impl TieredManager {
             let (is_check, charge) = (save.is_check(), available - self.kv.num_available_blocks());
             if room == 0 && least_backlog == 0 && !is_check && charge > share {
                 own.is_backlog_refused = true;
-                return expect_own(self.kv.finish_save(save, |_| true, None));
+                return log_if_foreign(self.kv.finish_save(save, |_| true, None));
             }
 
             let ids = Vec::from_iter(save.blocks().iter().map(|block| block.index() as u32));
             let (num_blocks, indices) = (ids.len(), save.indices().to_vec());
-            let blocks =
-                Named { store, namespace: self.namespace, prefix: Arc::clone(save.prefix()) };
+            let blocks = StoredPrompt {
+                store,
+                namespace: self.namespace,
+                prefix: Arc::clone(save.prefix()),
+            };
             let task = Task::Save { blocks, indices, ids, is_check };
-            let id = self.table.start(Kind::Save { store, save: Box::new(save) }, task);
+            let id = self.table.start(TransferKind::Save { store, save: Box::new(save) }, task);
             own.num_checks += usize::from(is_check);
             own.held_blocks += num_blocks;
             own.charged_blocks += charge;
@@ -196,7 +199,7 @@ impl TieredManager {
         }
         // What a device has failed to copy would most likely fail again.
         let is_due = |at| outcome.error.is_none() && !is_unanswered && !outcome.is_done(at);
-        expect_own(self.kv.finish_save(save, is_due, outcome.digest));
+        log_if_foreign(self.kv.finish_save(save, is_due, outcome.digest));
     }
 
     /// Tells routers what the stores have lost, once they have heard of every earlier save.
@@ -214,14 +217,14 @@ impl TieredManager {
 
     /// After a lack of blocks, cancels every backlog.
     #[cold]
-    pub(super) fn make_way(&mut self, error: &KvError) {
+    pub(super) fn cancel_backlogs_if_short(&mut self, error: &KvError) {
         if error.is_retryable() {
-            self.shed_backlogs(0);
+            self.cancel_backlogs(0);
         }
     }
 
     /// Cancels the newest backlogs, until they hold at most `max_blocks`.
-    pub(super) fn shed_backlogs(&mut self, max_blocks: usize) {
+    pub(super) fn cancel_backlogs(&mut self, max_blocks: usize) {
         while self.saves.backlog_blocks > max_blocks
             && let Some((id, num_blocks)) = self.saves.backlogs.pop_last()
         {

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use infermem_kv::transfer::{Load, Transcript};
 use infermem_kv::{KvError, Sequence};
 
-use super::{Kind, TieredManager, expect_own};
-use crate::plan::{Pinned, Task, TransferId};
+use super::{TieredManager, TransferKind, log_if_foreign};
+use crate::plan::{PinnedCopy, Task, TransferId};
 use crate::{TransferError, lock};
 
 pub(super) struct SwapSpace {
@@ -74,15 +74,15 @@ impl TieredManager {
         let slots = match self.swap_space.take(lease.blocks().len()) {
             Ok(slots) => slots,
             Err(error) => {
-                expect_own(self.kv.end_lease(lease));
+                log_if_foreign(self.kv.end_lease(lease));
                 return Err(error);
             }
         };
         let blocks = (0..).zip(lease.blocks()).zip(&slots);
         let blocks =
-            blocks.map(|((at, block), &slot)| Pinned { at, id: block.index() as u32, slot });
+            blocks.map(|((at, block), &slot)| PinnedCopy { at, id: block.index() as u32, slot });
         let task = Task::SwapOut(blocks.collect());
-        let out = self.table.start(Kind::SwapOut(lease), task);
+        let out = self.table.start(TransferKind::SwapOut(lease), task);
         Ok(Swapped { transcript, out, slots, free_slots: Arc::clone(&self.swap_space.free_slots) })
     }
 
@@ -90,7 +90,7 @@ impl TieredManager {
     /// [`poll_load`](Self::poll_load) tells when it can run.
     pub fn swap_in(&mut self, swapped: &Swapped) -> Result<Sequence, TransferError> {
         let (sequence, load) = self.begin_restore(&swapped.transcript)?;
-        let blocks = (0..).zip(load.blocks()).map(|(at, &(index, block))| Pinned {
+        let blocks = (0..).zip(load.blocks()).map(|(at, &(index, block))| PinnedCopy {
             at,
             id: block.index() as u32,
             slot: swapped.slots[index],
@@ -104,6 +104,6 @@ impl TieredManager {
         &mut self,
         transcript: &Transcript,
     ) -> Result<(Sequence, Load), KvError> {
-        self.kv.begin_restore(transcript).inspect_err(|error| self.make_way(error))
+        self.kv.begin_restore(transcript).inspect_err(|error| self.cancel_backlogs_if_short(error))
     }
 }

@@ -11,7 +11,7 @@ use crate::Error;
 use crate::plan::{Outcome, Plan, Task, TransferId};
 
 /// What a transfer holds, and what its end is for.
-pub(super) enum Kind {
+pub(super) enum TransferKind {
     Lookup {
         store: usize,
         sequence: SequenceId,
@@ -37,7 +37,7 @@ pub(super) enum Kind {
 }
 
 struct Transfer {
-    kind: Kind,
+    kind: TransferKind,
     holds_blocks: bool,
     is_cancelled: bool,
     /// By rank.
@@ -46,7 +46,7 @@ struct Transfer {
     outcome: Option<Outcome>,
 }
 
-pub(super) struct Table {
+pub(super) struct TransferTable {
     num_ranks: usize,
     transfers: BTreeMap<TransferId, Transfer>,
     pub(super) next_id: TransferId,
@@ -59,7 +59,7 @@ pub(super) struct Table {
     joining: Vec<usize>,
 }
 
-impl Table {
+impl TransferTable {
     pub(super) fn new(num_ranks: usize) -> Self {
         Self {
             num_ranks,
@@ -73,10 +73,11 @@ impl Table {
         }
     }
 
-    pub(super) fn start(&mut self, kind: Kind, task: Task) -> TransferId {
+    pub(super) fn start(&mut self, kind: TransferKind, task: Task) -> TransferId {
         let (id, num_blocks) = (self.next_id, task.num_blocks());
         tracing::debug!(transfer = id, kind = task.name(), num_blocks, "planned a transfer");
-        let holds_blocks = num_blocks > 0 || matches!(kind, Kind::SwapOut(_) | Kind::Export { .. });
+        let holds_blocks = num_blocks > 0
+            || matches!(kind, TransferKind::SwapOut(_) | TransferKind::Export { .. });
         let has_reported = vec![false; self.num_ranks];
         let transfer =
             Transfer { kind, holds_blocks, is_cancelled: false, has_reported, outcome: None };
@@ -98,7 +99,7 @@ impl Table {
 
     pub(super) fn loading(&mut self, id: TransferId) -> Option<&mut Loading> {
         match &mut self.transfers.get_mut(&id)?.kind {
-            Kind::Load(loading) => Some(loading),
+            TransferKind::Load(loading) => Some(loading),
             _ => None,
         }
     }
@@ -106,7 +107,7 @@ impl Table {
     /// The loads that have not ended.
     pub(super) fn loads(&self) -> impl Iterator<Item = (TransferId, &Loading)> {
         self.transfers.iter().filter_map(|(&id, transfer)| match &transfer.kind {
-            Kind::Load(loading) => Some((id, &**loading)),
+            TransferKind::Load(loading) => Some((id, &**loading)),
             _ => None,
         })
     }
@@ -139,7 +140,7 @@ impl Table {
         id: TransferId,
         ranks: Range<usize>,
         outcome: Outcome,
-    ) -> Option<(Kind, Outcome)> {
+    ) -> Option<(TransferKind, Outcome)> {
         let transfer = self.transfers.get_mut(&id)?;
         transfer.has_reported.get_mut(ranks).filter(|it| it.contains(&false))?.fill(true);
         transfer.add(outcome);
@@ -156,7 +157,7 @@ impl Table {
 
     /// Fails every transfer, since the worker of `rank` is gone with its memory. Gives those that
     /// wait for no other rank.
-    pub(super) fn lose_rank(&mut self, rank: usize) -> Vec<(TransferId, Kind, Outcome)> {
+    pub(super) fn lose_rank(&mut self, rank: usize) -> Vec<(TransferId, TransferKind, Outcome)> {
         let error = Error::store(format!("the worker of rank {rank} was replaced"));
         // No worker has heard of the newest, and the new one must not run them on its blank memory.
         let first_unsent = self.started.first().map_or(self.next_id, |&(id, _)| id);
@@ -169,7 +170,9 @@ impl Table {
             // The others' blocks are no longer cached, so no flush is the worse for them.
             let is_missed = matches!(
                 transfer.kind,
-                Kind::Sync { .. } | Kind::Clear { .. } | Kind::Export { .. }
+                TransferKind::Sync { .. }
+                    | TransferKind::Clear { .. }
+                    | TransferKind::Export { .. }
             );
             let failure =
                 || Outcome { error: is_missed.then(|| error.clone()), ..Outcome::default() };

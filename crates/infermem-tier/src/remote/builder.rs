@@ -117,7 +117,7 @@ impl RemoteStoreBuilder {
         let tls = AssertUnwindSafe(self.tls(&first)?.map(Arc::new));
         Ok(RemoteStore {
             servers: Servers::new(Dialer { login, tls, timeout: self.timeout }, addresses),
-            stem: format::stem(&self.key_prefix),
+            name_prefix: format::name_prefix(&self.key_prefix),
             expiry_ms: self.expiry.as_millis(),
             loss: Default::default(),
         })

@@ -13,7 +13,7 @@ pub(super) const HEADER_BYTES: usize = LABEL_BYTES + size_of::<Checksum>();
 pub(super) type Header = [u8; HEADER_BYTES];
 
 /// What comes before the key in each name.
-pub(super) fn stem(prefix: &str) -> String {
+pub(super) fn name_prefix(prefix: &str) -> String {
     // Braces would be a hash tag, and put every block on one node of a cluster.
     let prefix = prefix.replace('%', "%25").replace('{', "%7B").replace('}', "%7D");
     format!("{prefix}:{VERSION}:")
@@ -104,8 +104,8 @@ mod tests {
 
     #[test]
     fn a_prefix_is_no_hash_tag_and_stays_apart_from_others() {
-        assert_eq!(stem("{a} b*"), "%7Ba%7D b*:1:");
-        assert_ne!(stem("%7B"), stem("{"));
+        assert_eq!(name_prefix("{a} b*"), "%7Ba%7D b*:1:");
+        assert_ne!(name_prefix("%7B"), name_prefix("{"));
     }
 
     #[test]

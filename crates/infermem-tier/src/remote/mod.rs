@@ -39,7 +39,7 @@ const STAGGER_DIVISOR: u128 = 100;
 pub struct RemoteStore {
     servers: Arc<Servers>,
     /// What comes before the key in each name.
-    stem: String,
+    name_prefix: String,
     expiry_ms: u128,
     /// The first reason for which `put` passed over a block, since the last flush.
     loss: Mutex<Option<RemoteError>>,
@@ -58,7 +58,7 @@ impl RemoteStore {
     }
 
     fn names<'a>(&self, keys: impl IntoIterator<Item = &'a Key>) -> Vec<String> {
-        keys.into_iter().map(|key| format!("{}{key}", self.stem)).collect()
+        keys.into_iter().map(|key| format!("{}{key}", self.name_prefix)).collect()
     }
 
     /// Restarts the expiry of a block, which the server also counts as a use. The reply is 1 if
@@ -203,7 +203,7 @@ impl fmt::Debug for RemoteStore {
         let seeds = Vec::from_iter(self.servers.seeds.iter().map(|node| node.address.to_string()));
         f.debug_struct("RemoteStore")
             .field("seeds", &seeds)
-            .field("stem", &self.stem)
+            .field("stem", &self.name_prefix)
             .finish_non_exhaustive()
     }
 }

@@ -19,7 +19,7 @@ use crate::lock;
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Ranges of slots, each with its primary and then its replicas.
-type Layout = Vec<(RangeInclusive<u16>, Vec<Address>)>;
+type SlotMap = Vec<(RangeInclusive<u16>, Vec<Address>)>;
 
 pub(super) struct Servers {
     dialer: Arc<Dialer>,
@@ -58,9 +58,9 @@ impl Servers {
         let mut outcome = Ok(());
         for node in self.known() {
             match ask(&node) {
-                Ok(layout) => {
+                Ok(slot_map) => {
                     let alone = || vec![(0..=NUM_SLOTS - 1, vec![node.address.clone()])];
-                    self.adopt(layout.unwrap_or_else(alone));
+                    self.adopt(slot_map.unwrap_or_else(alone));
                     return Ok(());
                 }
                 Err(error) => outcome = outcome.and(Err(error)),
@@ -95,8 +95,8 @@ impl Servers {
     fn review(&self) {
         let (down, up): (Vec<_>, Vec<_>) = self.known().into_iter().partition(|n| n.is_down());
         // A user who may not ask for the layout learns it from redirections alone.
-        if let Some(Some(layout)) = up.iter().find_map(|node| ask(node).ok()) {
-            self.adopt(layout);
+        if let Some(Some(slot_map)) = up.iter().find_map(|node| ask(node).ok()) {
+            self.adopt(slot_map);
         }
         let primaries = lock(&self.routes).primaries.clone();
         for node in down.iter().filter(|node| primaries.iter().any(|p| Arc::ptr_eq(p, node))) {
@@ -126,10 +126,10 @@ impl Servers {
         node.unwrap_or_else(|| Node::new(address, &self.dialer))
     }
 
-    fn adopt(&self, layout: Layout) {
+    fn adopt(&self, slot_map: SlotMap) {
         let old = &mut *lock(&self.routes);
         let mut new = Routes { owners: vec![None; NUM_SLOTS.into()], ..Routes::default() };
-        for (slots, addresses) in layout {
+        for (slots, addresses) in slot_map {
             let mut nodes = addresses.into_iter().map(|address| self.node(old, address));
             let owner = nodes.next().map(|node| place(&mut new.primaries, &node));
             slots.for_each(|slot| new.owners[usize::from(slot)] = owner);
@@ -167,25 +167,25 @@ fn watch(servers: &Weak<Servers>) {
 }
 
 /// The layout as `node` sees it, if it is in a cluster and will say. Notes whether it is up.
-fn ask(node: &Arc<Node>) -> Result<Option<Layout>, RemoteError> {
+fn ask(node: &Arc<Node>) -> Result<Option<SlotMap>, RemoteError> {
     let ask = || {
         let mut pipeline = Pipeline::open(node)?;
         pipeline.command(["CLUSTER", "SLOTS"]);
         pipeline.send();
-        let layout = match pipeline.reply()? {
+        let slot_map = match pipeline.reply()? {
             Value::ServerError(_) => None,
             reply => Some(
-                parse_layout(&reply, &node.address)
+                parse_slot_map(&reply, &node.address)
                     .ok_or_else(|| RemoteError::Protocol { address: node.address.to_string() })?,
             ),
         };
         pipeline.finish();
-        Ok(layout)
+        Ok(slot_map)
     };
     ask().inspect(|_| node.mark_up()).inspect_err(|error| node.mark_down(error))
 }
 
-fn parse_layout(reply: &Value, source: &Address) -> Option<Layout> {
+fn parse_slot_map(reply: &Value, source: &Address) -> Option<SlotMap> {
     let number = |value: &Value| match value {
         Value::Int(number) => u16::try_from(*number).ok(),
         _ => None,

@@ -6,7 +6,9 @@ use std::sync::atomic::AtomicU64;
 
 use infermem_device::{DeviceKind, Stream};
 
-use super::{Mover, Ranks, Reader, Shared, Slots, StoreQueues, Threads, WatchedStore, Worker};
+use super::{
+    Mover, PinnedSlots, Ranks, Reader, Shared, StoreQueues, Threads, WatchedStore, Worker,
+};
 use crate::plan::{NUM_READERS, Status, StoreStatus};
 use crate::{BlockPool, SetupError, Store, StridedBuffer, TierConfig};
 
@@ -102,7 +104,7 @@ impl WorkerBuilder {
             )
         };
         let pools = devices.iter().enumerate().map(pool).collect::<Result<Vec<_>, _>>()?;
-        let slots = Slots::new(&pools, sources, sizes.host_blocks, sizes.swap_blocks)?;
+        let slots = PinnedSlots::new(&pools, sources, sizes.host_blocks, sizes.swap_blocks)?;
 
         let (mut threads, mut queues) = (Threads::new(), Vec::new());
         for store in &stores {
@@ -113,7 +115,7 @@ impl WorkerBuilder {
             };
             let read = (0..NUM_READERS).map(reader).collect::<Result<_, _>>()?;
             queues.push(StoreQueues {
-                find: threads.spawn(&name("find"), ())?,
+                lookup: threads.spawn(&name("find"), ())?,
                 read,
                 feed: threads.spawn(&name("feed"), ())?,
                 write: threads.spawn(&name("write"), ())?,
@@ -126,7 +128,7 @@ impl WorkerBuilder {
             config: config.digest(),
             memory,
             shared: Arc::new(Shared {
-                news: Arc::default(),
+                completions: Arc::default(),
                 ranks,
                 stores,
                 slots,

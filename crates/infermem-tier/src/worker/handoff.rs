@@ -6,7 +6,7 @@ use std::sync::Arc;
 use infermem_kv::transfer::ShardPiece;
 
 use super::mover::{Direction, Move, Mover};
-use super::{Part, Shared, Worker};
+use super::{JobHandle, Shared, Worker};
 use crate::plan::{Import, Rows};
 use crate::{Checksum, Error, Namespace, Result};
 
@@ -14,22 +14,22 @@ impl Worker {
     /// Each of `blocks` is an id, a group and the slots that the sequence has written.
     pub(super) fn export(
         &self,
-        part: Part,
+        handle: JobHandle,
         blocks: Vec<(u32, usize, usize)>,
         namespace: Namespace,
     ) {
         let shared = Arc::clone(&self.shared);
-        self.to_host.run(move |mover| match shared.export(mover, &part, &blocks, namespace) {
-            Ok(rows) => part.report(|outcome| outcome.rows.extend(rows)),
-            Err(error) => part.fail(error),
+        self.to_host.run(move |mover| match shared.export(mover, &handle, &blocks, namespace) {
+            Ok(rows) => handle.report(|outcome| outcome.rows.extend(rows)),
+            Err(error) => handle.fail(error),
         });
     }
 
     /// It stops at a block that fails its checksum.
-    pub(super) fn import(&self, part: Part, import: Arc<Import>) {
+    pub(super) fn import(&self, handle: JobHandle, import: Arc<Import>) {
         let shared = Arc::clone(&self.shared);
         self.to_device.run(move |mover| {
-            shared.import(mover, &part, &import).unwrap_or_else(|error| part.fail(error));
+            shared.import(mover, &handle, &import).unwrap_or_else(|error| handle.fail(error));
         });
     }
 }
@@ -49,7 +49,7 @@ impl Shared {
     fn export(
         &self,
         mover: &Mover,
-        part: &Part,
+        handle: &JobHandle,
         blocks: &[(u32, usize, usize)],
         namespace: Namespace,
     ) -> Result<Option<Rows>> {
@@ -59,7 +59,7 @@ impl Shared {
         for (first, batch) in (0..).step_by(self.batch_blocks).zip(blocks.chunks(self.batch_blocks))
         {
             let moves = self.stage(batch.iter().map(|&(id, ..)| id))?;
-            if !part.copy(mover, Direction::ToHost, first..first + batch.len() as u32, &moves) {
+            if !handle.copy(mover, Direction::ToHost, first..first + batch.len() as u32, &moves) {
                 return Ok(None);
             }
             for ((at, &(_, group, num_tokens)), moves) in
@@ -79,7 +79,7 @@ impl Shared {
         Ok(Some(Rows { ranks: ranks.range.clone(), bytes: bytes.into(), checksums }))
     }
 
-    fn import(&self, mover: &Mover, part: &Part, import: &Import) -> Result<()> {
+    fn import(&self, mover: &Mover, handle: &JobHandle, import: &Import) -> Result<()> {
         let (ranks, mut rows) = (&self.ranks, CheckedRows::new(import));
         // By group and rank. There are none if each block is one of the message's rows.
         let mut pieces = HashMap::<_, Vec<ShardPiece>>::new();
@@ -111,7 +111,7 @@ impl Shared {
                         .write(|block| fill(position, group, ranks.range.start + rank, block))??;
                 }
             }
-            if !part.copy(mover, Direction::ToDevice, first..first + batch.len() as u32, &moves) {
+            if !handle.copy(mover, Direction::ToDevice, first..first + batch.len() as u32, &moves) {
                 break;
             }
         }

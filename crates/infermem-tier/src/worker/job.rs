@@ -2,53 +2,60 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::mover::{Direction, Move, Mover, Source};
+use super::mover::{DeviceBuffers, Direction, Move, Mover};
 use super::thread::Signal;
 use crate::plan::{Outcome, TransferId};
 use crate::{Error, Result, lock};
 
 /// What the worker has yet to report, and how it is told that there is some.
 #[derive(Default)]
-pub(super) struct News {
+pub(super) struct Completions {
     pub(super) ended: Mutex<Vec<(TransferId, Outcome)>>,
     pub(super) signal: Signal,
 }
 
-/// A transfer ends once it has no [`Part`] left. One that copies also ends once it is cancelled and
+/// A transfer ends once it has no [`JobHandle`] left. One that copies also ends once it is cancelled and
 /// no copy is under way, whatever a store is doing.
 pub(super) struct Job {
     id: TransferId,
     state: Mutex<State>,
-    news: Arc<News>,
+    completions: Arc<Completions>,
 }
 
 struct State {
-    num_parts: usize,
+    num_handles: usize,
     /// Copies that touch the device's blocks right now.
     num_copies: usize,
     may_copy: bool,
     is_cancelled: bool,
     /// Absent once it is cancelled, so that a part stuck in a store keeps no device memory alive.
-    source: Option<Source>,
+    device_buffers: Option<DeviceBuffers>,
     /// Absent once it has ended.
     outcome: Option<Outcome>,
 }
 
 impl Job {
-    /// Starts a job that copies `num_blocks` of `source`, if it has one, and gives its first part.
+    /// Starts a job that copies `num_blocks` of `device_buffers`, if it has one, and gives its first part.
     pub(super) fn start(
         id: TransferId,
         num_blocks: usize,
-        source: Option<Result<Source>>,
-        news: &Arc<News>,
-    ) -> Part {
-        let may_copy = source.is_some();
-        let (source, error) =
-            source.transpose().map_or_else(|error| (None, Some(error)), |it| (it, None));
+        device_buffers: Option<Result<DeviceBuffers>>,
+        completions: &Arc<Completions>,
+    ) -> JobHandle {
+        let may_copy = device_buffers.is_some();
+        let (device_buffers, error) =
+            device_buffers.transpose().map_or_else(|error| (None, Some(error)), |it| (it, None));
         let is_cancelled = error.is_some();
         let outcome = Some(Outcome { done: vec![false; num_blocks], error, ..Outcome::default() });
-        let state = State { num_parts: 1, num_copies: 0, may_copy, is_cancelled, source, outcome };
-        Part(Arc::new(Self { id, state: state.into(), news: Arc::clone(news) }))
+        let state = State {
+            num_handles: 1,
+            num_copies: 0,
+            may_copy,
+            is_cancelled,
+            device_buffers,
+            outcome,
+        };
+        JobHandle(Arc::new(Self { id, state: state.into(), completions: Arc::clone(completions) }))
     }
 
     /// Lets no further copy start.
@@ -68,22 +75,22 @@ impl Job {
         let mut state = lock(&self.state);
         let result = change(&mut state);
         let is_stopped = state.may_copy && state.is_cancelled;
-        let is_over = state.num_copies == 0 && (state.num_parts == 0 || is_stopped);
+        let is_over = state.num_copies == 0 && (state.num_handles == 0 || is_stopped);
         if let Some(outcome) = state.outcome.take_if(|_| is_over) {
             // Before the scheduler can hear of the end, and shrink the pool.
-            state.source = None;
+            state.device_buffers = None;
             drop(state);
-            lock(&self.news.ended).push((self.id, outcome));
-            self.news.signal.raise();
+            lock(&self.completions.ended).push((self.id, outcome));
+            self.completions.signal.raise();
         }
         result
     }
 }
 
 /// A thread's share in a job.
-pub(super) struct Part(Arc<Job>);
+pub(super) struct JobHandle(Arc<Job>);
 
-impl Part {
+impl JobHandle {
     pub(super) fn job(&self) -> &Arc<Job> {
         &self.0
     }
@@ -114,9 +121,9 @@ impl Part {
         places: impl IntoIterator<Item = u32>,
         moves: &[Move],
     ) -> bool {
-        let Some((copying, source)) = self.begin_copy() else { return false };
-        let copied = mover.copy(&source, direction, moves);
-        drop(source);
+        let Some((copying, device_buffers)) = self.begin_copy() else { return false };
+        let copied = mover.copy(&device_buffers, direction, moves);
+        drop(device_buffers);
         copying.end(places, copied)
     }
 
@@ -130,43 +137,43 @@ impl Part {
         moves: Vec<Move>,
         end: impl FnOnce(bool) + Send + 'static,
     ) {
-        let Some((copying, source)) = self.begin_copy() else {
+        let Some((copying, device_buffers)) = self.begin_copy() else {
             drop(moves);
             return end(false);
         };
-        let part = self.clone();
-        mover.start(source, direction, moves, move |copied| {
+        let handle = self.clone();
+        mover.start(device_buffers, direction, moves, move |copied| {
             end(copying.end(places, copied));
-            drop(part);
+            drop(handle);
         });
     }
 
     /// Counts one more copy, unless the job is cancelled.
-    fn begin_copy(&self) -> Option<(Copying, Source)> {
-        let source = self.0.change(|state| {
-            let source = state.source.clone().filter(|_| !state.is_cancelled)?;
+    fn begin_copy(&self) -> Option<(Copying, DeviceBuffers)> {
+        let device_buffers = self.0.change(|state| {
+            let device_buffers = state.device_buffers.clone().filter(|_| !state.is_cancelled)?;
             state.num_copies += 1;
-            Some(source)
+            Some(device_buffers)
         })?;
-        Some((Copying(self.clone()), source))
+        Some((Copying(self.clone()), device_buffers))
     }
 }
 
-impl Clone for Part {
+impl Clone for JobHandle {
     fn clone(&self) -> Self {
-        lock(&self.0.state).num_parts += 1;
+        lock(&self.0.state).num_handles += 1;
         Self(Arc::clone(&self.0))
     }
 }
 
-impl Drop for Part {
+impl Drop for JobHandle {
     fn drop(&mut self) {
-        self.0.change(|state| state.num_parts -= 1);
+        self.0.change(|state| state.num_handles -= 1);
     }
 }
 
 /// A copy that may touch the device's blocks until this is dropped.
-struct Copying(Part);
+struct Copying(JobHandle);
 
 impl Copying {
     fn end(self, places: impl IntoIterator<Item = u32>, copied: Result<()>) -> bool {

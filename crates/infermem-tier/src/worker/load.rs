@@ -6,8 +6,8 @@ use infermem_device::Device;
 
 use super::builder::BATCH_BYTES;
 use super::mover::{Direction, Move, Mover};
-use super::{Part, Queue, Shared, Worker};
-use crate::plan::{Named, Stored};
+use super::{JobHandle, Queue, Shared, Worker};
+use crate::plan::{StoreCopy, StoredPrompt};
 use crate::{Block, BlockPool, Result};
 
 /// A load of this many whole batches is divided among a store's read threads.
@@ -31,9 +31,9 @@ impl Reader {
 /// What one store contributes to a load.
 struct Reading {
     shared: Arc<Shared>,
-    part: Part,
-    named: Named,
-    blocks: std::vec::IntoIter<Stored>,
+    handle: JobHandle,
+    prompt: StoredPrompt,
+    blocks: std::vec::IntoIter<StoreCopy>,
     batch_blocks: usize,
     wants_tags: bool,
     mover: Queue<Mover>,
@@ -41,9 +41,9 @@ struct Reading {
 
 impl Worker {
     /// What proves missing or damaged is left uncopied.
-    pub(super) fn load(&self, part: Part, named: Named, blocks: Vec<Stored>) {
+    pub(super) fn load(&self, handle: JobHandle, prompt: StoredPrompt, blocks: Vec<StoreCopy>) {
         let (block_bytes, readers) =
-            (self.shared.pools[0].block_bytes(), &self.queues[named.store].read);
+            (self.shared.pools[0].block_bytes(), &self.queues[prompt.store].read);
         let is_long = blocks.len() * block_bytes >= MIN_DIVIDED_BATCHES * BATCH_BYTES;
         let num_readers = if is_long { readers.len() } else { 1 };
         let batch_blocks = self.shared.batch_blocks.div_ceil(num_readers);
@@ -53,8 +53,8 @@ impl Worker {
         {
             let mut reading = Reading {
                 shared: Arc::clone(&self.shared),
-                part: part.clone(),
-                named: named.clone(),
+                handle: handle.clone(),
+                prompt: prompt.clone(),
                 blocks: Vec::from(blocks).into_iter(),
                 batch_blocks,
                 wants_tags: self.wants_tags,
@@ -68,30 +68,30 @@ impl Worker {
 impl Reading {
     /// Tells whether there is more to read.
     fn read_batch(&mut self, reader: &mut Reader) -> bool {
-        if self.part.is_cancelled() {
+        if self.handle.is_cancelled() {
             return false;
         }
         let Shared { ranks, stores, pools, .. } = &*self.shared;
-        let store = &stores[self.named.store];
+        let store = &stores[self.prompt.store];
         let batch = Vec::from_iter(self.blocks.by_ref().take(self.batch_blocks));
         let parts =
-            Vec::from_iter(batch.iter().flat_map(|block| ranks.parts(&self.named, block.index)));
-        let Ok(found) = store.get(reader.number, self.part.id(), &parts, pools) else {
+            Vec::from_iter(batch.iter().flat_map(|block| ranks.parts(&self.prompt, block.index)));
+        let Ok(found) = store.get(reader.number, self.handle.id(), &parts, pools) else {
             // The load may have ended already, but the store's health is news too.
-            self.shared.news.signal.raise();
+            self.shared.completions.signal.raise();
             return false;
         };
 
         let (mut places, mut moves, mut tags) = (Vec::new(), Vec::new(), Vec::new());
         let (mut first, mut num_parts) = (0, 0);
-        for &Stored { at, id, index } in &batch {
+        for &StoreCopy { at, id, index } in &batch {
             let own = first..first + ranks.num_parts(index);
             let (parts, found) = (&parts[own.clone()], &found[own.clone()]);
             first = own.end;
             let num_unreadable = found.iter().filter(|block| block.is_none()).count();
             if num_unreadable > 0 {
                 tracing::debug!(
-                    transfer = self.part.id(),
+                    transfer = self.handle.id(),
                     index,
                     "a stored block is gone or damaged"
                 );
@@ -105,7 +105,7 @@ impl Reading {
                 match if is_own { Ok(block) } else { replicate(&block, &pools[rank]) } {
                     Ok(block) => moves.push(Move { rank, id, block }),
                     Err(error) => {
-                        self.part.fail(error);
+                        self.handle.fail(error);
                         return false;
                     }
                 }
@@ -115,9 +115,10 @@ impl Reading {
             num_parts += parts.len() as u64;
         }
         drop(found);
-        self.part.report(|outcome| outcome.tags.append(&mut tags));
+        self.handle.report(|outcome| outcome.tags.append(&mut tags));
 
-        let (shared, store, part) = (Arc::clone(&self.shared), self.named.store, self.part.clone());
+        let (shared, store, handle) =
+            (Arc::clone(&self.shared), self.prompt.store, self.handle.clone());
         let (done, is_done) = mpsc::channel();
         let end = move |is_copied: bool| {
             let num_parts = num_parts * u64::from(is_copied);
@@ -125,11 +126,11 @@ impl Reading {
                 stats.loaded_blocks += num_parts;
                 stats.loaded_bytes += num_parts * shared.pools[0].block_bytes() as u64;
             });
-            shared.news.signal.raise();
+            shared.completions.signal.raise();
             drop(done);
         };
         let copy = move |mover: &mut Mover| {
-            part.start_copy(mover, Direction::ToDevice, places, moves, end)
+            handle.start_copy(mover, Direction::ToDevice, places, moves, end)
         };
         match &mut reader.own_mover {
             Some(mover) => copy(mover),

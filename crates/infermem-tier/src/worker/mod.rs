@@ -36,10 +36,10 @@ use infermem_device::Stream;
 
 pub use self::builder::WorkerBuilder;
 use self::{
-    job::{Job, News, Part},
+    job::{Completions, Job, JobHandle},
     load::Reader,
-    mover::{Mover, Source},
-    pinned::Slots,
+    mover::{DeviceBuffers, Mover},
+    pinned::PinnedSlots,
     ranks::Ranks,
     store::WatchedStore,
     thread::{Queue, Threads},
@@ -49,10 +49,10 @@ use crate::{BlockPool, PlanError, SetupError, StridedBuffer, TierConfig, lock};
 
 /// What the threads share.
 struct Shared {
-    news: Arc<News>,
+    completions: Arc<Completions>,
     ranks: Ranks,
     stores: Vec<WatchedStore>,
-    slots: Slots,
+    slots: PinnedSlots,
     /// One for each rank. They are sized so that no taker finds one empty.
     pools: Vec<BlockPool>,
     batch_blocks: usize,
@@ -62,7 +62,7 @@ struct Shared {
 
 /// The queues of one store's threads.
 struct StoreQueues {
-    find: Queue,
+    lookup: Queue,
     read: Vec<Queue<Reader>>,
     feed: Queue,
     write: Queue,
@@ -126,45 +126,48 @@ impl Worker {
         }
         self.wants_tags = plan.wants_tags && self.shared.ranks.range.start == 0;
 
-        let mut source = None;
+        let mut device_buffers = None;
         for (id, task) in &plan.started {
-            let source = (task.num_blocks() > 0).then(|| {
-                source.get_or_insert_with(|| Source::new(&self.memory, &plan.copies)).clone()
+            let device_buffers = (task.num_blocks() > 0).then(|| {
+                device_buffers
+                    .get_or_insert_with(|| DeviceBuffers::new(&self.memory, &plan.copies))
+                    .clone()
             });
-            let part = Job::start(*id, task.num_blocks(), source, &self.shared.news);
-            self.jobs.insert(*id, Arc::clone(part.job()));
-            self.run(*id, task, part);
+            let handle =
+                Job::start(*id, task.num_blocks(), device_buffers, &self.shared.completions);
+            self.jobs.insert(*id, Arc::clone(handle.job()));
+            self.run(*id, task, handle);
         }
         plan.cancelled.iter().filter_map(|id| self.jobs.get(id)).for_each(|job| job.cancel());
         Ok(())
     }
 
-    fn run(&self, id: TransferId, task: &Task, part: Part) {
+    fn run(&self, id: TransferId, task: &Task, handle: JobHandle) {
         match task.clone() {
-            Task::Find { blocks, num_cached } => self.find(part, blocks, num_cached),
+            Task::Lookup { blocks, num_cached } => self.lookup(handle, blocks, num_cached),
             Task::Load { from_host, from_stores } => {
-                self.load_from_host(part.clone(), from_host);
+                self.load_from_host(handle.clone(), from_host);
                 from_stores
                     .into_iter()
-                    .for_each(|(named, blocks)| self.load(part.clone(), named, blocks));
+                    .for_each(|(prompt, blocks)| self.load(handle.clone(), prompt, blocks));
             }
-            Task::Offload(blocks) => self.offload(part, blocks),
+            Task::Offload(blocks) => self.offload(handle, blocks),
             Task::Save { blocks, indices, ids, is_check } => {
-                self.save(part, blocks, indices, ids, is_check);
+                self.save(handle, blocks, indices, ids, is_check);
             }
-            Task::Sync { store } => self.sync(part, store),
-            Task::Clear { store } => self.clear(part, store),
-            Task::SwapOut(blocks) => self.swap_out(part, blocks, id),
-            Task::SwapIn { blocks, out } => self.swap_in(part, blocks, out),
-            Task::Export { blocks, namespace } => self.export(part, blocks, namespace),
-            Task::Import(import) => self.import(part, import),
+            Task::Sync { store } => self.sync(handle, store),
+            Task::Clear { store } => self.clear(handle, store),
+            Task::SwapOut(blocks) => self.swap_out(handle, blocks, id),
+            Task::SwapIn { blocks, out } => self.swap_in(handle, blocks, out),
+            Task::Export { blocks, namespace } => self.export(handle, blocks, namespace),
+            Task::Import(import) => self.import(handle, import),
         }
     }
 
     /// What has ended since the last call. Send every report, and at least one for each plan even if
     /// nothing has: a worker that is not heard from counts as stuck.
     pub fn poll(&mut self) -> Report {
-        let ended = std::mem::take(&mut *lock(&self.shared.news.ended));
+        let ended = std::mem::take(&mut *lock(&self.shared.completions.ended));
         ended.iter().for_each(|(id, _)| drop(self.jobs.remove(id)));
 
         // After the outcomes, so that the statistics cover them.
@@ -193,7 +196,7 @@ impl Worker {
     /// Sleeps until some transfer has got further since this or [`mark_seen`](Self::mark_seen) was last
     /// called, and tells whether that was within `timeout`.
     pub fn wait(&self, timeout: Duration) -> bool {
-        let has_changed = self.shared.news.signal.wait(self.seen.load(Relaxed), timeout);
+        let has_changed = self.shared.completions.signal.wait(self.seen.load(Relaxed), timeout);
         self.mark_seen();
         has_changed
     }
@@ -201,7 +204,7 @@ impl Worker {
     /// As [`wait`](Self::wait), but in place of sleeping it has the context's waker woken, once and
     /// from another thread. Only the latest waker is kept.
     pub fn poll_wait(&self, context: &mut Context<'_>) -> Poll<()> {
-        if !self.shared.news.signal.poll(self.seen.load(Relaxed), context.waker()) {
+        if !self.shared.completions.signal.poll(self.seen.load(Relaxed), context.waker()) {
             return Poll::Pending;
         }
         self.mark_seen();
@@ -210,13 +213,13 @@ impl Worker {
 
     /// Has [`wait`](Self::wait) ignore all that has happened so far. Poll after it.
     pub fn mark_seen(&self) {
-        self.seen.store(self.shared.news.signal.count(), Relaxed);
+        self.seen.store(self.shared.completions.signal.count(), Relaxed);
     }
 
     /// Stops the transfers that use the ranks' buffers, as before the engine unmaps those, and tells
     /// whether the last copy ended within `timeout`. They are reported as having got no further.
     pub fn stop_transfers(&self, timeout: Duration) -> bool {
-        let (signal, start) = (&self.shared.news.signal, Instant::now());
+        let (signal, start) = (&self.shared.completions.signal, Instant::now());
         loop {
             let seen = signal.count();
             if self.jobs.values().filter(|job| !job.stop_copying()).count() == 0 {

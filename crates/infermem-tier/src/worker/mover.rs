@@ -16,14 +16,14 @@ const MAX_DRAINS: usize = 4;
 
 /// The ranks' buffers, as they are once the work queued so far is done.
 #[derive(Clone)]
-pub(super) struct Source(Arc<[Fenced]>);
+pub(super) struct DeviceBuffers(Arc<[RankBuffers]>);
 
-struct Fenced {
+struct RankBuffers {
     fence: Event,
     buffers: Arc<[StridedBuffer]>,
 }
 
-impl Fenced {
+impl RankBuffers {
     fn pieces<'a>(
         &'a self,
         one: &'a Move,
@@ -50,7 +50,7 @@ fn offset(strided: &StridedBuffer, id: u32) -> usize {
     strided.stride_bytes().saturating_mul(id as usize)
 }
 
-impl Source {
+impl DeviceBuffers {
     /// Queues `copies` from block to block on each rank's stream, and marks the stream after them.
     pub(super) fn new(
         memory: &[(Stream, Arc<[StridedBuffer]>)],
@@ -66,7 +66,7 @@ impl Source {
             if !pieces.is_empty() {
                 stream.copy_pieces(&pieces)?;
             }
-            Ok(Fenced { fence: stream.record()?, buffers: Arc::clone(buffers) })
+            Ok(RankBuffers { fence: stream.record()?, buffers: Arc::clone(buffers) })
         };
         memory.iter().map(fenced).collect::<Result<_>>().map(Self)
     }
@@ -127,21 +127,27 @@ impl Mover {
     }
 
     /// Copies, and returns once nothing touches the blocks any more, even after an error.
-    pub(super) fn copy(&self, source: &Source, direction: Direction, moves: &[Move]) -> Result<()> {
-        finish(&self.streams, self.queue(source, direction, moves))
+    pub(super) fn copy(
+        &self,
+        device_buffers: &DeviceBuffers,
+        direction: Direction,
+        moves: &[Move],
+    ) -> Result<()> {
+        finish(&self.streams, self.queue(device_buffers, direction, moves))
     }
 
     /// Queues a batch, and waits until the one before has ended. `end` gets the outcome once nothing
     /// touches the blocks any more, even after an error. Batches end in order.
     pub(super) fn start(
         &mut self,
-        source: Source,
+        device_buffers: DeviceBuffers,
         direction: Direction,
         moves: Vec<Move>,
         end: impl FnOnce(Result<()>) + Send + 'static,
     ) {
-        let (queued, streams) = (self.queue(&source, direction, &moves), Arc::clone(&self.streams));
-        drop(source);
+        let (queued, streams) =
+            (self.queue(&device_buffers, direction, &moves), Arc::clone(&self.streams));
+        drop(device_buffers);
         let end = move || {
             let outcome = finish(&streams, queued);
             drop(moves);
@@ -165,9 +171,14 @@ impl Mover {
     }
 
     /// Gives an event for each rank that has something to copy.
-    fn queue(&self, source: &Source, direction: Direction, moves: &[Move]) -> Result<Vec<Event>> {
+    fn queue(
+        &self,
+        device_buffers: &DeviceBuffers,
+        direction: Direction,
+        moves: &[Move],
+    ) -> Result<Vec<Event>> {
         let (streams, mut events) = (lock(&self.streams), Vec::new());
-        for (index, (stream, rank)) in streams.iter().zip(&*source.0).enumerate() {
+        for (index, (stream, rank)) in streams.iter().zip(&*device_buffers.0).enumerate() {
             let own = moves.iter().filter(|one| one.rank == index);
             let mut pieces = Vec::from_iter(own.flat_map(|one| rank.pieces(one, direction)));
             if direction == Direction::ToHost && self.waiter.is_none() {

@@ -4,11 +4,11 @@
 use std::sync::{Arc, Mutex};
 
 use super::mover::{Direction, Move, Mover};
-use super::{Part, Queue, Shared, Worker, load::replicate};
-use crate::plan::{Pinned, TransferId};
+use super::{JobHandle, Queue, Shared, Worker, load::replicate};
+use crate::plan::{PinnedCopy, TransferId};
 use crate::{Block, BlockPool, Result, lock};
 
-pub(super) struct Slots {
+pub(super) struct PinnedSlots {
     /// For each rank, its blocks by slot. A rank that repeats another's bytes has none.
     blocks: Vec<Vec<Block>>,
     /// For each rank, the rank whose blocks have its bytes.
@@ -18,7 +18,7 @@ pub(super) struct Slots {
     swapped_by: Mutex<Vec<Option<TransferId>>>,
 }
 
-impl Slots {
+impl PinnedSlots {
     /// Takes the host tier's blocks from `pools`, and pins the swap space.
     pub(super) fn new(
         pools: &[BlockPool],
@@ -45,10 +45,10 @@ impl Slots {
 }
 
 impl Shared {
-    fn moves(&self, blocks: &[Pinned], direction: Direction) -> Result<Vec<Move>> {
+    fn moves(&self, blocks: &[PinnedCopy], direction: Direction) -> Result<Vec<Move>> {
         let mut moves = Vec::with_capacity(blocks.len() * self.ranks.len());
         for (rank, &source) in self.slots.sources.iter().enumerate() {
-            for &Pinned { id, slot, .. } in blocks {
+            for &PinnedCopy { id, slot, .. } in blocks {
                 let kept = &self.slots.blocks[source][slot as usize];
                 let block = match direction {
                     _ if source == rank => kept.clone(),
@@ -65,45 +65,45 @@ impl Shared {
     fn copy_all(
         &self,
         mover: &Mover,
-        part: &Part,
+        handle: &JobHandle,
         direction: Direction,
-        blocks: &[Pinned],
+        blocks: &[PinnedCopy],
     ) -> bool {
         blocks.chunks(self.host_batch_blocks).all(|batch| {
-            let moves = self.moves(batch, direction).map_err(|error| part.fail(error));
+            let moves = self.moves(batch, direction).map_err(|error| handle.fail(error));
             moves.is_ok_and(|moves| {
-                part.copy(mover, direction, batch.iter().map(|it| it.at), &moves)
+                handle.copy(mover, direction, batch.iter().map(|it| it.at), &moves)
             })
         })
     }
 
-    fn swap_slot(&self, block: &Pinned) -> usize {
+    fn swap_slot(&self, block: &PinnedCopy) -> usize {
         block.slot as usize - self.slots.num_host_slots
     }
 }
 
 impl Worker {
-    pub(super) fn offload(&self, part: Part, blocks: Vec<Pinned>) {
+    pub(super) fn offload(&self, handle: JobHandle, blocks: Vec<PinnedCopy>) {
         self.copy_in_turns(
             &self.to_host,
-            part,
+            handle,
             Direction::ToHost,
             blocks,
             self.shared.batch_blocks,
         );
     }
 
-    pub(super) fn load_from_host(&self, part: Part, blocks: Vec<Pinned>) {
+    pub(super) fn load_from_host(&self, handle: JobHandle, blocks: Vec<PinnedCopy>) {
         let batch_blocks = self.shared.host_batch_blocks;
-        self.copy_in_turns(&self.to_device, part, Direction::ToDevice, blocks, batch_blocks);
+        self.copy_in_turns(&self.to_device, handle, Direction::ToDevice, blocks, batch_blocks);
     }
 
     fn copy_in_turns(
         &self,
         queue: &Queue<Mover>,
-        part: Part,
+        handle: JobHandle,
         direction: Direction,
-        blocks: Vec<Pinned>,
+        blocks: Vec<PinnedCopy>,
         batch_blocks: usize,
     ) {
         if blocks.is_empty() {
@@ -112,32 +112,40 @@ impl Worker {
         let (shared, mut first) = (Arc::clone(&self.shared), 0);
         queue.take_turns(move |mover| {
             let batch = &blocks[first..blocks.len().min(first + batch_blocks)];
-            let Ok(moves) = shared.moves(batch, direction).map_err(|error| part.fail(error)) else {
+            let Ok(moves) = shared.moves(batch, direction).map_err(|error| handle.fail(error))
+            else {
                 return false;
             };
-            part.start_copy(mover, direction, batch.iter().map(|it| it.at).collect(), moves, drop);
+            handle.start_copy(
+                mover,
+                direction,
+                batch.iter().map(|it| it.at).collect(),
+                moves,
+                drop,
+            );
             first += batch.len();
-            first < blocks.len() && !part.is_cancelled()
+            first < blocks.len() && !handle.is_cancelled()
         });
     }
 
     /// Swaps in both directions take one queue, whole, which keeps their uses of a slot in order.
-    pub(super) fn swap_out(&self, part: Part, blocks: Vec<Pinned>, id: TransferId) {
+    pub(super) fn swap_out(&self, handle: JobHandle, blocks: Vec<PinnedCopy>, id: TransferId) {
         let shared = Arc::clone(&self.shared);
         self.to_host.run(move |mover| {
-            let filled_by = shared.copy_all(mover, &part, Direction::ToHost, &blocks).then_some(id);
+            let filled_by =
+                shared.copy_all(mover, &handle, Direction::ToHost, &blocks).then_some(id);
             let mut swapped_by = lock(&shared.slots.swapped_by);
             blocks.iter().for_each(|block| swapped_by[shared.swap_slot(block)] = filled_by);
         });
     }
 
     /// If the swap out was not whole, nothing is copied.
-    pub(super) fn swap_in(&self, part: Part, blocks: Vec<Pinned>, out: TransferId) {
+    pub(super) fn swap_in(&self, handle: JobHandle, blocks: Vec<PinnedCopy>, out: TransferId) {
         let shared = Arc::clone(&self.shared);
         self.to_host.run(move |mover| {
             let swapped_by = lock(&shared.slots.swapped_by);
             if blocks.iter().all(|block| swapped_by[shared.swap_slot(block)] == Some(out)) {
-                shared.copy_all(mover, &part, Direction::ToDevice, &blocks);
+                shared.copy_all(mover, &handle, Direction::ToDevice, &blocks);
             }
         });
     }

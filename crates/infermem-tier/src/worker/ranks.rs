@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use infermem_kv::transfer::BlockLayout;
 
-use crate::plan::Named;
+use crate::plan::StoredPrompt;
 use crate::{Block, Key, Result, TierConfig};
 
 /// Within a worker, ranks are counted from its first.
@@ -72,11 +72,15 @@ impl Ranks {
     }
 
     /// The stored parts of the block with this index in a prefix: a rank that has each, and its key.
-    pub(super) fn parts(&self, named: &Named, index: u32) -> impl Iterator<Item = (usize, Key)> {
+    pub(super) fn parts(
+        &self,
+        prompt: &StoredPrompt,
+        index: u32,
+    ) -> impl Iterator<Item = (usize, Key)> {
         let (position, group) =
             (index as usize / self.groups.len(), index as usize % self.groups.len());
-        let digest = named.prefix.digests()[position];
-        let key = move |first| named.namespace.key(digest.as_bytes(), group, first);
+        let digest = prompt.prefix.digests()[position];
+        let key = move |first| prompt.namespace.key(digest.as_bytes(), group, first);
         self.groups[group].parts.iter().map(move |&(rank, first)| (rank, key(first)))
     }
 

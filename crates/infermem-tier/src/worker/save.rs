@@ -6,20 +6,20 @@
 use std::sync::{Arc, mpsc};
 
 use super::mover::{Direction, Move, Mover};
-use super::{Part, Queue, Shared, Worker};
-use crate::plan::{Named, Purpose};
+use super::{JobHandle, Queue, Shared, Worker};
+use crate::plan::{Purpose, StoredPrompt};
 use crate::{Block, Key, Result, lock};
 
 /// The way from a store's feed thread to its write thread.
 #[derive(Clone)]
-struct Route {
+struct WritePath {
     shared: Arc<Shared>,
     store: usize,
     mover: Queue<Mover>,
     writer: Queue,
 }
 
-impl Route {
+impl WritePath {
     /// Has the write thread do `work` once it has stored every block that has been fed so far.
     fn write(&self, work: impl FnOnce(&Shared) + Send + 'static) {
         let Self { shared, store, writer, .. } = self.clone();
@@ -36,14 +36,14 @@ impl Route {
 }
 
 /// Room in a store's staging memory, until this is dropped.
-struct Room {
-    route: Route,
+struct StagingPermit {
+    write_path: WritePath,
     num_blocks: usize,
 }
 
-impl Drop for Room {
+impl Drop for StagingPermit {
     fn drop(&mut self) {
-        self.route.shared.release_room(self.route.store, self.num_blocks);
+        self.write_path.shared.release_room(self.write_path.store, self.num_blocks);
     }
 }
 
@@ -51,84 +51,86 @@ impl Shared {
     /// Tells a store's feed thread and the scheduler that the store has got further.
     fn release_room(&self, store: usize, num_blocks: usize) {
         self.stores[store].staging.release(num_blocks);
-        self.news.signal.raise();
+        self.completions.signal.raise();
     }
 }
 
 struct Saving {
-    route: Route,
-    part: Part,
-    named: Named,
+    write_path: WritePath,
+    handle: JobHandle,
+    prompt: StoredPrompt,
     indices: Vec<u32>,
     ids: Vec<u32>,
     wants_tags: bool,
 }
 
 impl Worker {
-    fn route(&self, store: usize) -> Route {
+    fn write_path(&self, store: usize) -> WritePath {
         let (mover, writer) = (self.to_host.clone(), self.queues[store].write.clone());
-        Route { shared: Arc::clone(&self.shared), store, mover, writer }
+        WritePath { shared: Arc::clone(&self.shared), store, mover, writer }
     }
 
     /// The job ends once its blocks are off the device, which is before the store has written them.
     pub(super) fn save(
         &self,
-        part: Part,
-        named: Named,
+        handle: JobHandle,
+        prompt: StoredPrompt,
         indices: Vec<u32>,
         ids: Vec<u32>,
         is_check: bool,
     ) {
-        let (feed, route) = (&self.queues[named.store].feed, self.route(named.store));
-        let saving = Saving { route, part, named, indices, ids, wants_tags: self.wants_tags };
+        let (feed, write_path) = (&self.queues[prompt.store].feed, self.write_path(prompt.store));
+        let saving =
+            Saving { write_path, handle, prompt, indices, ids, wants_tags: self.wants_tags };
         feed.run(move |()| match is_check {
-            _ if saving.part.is_cancelled() => {}
+            _ if saving.handle.is_cancelled() => {}
             false => _ = saving.feed((0..saving.ids.len() as u32).collect()),
             true if saving.ids.is_empty() => saving.check(drop),
             true => saving.check_and_repair(),
         });
     }
 
-    pub(super) fn sync(&self, part: Part, store: usize) {
+    pub(super) fn sync(&self, handle: JobHandle, store: usize) {
         self.write(store, move |shared| {
             shared.stores[store].write(|store| store.flush());
             let error = lock(&shared.stores[store].write_error).take();
-            part.report(|outcome| outcome.error = error);
+            handle.report(|outcome| outcome.error = error);
         });
     }
 
-    pub(super) fn clear(&self, part: Part, store: usize) {
+    pub(super) fn clear(&self, handle: JobHandle, store: usize) {
         self.write(store, move |shared| {
             shared.stores[store].write(|store| store.clear());
-            drop(part);
+            drop(handle);
         });
     }
 
     fn write(&self, store: usize, work: impl FnOnce(&Shared) + Send + 'static) {
-        let route = self.route(store);
-        self.queues[store].feed.run(move |()| route.write(work));
+        let write_path = self.write_path(store);
+        self.queues[store].feed.run(move |()| write_path.write(work));
     }
 }
 
 impl Saving {
     /// Tells the store that the blocks are in use, and the scheduler and `then` which of them it has.
     fn check(&self, then: impl FnOnce(Vec<bool>) + Send + 'static) {
-        let (part, named, indices) = (self.part.clone(), self.named.clone(), self.indices.clone());
-        let keys = self.route.shared.keys(&named, &indices);
-        self.route.write(move |shared| {
-            if part.is_cancelled() {
+        let (handle, prompt, indices) =
+            (self.handle.clone(), self.prompt.clone(), self.indices.clone());
+        let keys = self.write_path.shared.keys(&prompt, &indices);
+        self.write_path.write(move |shared| {
+            if handle.is_cancelled() {
                 return;
             }
-            match shared.has(&named, &indices, &keys, Purpose::Write) {
+            match shared.has(&prompt, &indices, &keys, Purpose::Write) {
                 Ok(found) => {
-                    part.report(|outcome| {
+                    handle.report(|outcome| {
                         (outcome.done, outcome.is_answered) = (found.clone(), true)
                     });
                     then(found);
                 }
                 Err(error) => {
-                    shared.stores[named.store].fail_write(error);
-                    part.job().cancel();
+                    shared.stores[prompt.store].fail_write(error);
+                    handle.job().cancel();
                 }
             }
         });
@@ -144,7 +146,7 @@ impl Saving {
 
     /// Gives the store the blocks that it lacks.
     fn check_and_repair(&self) {
-        let (missing, transfer) = (self.missing(), self.part.id());
+        let (missing, transfer) = (self.missing(), self.handle.id());
         if missing.is_empty() {
             return;
         }
@@ -159,27 +161,29 @@ impl Saving {
     /// Copies the blocks at `places` to the staging memory as it has room, until the store stalls.
     /// Tells whether they are all on their way.
     fn feed(&self, places: Vec<u32>) -> bool {
-        let shared = &self.route.shared;
-        let store = &shared.stores[self.route.store];
-        let digest = self.named.prefix.digests().last().copied();
-        self.part.report(|outcome| outcome.digest = digest);
+        let shared = &self.write_path.shared;
+        let store = &shared.stores[self.write_path.store];
+        let digest = self.prompt.prefix.digests().last().copied();
+        self.handle.report(|outcome| outcome.digest = digest);
         let mut rest = &places[..];
-        while !rest.is_empty() && !self.part.is_cancelled() {
+        while !rest.is_empty() && !self.handle.is_cancelled() {
             let num_blocks = store
                 .staging
-                .take(rest.len().min(shared.batch_blocks), || self.part.is_cancelled());
+                .take(rest.len().min(shared.batch_blocks), || self.handle.is_cancelled());
             if num_blocks == 0 {
                 tracing::debug!(
-                    transfer = self.part.id(),
+                    transfer = self.handle.id(),
                     blocks = rest.len(),
                     "a store has stalled"
                 );
                 break;
             }
-            let (batch, room) =
-                (&rest[..num_blocks], Room { route: self.route.clone(), num_blocks });
-            if let Err(error) = self.copy(batch, room) {
-                self.part.fail(error);
+            let (batch, permit) = (
+                &rest[..num_blocks],
+                StagingPermit { write_path: self.write_path.clone(), num_blocks },
+            );
+            if let Err(error) = self.copy(batch, permit) {
+                self.handle.fail(error);
                 break;
             }
             rest = &rest[num_blocks..];
@@ -187,14 +191,14 @@ impl Saving {
         rest.is_empty()
     }
 
-    fn copy(&self, places: &[u32], room: Room) -> Result<()> {
-        let Shared { ranks, pools, .. } = &*self.route.shared;
+    fn copy(&self, places: &[u32], permit: StagingPermit) -> Result<()> {
+        let Shared { ranks, pools, .. } = &*self.write_path.shared;
         let (mut moves, mut tags) = (Vec::new(), Vec::new());
         let (mut blocks, mut indices) = (Vec::<(Key, Block)>::new(), Vec::new());
         for &at in places {
             let (index, id, first) =
                 (self.indices[at as usize], self.ids[at as usize], blocks.len());
-            for (rank, key) in ranks.parts(&self.named, index) {
+            for (rank, key) in ranks.parts(&self.prompt, index) {
                 let block = pools[rank].take()?;
                 moves.push(Move { rank, id, block: block.clone() });
                 blocks.push((key, block));
@@ -202,12 +206,13 @@ impl Saving {
             }
             tags.extend(self.wants_tags.then(|| (at, blocks[first].0.tag())));
         }
-        self.part.report(|outcome| outcome.tags.append(&mut tags));
+        self.handle.report(|outcome| outcome.tags.append(&mut tags));
 
         // The blocks are dropped before the room, which lets the next batch take them.
-        let (staged, writer) = ((blocks, room), self.route.writer.clone());
+        let (staged, writer) = ((blocks, permit), self.write_path.writer.clone());
         let put = move |(): &mut ()| {
-            let (blocks, Room { route: Route { shared, store, .. }, .. }) = &staged;
+            let (blocks, StagingPermit { write_path: WritePath { shared, store, .. }, .. }) =
+                &staged;
             let mut pairs = indices.iter().zip(blocks);
             match pairs
                 .try_for_each(|(&index, (_, block))| shared.ranks.clear_padding(index, block))
@@ -216,14 +221,14 @@ impl Saving {
                 Err(error) => shared.stores[*store].fail_write(error),
             }
         };
-        let (part, places) = (self.part.clone(), places.to_vec());
-        self.route.mover.run(move |mover| {
+        let (handle, places) = (self.handle.clone(), places.to_vec());
+        self.write_path.mover.run(move |mover| {
             let end = move |is_copied| {
                 if is_copied {
                     writer.run(put);
                 }
             };
-            part.start_copy(mover, Direction::ToHost, places, moves, end);
+            handle.start_copy(mover, Direction::ToHost, places, moves, end);
         });
         Ok(())
     }

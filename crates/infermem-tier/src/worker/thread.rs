@@ -93,7 +93,7 @@ pub(super) struct Threads {
 }
 
 impl Threads {
-    const PATIENCE: Duration = Duration::from_secs(5);
+    const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 
     pub(super) fn new() -> Self {
         let (alive, all_ended) = mpsc::channel();
@@ -124,7 +124,7 @@ impl Threads {
 impl Drop for Threads {
     fn drop(&mut self) {
         self.alive = None;
-        match lock(&self.all_ended).recv_timeout(Self::PATIENCE) {
+        match lock(&self.all_ended).recv_timeout(Self::JOIN_TIMEOUT) {
             Err(mpsc::RecvTimeoutError::Timeout) => tracing::warn!("a tier's thread is stuck"),
             _ => self.threads.drain(..).for_each(|thread| _ = thread.join()),
         }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{
-    Guide,
-    partial::{Ledge, Level, Partial, SKY},
+    Heuristics,
+    partial::{Level, NO_LIMIT, Partial, Segment},
 };
 
 /// Sections whose floors and unplaced items rule out a packing, whatever happens in the others.
@@ -14,7 +14,7 @@ pub(super) enum Move {
     /// Rest this item on its ledge. The alternative is to ban it from there.
     Place(usize),
     /// Nothing can rest on this ledge. There is no alternative.
-    Fill(Ledge),
+    Fill(Segment),
 }
 
 /// Added to a section's share of spare room, so that full sections still differ in urgency.
@@ -22,7 +22,7 @@ const MIN_SLACK: f32 = 0.02;
 
 pub(super) struct Chooser<'a> {
     capacity_bytes: u64,
-    guide: &'a mut Guide,
+    heuristics: &'a mut Heuristics,
     /// For each section, an item that could last be its lowest. It usually still can.
     witnesses: Vec<usize>,
     /// How the number of items that can rest on a ledge changes from each section to the next.
@@ -32,11 +32,11 @@ pub(super) struct Chooser<'a> {
 }
 
 impl<'a> Chooser<'a> {
-    pub fn new(partial: &Partial, capacity_bytes: u64, guide: &'a mut Guide) -> Self {
+    pub fn new(partial: &Partial, capacity_bytes: u64, heuristics: &'a mut Heuristics) -> Self {
         let num_sections = partial.loads.len();
         let first_item = |section| partial.problem.starting_in(section..section + 1).start;
         let witnesses = (0..num_sections).map(first_item).collect();
-        Self { capacity_bytes, guide, witnesses, deltas: vec![0; num_sections + 1], work: 0 }
+        Self { capacity_bytes, heuristics, witnesses, deltas: vec![0; num_sections + 1], work: 0 }
     }
 
     /// Chooses among the valleys, the ledges below both walls. Some item must be unplaced.
@@ -45,13 +45,13 @@ impl<'a> Chooser<'a> {
         let (mut least_freedom, mut section, mut valley_start) = (f32::INFINITY, 0, 0);
         let mut next = 0;
         while next < partial.loads.len() {
-            let ledge = partial.ledge(next);
-            let start = std::mem::replace(&mut next, ledge.sections.end);
-            if partial.loads[start] == 0 || ledge.lower_wall() < ledge.floor {
+            let segment = partial.segment(next);
+            let start = std::mem::replace(&mut next, segment.sections.end);
+            if partial.loads[start] == 0 || segment.lower_wall() < segment.floor {
                 continue;
             }
-            let Some((freedom, urgent)) = self.most_urgent(partial, &ledge)? else {
-                return Ok(Move::Fill(ledge));
+            let Some((freedom, urgent)) = self.most_urgent(partial, &segment)? else {
+                return Ok(Move::Fill(segment));
             };
             if freedom < least_freedom {
                 (least_freedom, section, valley_start) = (freedom, urgent, start);
@@ -63,7 +63,7 @@ impl<'a> Chooser<'a> {
         };
         let items = problem.starting_in(valley_start..section + 1);
         self.work += items.len() as u64;
-        let first = items.filter(rests).min_by_key(|&index| self.guide.ranks[index]);
+        let first = items.filter(rests).min_by_key(|&index| self.heuristics.ranks[index]);
         Ok(Move::Place(first.expect("an item can rest on the most urgent section")))
     }
 
@@ -89,7 +89,7 @@ impl<'a> Chooser<'a> {
                 while crossing[end] > 0 && floors[end - 1] <= max_floor {
                     end += 1;
                 }
-                self.guide.failures[section] += 1.0;
+                self.heuristics.failures[section] += 1.0;
                 return Err(start..end);
             };
             self.witnesses[section] = witness;
@@ -101,13 +101,13 @@ impl<'a> Chooser<'a> {
     fn most_urgent(
         &mut self,
         partial: &Partial,
-        valley: &Ledge,
+        valley: &Segment,
     ) -> Result<Option<(f32, usize)>, Conflict> {
-        let &Ledge { sections: Range { start, end }, floor, .. } = valley;
+        let &Segment { sections: Range { start, end }, floor, .. } = valley;
         let items = partial.problem.starting_in(start..end);
         self.work += (items.len() + 4 * (end - start)) as u64;
         self.deltas[start..=end].fill(0);
-        let (mut lowest_top, mut lowest_banned_top) = (SKY, SKY);
+        let (mut lowest_top, mut lowest_banned_top) = (NO_LIMIT, NO_LIMIT);
         for (item, &level) in
             partial.problem.items[items.clone()].iter().zip(&partial.levels[items])
         {
@@ -123,7 +123,7 @@ impl<'a> Chooser<'a> {
                 lowest_banned_top = lowest_banned_top.min(top());
             }
         }
-        if lowest_top == SKY {
+        if lowest_top == NO_LIMIT {
             // A banned item that fits in the wasted room could move there, and that has been tried.
             let dominated = lowest_banned_top <= valley.lower_wall();
             return if dominated { Err(valley.with_walls()) } else { Ok(None) };
@@ -138,11 +138,12 @@ impl<'a> Chooser<'a> {
             let spare_bytes = self.capacity_bytes - floor - partial.loads[section];
             let num_options = num_items + i32::from(spare_bytes >= least_waste_bytes);
             if num_options == 0 {
-                self.guide.failures[section] += 1.0;
+                self.heuristics.failures[section] += 1.0;
                 return Err(valley.with_walls());
             }
             let slack = MIN_SLACK + spare_bytes as f32 * per_byte;
-            let freedom = slack * (num_options - 1) as f32 / (1.0 + self.guide.failures[section]);
+            let freedom =
+                slack * (num_options - 1) as f32 / (1.0 + self.heuristics.failures[section]);
             if num_items > 0 && freedom < urgent.0 {
                 urgent = (freedom, section);
             }

@@ -10,7 +10,7 @@ mod choose;
 mod partial;
 
 use choose::{Chooser, Conflict, Move};
-use partial::{Ledge, Partial};
+use partial::{Partial, Segment};
 
 use super::problem::{Packing, Problem};
 
@@ -20,7 +20,7 @@ const MAX_CHANGES: usize = 1 << 22;
 const WORK_PER_CHANGE: u64 = 2;
 
 /// What steers a search.
-pub(super) struct Guide {
+pub(super) struct Heuristics {
     /// For each item. The lowest is tried first.
     pub ranks: Vec<u32>,
     /// For each section, the dead ends that it has caused. The search adds to them.
@@ -43,7 +43,7 @@ enum Decision {
     Placed(usize),
     /// The item was placed here before, and that ended in this conflict.
     Banned(usize, Conflict),
-    Filled(Ledge),
+    Filled(Segment),
 }
 
 /// The work of a move, apart from what the chooser counts.
@@ -55,11 +55,11 @@ pub(super) fn work_per_move(problem: &Problem) -> u64 {
 pub(super) fn fit(
     problem: &Problem,
     capacity_bytes: u64,
-    guide: &mut Guide,
+    heuristics: &mut Heuristics,
     mut limits: Limits,
 ) -> (Outcome, u64) {
     let mut partial = Partial::new(problem);
-    let mut chooser = Chooser::new(&partial, capacity_bytes, guide);
+    let mut chooser = Chooser::new(&partial, capacity_bytes, heuristics);
     let mut decisions = Vec::new();
     while partial.num_unplaced > 0 {
         let mark = partial.mark();
@@ -71,9 +71,9 @@ pub(super) fn fit(
                 partial.place(index);
                 decisions.push((mark, Decision::Placed(index)));
             }
-            Ok(Move::Fill(ledge)) => {
-                partial.fill(&ledge);
-                decisions.push((mark, Decision::Filled(ledge)));
+            Ok(Move::Fill(segment)) => {
+                partial.fill(&segment);
+                decisions.push((mark, Decision::Filled(segment)));
             }
             Err(conflict) => {
                 limits.dead_ends -= 1;
@@ -100,7 +100,7 @@ fn jump_back(
         let (changed, reason) = match &decision {
             Decision::Placed(index) => (items[*index].sections(), items[*index].sections()),
             Decision::Banned(index, reason) => (items[*index].sections(), reason.clone()),
-            Decision::Filled(ledge) => (ledge.sections.clone(), ledge.with_walls()),
+            Decision::Filled(segment) => (segment.sections.clone(), segment.with_walls()),
         };
         if changed.start >= conflict.end || changed.end <= conflict.start {
             continue;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::plan::problem::{Packing, Problem};
 
 /// Higher than any offset, and safe to double.
-pub(super) const SKY: u64 = u64::MAX / 2;
+pub(super) const NO_LIMIT: u64 = u64::MAX / 2;
 
 /// How low an item can still go: the highest floor among its sections, and whether it is banned
 /// from resting there. A ban sorts just above its floor, since that is what it means.
@@ -13,7 +13,7 @@ pub(super) const SKY: u64 = u64::MAX / 2;
 pub(super) struct Level(u64);
 
 impl Level {
-    const PLACED: Self = Self::at(SKY);
+    const PLACED: Self = Self::at(NO_LIMIT);
 
     pub const fn at(floor: u64) -> Self {
         Self(2 * floor)
@@ -29,20 +29,20 @@ impl Level {
 }
 
 /// A longest run of sections with one floor that unplaced items join together.
-pub(super) struct Ledge {
+pub(super) struct Segment {
     pub sections: Range<usize>,
     pub floor: u64,
-    /// The floors to the left and right, or [`SKY`] where no unplaced item reaches across.
+    /// The floors to the left and right, or [`NO_LIMIT`] where no unplaced item reaches across.
     pub walls: [u64; 2],
 }
 
-impl Ledge {
+impl Segment {
     pub fn lower_wall(&self) -> u64 {
         self.walls[0].min(self.walls[1])
     }
 
     pub fn with_walls(&self) -> Range<usize> {
-        let [left, right] = self.walls.map(|wall| usize::from(wall < SKY));
+        let [left, right] = self.walls.map(|wall| usize::from(wall < NO_LIMIT));
         self.sections.start - left..self.sections.end + right
     }
 }
@@ -98,15 +98,15 @@ impl<'a> Partial<'a> {
     }
 
     /// The ledge that starts at `start`.
-    pub fn ledge(&self, start: usize) -> Ledge {
+    pub fn segment(&self, start: usize) -> Segment {
         let floor = self.floors[start];
         let mut end = start + 1;
         while self.crossing[end] > 0 && self.floors[end] == floor {
             end += 1;
         }
-        let left = if self.crossing[start] > 0 { self.floors[start - 1] } else { SKY };
-        let right = if self.crossing[end] > 0 { self.floors[end] } else { SKY };
-        Ledge { sections: start..end, floor, walls: [left, right] }
+        let left = if self.crossing[start] > 0 { self.floors[start - 1] } else { NO_LIMIT };
+        let right = if self.crossing[end] > 0 { self.floors[end] } else { NO_LIMIT };
+        Segment { sections: start..end, floor, walls: [left, right] }
     }
 
     /// Rests an item on the ledge that it lies within.
@@ -123,8 +123,8 @@ impl<'a> Partial<'a> {
     }
 
     /// Wastes the room between a ledge and its lower wall.
-    pub fn fill(&mut self, ledge: &Ledge) {
-        self.raise(ledge.sections.clone(), ledge.lower_wall(), false);
+    pub fn fill(&mut self, segment: &Segment) {
+        self.raise(segment.sections.clone(), segment.lower_wall(), false);
     }
 
     /// Bans an item, and those that are just like it, from resting on the ledge that it lies within.

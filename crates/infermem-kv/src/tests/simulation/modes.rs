@@ -87,7 +87,7 @@ impl Engine {
         let Running { sequence, request, .. } = &self.running[at];
         let state = self.kv.sequences.get(sequence).unwrap();
         let valid_tokens = position * self.kv.block_size();
-        if self.kv.groups()[group].holding().is_by_position() && !state.keys.is_private() {
+        if self.kv.groups()[group].table_kind().is_by_position() && !state.keys.is_private() {
             assert!(self.kv.num_valid(sequence).unwrap() <= valid_tokens);
             let is_indexed = position < self.kv.index.tree[state.last].end as usize;
             assert!(!is_indexed || self.kv.probe(request.prompt()).unwrap_or(0) <= valid_tokens);

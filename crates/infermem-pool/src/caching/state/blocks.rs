@@ -4,15 +4,15 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::caching::LiveBuffer;
+use crate::caching::drop_guard::{DropGuard, DropQueue, Holder};
 use crate::caching::heap::Extent;
-use crate::caching::lease::{Holder, Lease, Returns};
-use crate::caching::ties::LaneId;
+use crate::caching::uses::TimelineId;
 
 pub(super) struct Block {
     pub(super) extent: Extent,
     pub(super) buffer: LiveBuffer,
     /// Those of the streams that use it.
-    pub(super) lanes: SmallVec<[LaneId; 2]>,
+    pub(super) timelines: SmallVec<[TimelineId; 2]>,
     pub(super) has_buffer: bool,
     /// The graphs that may use it.
     pub(super) num_graphs: usize,
@@ -20,9 +20,9 @@ pub(super) struct Block {
 
 impl Block {
     /// Keeps the block, which is in `slot`, live for a graph, whatever becomes of its buffer.
-    pub(super) fn pin(&mut self, slot: usize, returns: &Returns) -> Lease {
+    pub(super) fn hold_for_graph(&mut self, slot: usize, drop_queue: &DropQueue) -> DropGuard {
         self.num_graphs += 1;
-        returns.lease(slot, Holder::Graph)
+        drop_queue.guard(slot, Holder::Graph)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The allocator's books, kept under one lock. Nothing here waits for a caller's stream.
 //!
 //! A freed range goes straight back to the heap, where it joins its neighbours whichever stream
-//! freed them. `Order` remembers who may still be using which free addresses.
+//! freed them. `StreamOrder` remembers who may still be using which free addresses.
 
 mod blocks;
 mod checking;
@@ -17,10 +17,10 @@ use smallvec::smallvec;
 use self::blocks::{Block, Blocks};
 use super::arena::Route;
 use super::checker::{Checker, GUARD_BYTES};
+use super::drop_guard::{DropQueue, Holder};
 use super::heap::{Extent, Heap};
 use super::idle::IdlePages;
-use super::lease::{Holder, Returns};
-use super::order::Order;
+use super::order::StreamOrder;
 use super::{Error, LiveBuffer, Result, Snapshot, Stats};
 
 /// How many ranges in use by other streams an allocation looks past before it settles for a wait.
@@ -42,11 +42,11 @@ type Fences = Vec<(Stream, Event)>;
 
 pub(super) struct State {
     heap: Heap,
-    order: Order,
+    order: StreamOrder,
     live: Blocks,
-    returns: Returns,
-    /// Trades places with the list in `returns`, so that both keep their capacity.
-    spare_returns: Vec<(usize, Holder)>,
+    drop_queue: DropQueue,
+    /// Trades places with the list in `drop_queue`, so that both keep their capacity.
+    dropped: Vec<(usize, Holder)>,
     checker: Option<Checker>,
     /// In checking mode, freed blocks that have yet to be inspected and poisoned.
     quarantine: Vec<Block>,
@@ -59,16 +59,16 @@ pub(super) struct State {
 
 impl State {
     pub(super) fn new(heap: Heap, checker: Option<Checker>) -> Self {
-        let (order, live, returns, spare_returns, quarantine, routes, stats) = Default::default();
+        let (order, live, drop_queue, dropped, quarantine, routes, stats) = Default::default();
         let idle = heap.pages().map(IdlePages::new);
-        Self { heap, order, live, returns, spare_returns, checker, quarantine, idle, routes, stats }
+        Self { heap, order, live, drop_queue, dropped, checker, quarantine, idle, routes, stats }
     }
 
     /// Frees the ranges of the buffers that have gone since the last call.
-    pub(super) fn take_returns(&mut self) {
-        self.returns.take(&mut self.spare_returns);
-        for index in 0..self.spare_returns.len() {
-            let (slot, holder) = self.spare_returns[index];
+    pub(super) fn free_dropped(&mut self) {
+        self.drop_queue.take(&mut self.dropped);
+        for index in 0..self.dropped.len() {
+            let (slot, holder) = self.dropped[index];
             if let Some(block) = self.live.let_go(slot, holder) {
                 self.free(block);
             }
@@ -82,14 +82,14 @@ impl State {
         // A routed stream was idle when its route opened, has run nothing since, and can take no
         // event.
         let is_routed = |stream: &Stream| self.routes.iter().any(|route| route.stream == *stream);
-        self.order.tie(range, &block.lanes, is_routed);
+        self.order.add_uses(range, &block.timelines, is_routed);
         match self.checker {
             Some(_) => self.quarantine.push(block),
             None => self.vacate(block.extent),
         }
     }
 
-    /// Gives back an extent that has been through `open`.
+    /// Gives back an extent that has been through `make_buffer`.
     fn vacate(&mut self, extent: Extent) {
         self.idle.iter_mut().for_each(|idle| idle.vacate(&extent.range));
         self.heap.give_back(extent);
@@ -119,19 +119,25 @@ impl State {
         let Some((extent, fences)) = found? else { return Ok(None) };
 
         let address = extent.range.start + guard_bytes;
-        let opened = self.open(&extent, &(address..address + len_bytes), label);
+        let made = self.make_buffer(&extent, &(address..address + len_bytes), label);
         self.stats.peak_reserved_bytes =
             self.stats.peak_reserved_bytes.max(self.heap.reserved_bytes);
-        let Ok(Some(buffer)) = opened else {
+        let Ok(Some(buffer)) = made else {
             self.vacate(extent);
-            return opened.map(|_| None);
+            return made.map(|_| None);
         };
 
-        let lanes = smallvec![self.order.join(stream)];
-        self.order.untie(&extent.range);
+        let timelines = smallvec![self.order.join(stream)];
+        self.order.remove_uses(&extent.range);
         let label = Arc::clone(&buffer.allocation().label);
         let record = LiveBuffer { label, address, len_bytes };
-        self.live.insert(Block { extent, buffer: record, lanes, has_buffer: true, num_graphs: 0 });
+        self.live.insert(Block {
+            extent,
+            buffer: record,
+            timelines,
+            has_buffer: true,
+            num_graphs: 0,
+        });
         let stats = &mut self.stats;
         stats.live_bytes += len_bytes;
         stats.padding_bytes += padded_bytes - len_bytes;
@@ -188,7 +194,7 @@ impl State {
 
     /// Gives `extent` memory if there is room, and lends out `inner`, which is part of it.
     #[allow(unsafe_code)]
-    fn open(
+    fn make_buffer(
         &mut self,
         extent: &Extent,
         inner: &Range<usize>,
@@ -196,7 +202,7 @@ impl State {
     ) -> Result<Option<Buffer>> {
         self.idle.iter_mut().for_each(|idle| idle.occupy(&extent.range));
         if !self.heap.is_backed(&extent.range) {
-            self.shed(&extent.range)?;
+            self.unmap_idle_pages(&extent.range)?;
             if !self.heap.back(&extent.range)? {
                 return Ok(None);
             }
@@ -204,14 +210,14 @@ impl State {
         if let Some(checker) = &mut self.checker {
             checker.arm(&self.heap, &extent.range, inner)?;
         }
-        let lease = self.returns.lease(self.live.next_slot(), Holder::Buffer);
+        let guard = self.drop_queue.guard(self.live.next_slot(), Holder::Buffer);
         let Heap { device, memory_type, .. } = &self.heap;
         // Adopted, the buffer has its own label and claims: work on two buffers need not take turns,
         // as it would on two slices.
         // SAFETY: the device initialised the memory. Extents do not overlap, and this one keeps its
         // memory and its place until the lease is returned, even if the allocator is dropped first.
         // Until then the checker keeps outside `inner`, and its earlier work is done.
-        Ok(Some(unsafe { device.adopt(inner.start, inner.len(), *memory_type, label, lease) }?))
+        Ok(Some(unsafe { device.adopt(inner.start, inner.len(), *memory_type, label, guard) }?))
     }
 
     pub(super) fn record_stream(&mut self, buffer: &Buffer, stream: &Stream) -> Result<()> {
@@ -222,10 +228,14 @@ impl State {
         let (slot, block) = (self.live.at_address(buffer.allocation().address))
             .ok_or_else(|| Error::ForeignBuffer { label: buffer.label().into() })?;
         if let Some(index) = route {
-            self.routes[index].pins.push(block.pin(slot, &self.returns));
+            self.routes[index].guards.push(block.hold_for_graph(slot, &self.drop_queue));
         }
-        if !self.order.lane_of(stream).is_some_and(|lane| block.lanes.contains(&lane)) {
-            block.lanes.push(self.order.join(stream));
+        if !self
+            .order
+            .timeline_of(stream)
+            .is_some_and(|timeline| block.timelines.contains(&timeline))
+        {
+            block.timelines.push(self.order.join(stream));
         }
         Ok(())
     }
@@ -271,10 +281,14 @@ impl Drop for State {
         let memory = Arc::new(self.heap.buffers());
         for (slot, block) in self.live.iter() {
             let own = self.heap.buffer(&block.extent.range).map(|own| Arc::new(vec![own]));
-            let num_leases = usize::from(block.has_buffer) + block.num_graphs;
-            self.returns.bequeath(slot, num_leases, own.unwrap_or_else(|_| Arc::clone(&memory)));
+            let num_guards = usize::from(block.has_buffer) + block.num_graphs;
+            self.drop_queue.keep_alive(
+                slot,
+                num_guards,
+                own.unwrap_or_else(|_| Arc::clone(&memory)),
+            );
         }
-        self.returns.close();
+        self.drop_queue.close();
         for stream in self.streams() {
             if stream.record().and_then(|event| event.is_complete()).unwrap_or(false) {
                 continue;

@@ -27,8 +27,8 @@ impl State {
         // Raw work does not say which buffers it uses. A block that only older graphs hold is out of
         // its reach, and pinning it would pass it from graph to graph for ever.
         let reachable = self.live.iter_mut().filter(|(_, block)| block.has_buffer);
-        let pins = reachable.map(|(slot, block)| block.pin(slot, &self.returns));
-        self.routes.push(Route::new(stream, heap, pins.collect()));
+        let guards = reachable.map(|(slot, block)| block.hold_for_graph(slot, &self.drop_queue));
+        self.routes.push(Route::new(stream, heap, guards.collect()));
         self.order.forget(stream);
         Ok(())
     }

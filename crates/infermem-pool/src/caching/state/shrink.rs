@@ -16,11 +16,11 @@ impl State {
         self.drain_quarantine()?;
         let before_bytes = self.heap.reserved_bytes;
         let mut unused = self.heap.free_segments();
-        unused.retain(|segment| self.order.busy_tie(segment).is_none());
+        unused.retain(|segment| self.order.pending_use(segment).is_none());
         if let Some(idle) = &mut self.idle {
             for page in idle.restart(self.heap.backed()) {
                 match unused.last_mut() {
-                    _ if self.order.busy_tie(&page).is_some() => {}
+                    _ if self.order.pending_use(&page).is_some() => {}
                     Some(run) if run.end == page.start => run.end = page.end,
                     _ => unused.push(page),
                 }
@@ -37,7 +37,7 @@ impl State {
 
     /// Before it grows to a wasteful new peak for `wanted`, unmaps pages in holes too small for it.
     /// No page is shed twice, so a loop that needs them all soon stops calling the driver.
-    pub(super) fn shed(&mut self, wanted: &Range<usize>) -> Result<()> {
+    pub(super) fn unmap_idle_pages(&mut self, wanted: &Range<usize>) -> Result<()> {
         let Some(page_bytes) = self.heap.pages().map(Reservation::page_bytes) else {
             return Ok(());
         };
@@ -54,10 +54,10 @@ impl State {
         self.idle.iter_mut().for_each(|idle| idle.wake(self.order.progress()));
         while self.heap.reserved_bytes > keep_bytes
             && let Some(idle) = &mut self.idle
-            && let Some(page) = idle.pick(self.heap.backed(), |page| self.order.busy_tie(page))
+            && let Some(page) = idle.pick(self.heap.backed(), |page| self.order.pending_use(page))
         {
             let mapping = self.heap.large.around(page.start).unwrap_or(page);
-            if idle.is_idle(&mapping) && self.order.busy_tie(&mapping).is_none() {
+            if idle.is_idle(&mapping) && self.order.pending_use(&mapping).is_none() {
                 self.release(&mapping)?;
             }
         }
@@ -71,7 +71,7 @@ impl State {
         }
         self.heap.release(range)?;
         self.checker.iter_mut().for_each(|checker| checker.forget(range));
-        self.order.untie(range);
+        self.order.remove_uses(range);
         Ok(())
     }
 }

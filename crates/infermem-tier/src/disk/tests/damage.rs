@@ -4,16 +4,16 @@ use std::io::ErrorKind;
 
 use super::memory::{Call, Memory};
 use crate::conformance::Samples;
-use crate::disk::format::Name;
+use crate::disk::format::FileName;
 use crate::{Result, Store};
 
 const BUDGET_BYTES: u64 = 1 << 20;
 
-fn file_of(block_bytes: usize, num_blocks: usize) -> (Name, Vec<u8>) {
+fn file_of(block_bytes: usize, num_blocks: usize) -> (FileName, Vec<u8>) {
     let folder = Memory::default();
     Samples::new(block_bytes).put(&folder.store(BUDGET_BYTES).unwrap(), 0..num_blocks).unwrap();
     let (name, bytes) = folder.files().pop_first().unwrap();
-    (Name::parse(&name).unwrap(), bytes)
+    (FileName::parse(&name).unwrap(), bytes)
 }
 
 #[test]
@@ -106,7 +106,7 @@ fn an_unreadable_block_is_an_error_once() -> Result<()> {
 #[test]
 fn a_size_that_a_file_claims_is_not_believed() -> Result<()> {
     for block_bytes in [0, 1 << 30, (1 << 30) + 1, u64::MAX] {
-        let name = Name { block_bytes, number: u64::MAX };
+        let name = FileName { block_bytes, number: u64::MAX };
         let store = Memory::of([(name.to_string(), name.header().repeat(100))]).store(u64::MAX)?;
         assert_eq!(store.used_bytes(), Some(0));
     }

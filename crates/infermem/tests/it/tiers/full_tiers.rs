@@ -4,7 +4,7 @@ use rstest::rstest;
 
 use super::handoff::export;
 use super::rig::*;
-use super::shelf::{Kind, Shelf};
+use super::test_tier::{Kind, TestTier};
 use crate::once;
 
 #[rstest]
@@ -13,8 +13,8 @@ fn a_prompt_larger_than_its_tier_keeps_its_start(
     #[values(150, 300)] num_blocks: usize,
 ) {
     once(|| {
-        let (shelf, prompt) = (Shelf::new(kind, 100, BLOCK_BYTES), prompt_of(0, num_blocks));
-        let mut rig = Rig::dry(shelf.under(builder(num_blocks + 1)));
+        let (tier, prompt) = (TestTier::new(kind, 100, BLOCK_BYTES), prompt_of(0, num_blocks));
+        let mut rig = Rig::dry(tier.under(builder(num_blocks + 1)));
         rig.persist(&prompt);
         rig.displace();
         let hit_blocks = rig.hit(&prompt) / BLOCK_SIZE;
@@ -24,7 +24,7 @@ fn a_prompt_larger_than_its_tier_keeps_its_start(
 
 /// A pool of 256 blocks and host memory for 1,024, both full, and the last prompt that they were given.
 fn full() -> (Rig, Vec<u32>) {
-    let host = Shelf::new(Kind::Host, 1024, BLOCK_BYTES);
+    let host = TestTier::new(Kind::Host, 1024, BLOCK_BYTES);
     let mut rig = Rig::dry(host.under(builder(256).resizable(256)));
     for number in 0..100 {
         rig.run(&prompt_of(number, 16));
@@ -46,7 +46,7 @@ fn a_full_host_tier_keeps_the_last_prompt_through_a_change_of_weights() {
 #[test]
 fn a_change_of_weights_waits_for_a_copy_to_host_memory_that_is_under_way() {
     once(|| {
-        let host = Shelf::new(Kind::Host, 64, BLOCK_BYTES);
+        let host = TestTier::new(Kind::Host, 64, BLOCK_BYTES);
         let (mut rig, prompt) = (Rig::dry(host.under(builder(32))), prompt_of(0, 16));
         rig.run(&prompt);
         rig.pass(std::time::Duration::ZERO);

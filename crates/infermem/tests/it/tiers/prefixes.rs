@@ -8,8 +8,8 @@ use rstest::rstest;
 
 use super::handoff::export;
 use super::rig::*;
-use super::shelf::{Kind, Shelf};
 use super::store::TestStore;
+use super::test_tier::{Kind, TestTier};
 use crate::{device, once, seeded};
 
 /// With no checkpoints but those at a prompt's end and at its junctions.
@@ -22,9 +22,9 @@ fn a_full_tier_loses_a_prompt_from_its_end(
     #[values(Kind::Host, Kind::SharedHost, Kind::Disk)] kind: Kind,
 ) {
     once(|| {
-        let shelf = Shelf::new(kind, 1000, BLOCK_BYTES);
+        let tier = TestTier::new(kind, 1000, BLOCK_BYTES);
         let (mut rig, prompts) =
-            (Rig::dry(shelf.under(builder(601))), [prompt_of(0, 600), prompt_of(1, 410)]);
+            (Rig::dry(tier.under(builder(601))), [prompt_of(0, 600), prompt_of(1, 410)]);
         for prompt in &prompts {
             rig.persist(prompt);
             rig.displace();
@@ -43,8 +43,8 @@ fn a_prompt_that_never_leaves_the_device_survives_a_restart(
     #[case] is_pinned: bool,
 ) {
     once(|| {
-        let (shelf, hot) = (Shelf::new(kind, 10_000, BLOCK_BYTES), prompt_of(0, 200));
-        let mut rig = Rig::dry(shelf.under(builder(2000)));
+        let (tier, hot) = (TestTier::new(kind, 10_000, BLOCK_BYTES), prompt_of(0, 200));
+        let mut rig = Rig::dry(tier.under(builder(2000)));
         rig.persist(&hot);
         let pin = is_pinned.then(|| rig.pin(Prompt::new(&hot).salt(b"")).unwrap());
         for number in 1..=44 {
@@ -58,7 +58,7 @@ fn a_prompt_that_never_leaves_the_device_survives_a_restart(
         rig.flush(PATIENCE).unwrap();
         assert!(rig.tier_stats()[0].evicted_blocks >= 1200, "{:?}", rig.tier_stats());
         drop((pin, rig));
-        assert_eq!(Rig::dry(shelf.under(builder(2000))).hit(&hot), 800);
+        assert_eq!(Rig::dry(tier.under(builder(2000))).hit(&hot), 800);
     });
 }
 
@@ -125,8 +125,8 @@ fn windows_do_not_flood_a_tier(#[case] kind: Kind, #[case] num_documents: usize)
         let pool = |num_blocks| builder_on(&[device()], layout.clone(), num_blocks);
         let num_blocks = 900 * num_documents;
         assert_eq!(num_hit(pool(num_blocks + 640)), num_documents);
-        let shelf = Shelf::new(kind, num_blocks, layout.bytes_per_block().unwrap());
-        assert_eq!(num_hit(shelf.under(pool(2048))), num_documents);
+        let tier = TestTier::new(kind, num_blocks, layout.bytes_per_block().unwrap());
+        assert_eq!(num_hit(tier.under(pool(2048))), num_documents);
     });
 }
 
@@ -150,9 +150,9 @@ fn a_junction_that_only_a_tier_knows_gets_its_state(
             [third, fourth]
         };
         assert_eq!(later_hits(Rig::new(builder_with(layers, 64)), |_| ()), [20, 20]);
-        let shelf = Shelf::new(kind, 64, BLOCK_BYTES);
+        let tier = TestTier::new(kind, 64, BLOCK_BYTES);
         assert_eq!(
-            later_hits(Rig::new(shelf.under(builder_with(layers, 20))), Rig::displace),
+            later_hits(Rig::new(tier.under(builder_with(layers, 20))), Rig::displace),
             [20, 20]
         );
     });
@@ -185,9 +185,9 @@ fn routers_hear_of_the_stored_blocks_that_a_restart_finds(
     #[case] medium: &str,
 ) {
     once(|| {
-        let (shelf, prompt) = (Shelf::new(kind, 16, BLOCK_BYTES), prompt_of(0, 3));
-        Rig::new(shelf.under(builder(4))).persist(&prompt);
-        let mut rig = Rig::new(shelf.under(builder(4).events(true)));
+        let (tier, prompt) = (TestTier::new(kind, 16, BLOCK_BYTES), prompt_of(0, 3));
+        Rig::new(tier.under(builder(4))).persist(&prompt);
+        let mut rig = Rig::new(tier.under(builder(4).events(true)));
         let mut translator = Translator::new(&rig);
         assert_eq!(rig.hit(&prompt), 12);
         rig.settle();

@@ -8,7 +8,7 @@ use rstest::rstest;
 use super::handoff::export;
 use super::heads::{Heads, STATE_HEADS};
 use super::rig::*;
-use super::shelf::{Kind, Shelf};
+use super::test_tier::{Kind, TestTier};
 use crate::{device, once, seeded};
 
 fn sharded(layout: &KvLayout, num_shards: usize) -> KvCacheBuilder {
@@ -44,7 +44,7 @@ fn a_shards_layout_with_no_rank_is_refused_a_keyed_store(
 ) {
     once(|| {
         let builder = sharded(&with_heads(2).shard(2).unwrap(), 1);
-        let error = Shelf::new(kind, 16, 256).under(builder).build().unwrap_err();
+        let error = TestTier::new(kind, 16, 256).under(builder).build().unwrap_err();
         assert!(matches!(error, BuildError::NoRank), "{error}");
     });
 }
@@ -55,8 +55,8 @@ fn each_rank_loads_its_own_heads_from_a_store_that_all_share(
     #[values(Kind::SharedHost, Kind::Disk, Kind::Test)] kind: Kind,
 ) {
     once(|| {
-        let (shelf, shard) = (Shelf::new(kind, 64, 1024), layout.shard(2).unwrap());
-        let process = |rank| Rig::dry(shelf.under(sharded(&shard, 1).rank(rank)));
+        let (tier, shard) = (TestTier::new(kind, 64, 1024), layout.shard(2).unwrap());
+        let process = |rank| Rig::dry(tier.under(sharded(&shard, 1).rank(rank)));
         let heads = |rank| Heads::new(layout.num_kv_heads()).of_rank(rank, 2);
         for rank in 0..2 {
             let mut rig = process(rank);
@@ -93,9 +93,9 @@ fn a_replicated_block_is_stored_once(
 ) {
     once(|| {
         // It has no room for a second copy.
-        let shelf = Shelf::new(kind, stored_bytes / 256, 256);
+        let tier = TestTier::new(kind, stored_bytes / 256, 256);
         let (heads, prompt) = (Heads::new(layout.num_kv_heads()), prompt_of(0, 4));
-        let mut rig = Rig::dry(shelf.under(sharded(&layout, 4)));
+        let mut rig = Rig::dry(tier.under(sharded(&layout, 4)));
         let (seq, _) = heads.prefill(&mut rig, &prompt);
         rig.release(seq).unwrap();
         rig.flush(PATIENCE).unwrap();

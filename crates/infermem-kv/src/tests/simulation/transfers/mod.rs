@@ -369,22 +369,22 @@ impl Engine {
         let tier_of = |at: usize| sources[at].as_ref().map(|(tier, _)| *tier);
         let arrivals = load.blocks().iter().enumerate();
         let arrived = Vec::from_iter(arrivals.filter_map(|(at, b)| Some((b.0, tier_of(at)?))));
-        let invalid = Vec::from_iter(self.kv.transfers.claims.values().filter_map(|claim| {
-            let holder = claim.sequence.as_ref()?;
-            let is_invalid = |&node: &_| self.kv.index.tree[node].standing.is_invalid;
+        let invalid = Vec::from_iter(self.kv.transfers.in_flight.values().filter_map(|transfer| {
+            let holder = transfer.sequence.as_ref()?;
+            let is_invalid = |&node: &_| self.kv.index.tree[node].eviction.is_invalid;
             (self.kv.sequences.get(holder).unwrap().is_invalid
-                || claim.nodes.iter().any(is_invalid))
+                || transfer.nodes.iter().any(is_invalid))
             .then(|| holder.id())
         }));
         // A load does not renew a run's time to live, so one that has expired goes once it is unheld.
         let (tree, now_micros) = (&self.kv.index.tree, self.now.as_micros() as u64);
         let has_expired = |node| {
-            let mut standing = tree[node].standing;
-            standing.lapse(now_micros);
-            standing.tick > 0 && standing.highest.has_expired(now_micros)
+            let mut eviction = tree[node].eviction;
+            eviction.drop_expired_priority(now_micros);
+            eviction.tick > 0 && eviction.highest.has_expired(now_micros)
         };
-        let claim = &self.kv.transfers.claims[&load.id];
-        let holds_expired = claim.nodes.iter().copied().any(has_expired);
+        let transfer = &self.kv.transfers.in_flight[&load.id];
+        let holds_expired = transfer.nodes.iter().copied().any(has_expired);
         self.kv.finish_load(load, tier_of).unwrap();
         self.mirror.catch_up(&mut self.kv);
 

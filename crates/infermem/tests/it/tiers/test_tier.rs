@@ -19,14 +19,14 @@ pub enum Kind {
     Test,
 }
 
-pub enum Shelf {
+pub enum TestTier {
     Host { budget_bytes: usize },
     SharedHost(Arc<HostStore>),
     Disk { dir: TempDir, budget_bytes: u64 },
     Test(Arc<TestStore>),
 }
 
-impl Shelf {
+impl TestTier {
     /// With room for exactly this many blocks.
     pub fn new(kind: Kind, num_blocks: usize, block_bytes: usize) -> Self {
         let budget_bytes = num_blocks * block_bytes;

@@ -99,14 +99,14 @@ impl Drop for Running {
 }
 
 /// Finishes the steps and stops the thread when dropped.
-pub(super) struct Backlog {
+pub(super) struct StepQueue {
     pub(super) progress: Arc<Progress>,
     max_bytes: usize,
     /// `None` only while dropping.
     thread: Option<(Sender<Step>, JoinHandle<()>)>,
 }
 
-impl Backlog {
+impl StepQueue {
     pub(super) fn start(
         progress: Arc<Progress>,
         max_bytes: usize,
@@ -156,7 +156,7 @@ impl Backlog {
     }
 }
 
-impl Drop for Backlog {
+impl Drop for StepQueue {
     fn drop(&mut self) {
         if let Some((queue, thread)) = self.thread.take() {
             drop(queue);
@@ -181,54 +181,54 @@ mod tests {
 
     /// A backlog whose thread finishes a step only when it is sent that step's outcome, and panics
     /// once it can be sent none.
-    fn gated(max_bytes: usize) -> (Backlog, SyncSender<Outcome>) {
+    fn gated(max_bytes: usize) -> (StepQueue, SyncSender<Outcome>) {
         let (gate, outcomes) = mpsc::sync_channel(0);
         let work = move |_| outcomes.recv().expect("a planted panic");
-        (Backlog::start(Arc::default(), max_bytes, work).unwrap(), gate)
+        (StepQueue::start(Arc::default(), max_bytes, work).unwrap(), gate)
     }
 
     #[test]
     fn the_engine_waits_only_while_the_backlog_is_over_its_limit() {
-        let (backlog, gate) = gated(100);
-        (0..4).for_each(|_| backlog.push(step(25)));
-        assert_eq!(backlog.progress.state().num_done, 0);
+        let (step_queue, gate) = gated(100);
+        (0..4).for_each(|_| step_queue.push(step(25)));
+        assert_eq!(step_queue.progress.state().num_done, 0);
 
         thread::scope(|scope| {
             let engine = scope.spawn(|| {
-                backlog.push(step(50));
-                backlog.progress.state().num_done
+                step_queue.push(step(50));
+                step_queue.progress.state().num_done
             });
-            while backlog.progress.state().num_pushed < 5 {
+            while step_queue.progress.state().num_pushed < 5 {
                 thread::yield_now();
             }
             (0..2).for_each(|_| gate.send(Ok(())).unwrap());
             assert_eq!(engine.join().unwrap(), 2);
         });
         (0..3).for_each(|_| gate.send(Ok(())).unwrap());
-        backlog.progress.catch_up();
-        assert_eq!(backlog.progress.state().len_bytes, 0);
+        step_queue.progress.catch_up();
+        assert_eq!(step_queue.progress.state().len_bytes, 0);
     }
 
     #[test]
     fn a_failure_is_told_once_and_later_steps_go_on() {
-        let (backlog, gate) = gated(100);
+        let (step_queue, gate) = gated(100);
         for outcome in [Err(PublishError::Socket("first".into())), Ok(())] {
-            backlog.push(step(1));
+            step_queue.push(step(1));
             gate.send(outcome).unwrap();
         }
-        backlog.progress.catch_up();
-        assert!(matches!(backlog.check(), Err(PublishError::Socket(cause)) if cause == "first"));
-        assert!(backlog.check().is_ok());
+        step_queue.progress.catch_up();
+        assert!(matches!(step_queue.check(), Err(PublishError::Socket(cause)) if cause == "first"));
+        assert!(step_queue.check().is_ok());
     }
 
     #[test]
     fn a_thread_that_panics_is_an_error_and_never_a_hang() {
-        let (backlog, gate) = gated(0);
+        let (step_queue, gate) = gated(0);
         drop(gate);
         for _ in 0..2 {
-            backlog.push(step(1));
-            backlog.progress.catch_up();
-            assert!(matches!(backlog.check(), Err(PublishError::Stopped)));
+            step_queue.push(step(1));
+            step_queue.progress.catch_up();
+            assert!(matches!(step_queue.check(), Err(PublishError::Stopped)));
         }
     }
 

@@ -24,28 +24,28 @@ type Memory = Arc<Vec<Buffer>>;
 /// Where leases end. Nothing else is done under this lock, so a buffer can be dropped anywhere, even
 /// inside the allocator.
 #[derive(Clone, Default)]
-pub(super) struct Returns(Arc<Mutex<Books>>);
+pub(super) struct DropQueue(Arc<Mutex<DropState>>);
 
 #[derive(Default)]
-struct Books {
+struct DropState {
     /// The leases that have ended since the allocator last looked.
     ended: Vec<(usize, Holder)>,
     /// By key, one handle to a block's memory for each of its leases.
-    bequeathed: HashMap<usize, Vec<Memory>>,
+    kept_alive: HashMap<usize, Vec<Memory>>,
     /// Whether the allocator is gone.
     is_closed: bool,
 }
 
-impl Books {
-    fn take_bequest(&mut self, key: usize) -> Option<Memory> {
-        self.bequeathed.get_mut(&key)?.pop()
+impl DropState {
+    fn take_kept_alive(&mut self, key: usize) -> Option<Memory> {
+        self.kept_alive.get_mut(&key)?.pop()
     }
 }
 
-impl Returns {
+impl DropQueue {
     /// A lease that will be reported under `key`.
-    pub(super) fn lease(&self, key: usize, holder: Holder) -> Lease {
-        Lease { key, holder, returns: self.clone() }
+    pub(super) fn guard(&self, key: usize, holder: Holder) -> DropGuard {
+        DropGuard { key, holder, drop_queue: self.clone() }
     }
 
     /// Replaces `list` with the leases that have ended. The two lists trade their capacities.
@@ -54,37 +54,37 @@ impl Returns {
         mem::swap(&mut lock(&self.0).ended, list);
     }
 
-    /// Keeps `memory` until `num_leases` of `key` have ended, counting those that were not taken.
-    pub(super) fn bequeath(&self, key: usize, num_leases: usize, memory: Memory) {
-        lock(&self.0).bequeathed.insert(key, vec![memory; num_leases]);
+    /// Keeps `memory` until `num_guards` of `key` have ended, counting those that were not taken.
+    pub(super) fn keep_alive(&self, key: usize, num_guards: usize, memory: Memory) {
+        lock(&self.0).kept_alive.insert(key, vec![memory; num_guards]);
     }
 
     /// Says that all memory has been bequeathed, and that the allocator will not look again.
     pub(super) fn close(&self) {
-        let mut books = lock(&self.0);
-        books.is_closed = true;
-        let ended = mem::take(&mut books.ended);
-        let unused = Vec::from_iter(ended.iter().map(|&(key, _)| books.take_bequest(key)));
+        let mut state = lock(&self.0);
+        state.is_closed = true;
+        let ended = mem::take(&mut state.ended);
+        let unused = Vec::from_iter(ended.iter().map(|&(key, _)| state.take_kept_alive(key)));
         // Freeing memory runs handlers, which may drop other buffers.
-        drop(books);
+        drop(state);
         drop(unused);
     }
 }
 
-pub(super) struct Lease {
+pub(super) struct DropGuard {
     key: usize,
     holder: Holder,
-    returns: Returns,
+    drop_queue: DropQueue,
 }
 
-impl Drop for Lease {
+impl Drop for DropGuard {
     fn drop(&mut self) {
-        let mut books = lock(&self.returns.0);
-        if !books.is_closed {
-            return books.ended.push((self.key, self.holder));
+        let mut state = lock(&self.drop_queue.0);
+        if !state.is_closed {
+            return state.ended.push((self.key, self.holder));
         }
-        let unused = books.take_bequest(self.key);
-        drop(books);
+        let unused = state.take_kept_alive(self.key);
+        drop(state);
         drop(unused);
     }
 }

@@ -5,7 +5,7 @@ use crate::index::{Index, NodeId, Tree};
 use crate::prompt::Keys;
 
 /// The blocks from the end of the hit to the end of the match, by position and then by group.
-pub(super) struct Listing {
+pub(super) struct MatchedBlocks {
     start: u32,
     num_groups: usize,
     /// The last run that matches, and how many positions of its path are on the device.
@@ -15,7 +15,7 @@ pub(super) struct Listing {
     on_host: Vec<BlockId>,
 }
 
-impl Listing {
+impl MatchedBlocks {
     /// Lists what matches `tokens` after the run `hit`. Host memory is left out unless `with_host`.
     pub(super) fn new(
         index: &Index,

@@ -16,13 +16,13 @@ const MAX_EVENT_KEY_BYTES: usize = 8 << 10;
 
 /// One of vLLM's media.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Place {
+pub(super) enum VllmMedium {
     Gpu,
     Cpu,
     Storage,
 }
 
-impl Place {
+impl VllmMedium {
     fn name(self) -> &'static str {
         match self {
             Self::Gpu => "GPU",
@@ -33,7 +33,7 @@ impl Place {
 }
 
 #[derive(Debug)]
-pub(super) struct Ledger {
+pub(super) struct Announcer {
     pub(super) groups: Vec<Group>,
     pub(super) whole_digests: bool,
     pub(super) dynamo_keys: bool,
@@ -41,21 +41,24 @@ pub(super) struct Ledger {
     /// At least what the keys of the last `BlockStored` take.
     key_bytes: usize,
     /// Subscribers hear of the first copy to come and of the last to go.
-    copies: HashMap<(Digest, u8, Place), u32>,
+    copies: HashMap<(Digest, u8, VllmMedium), u32>,
 }
 
-impl Ledger {
+impl Announcer {
     pub(super) fn new(groups: Vec<Group>) -> Self {
         let (pending, copies) = Default::default();
         Self { groups, whole_digests: false, dynamo_keys: false, pending, key_bytes: 0, copies }
     }
 
-    pub(super) fn add(&mut self, block: &Block, group: usize, place: Place) {
+    pub(super) fn add(&mut self, block: &Block, group: usize, medium: VllmMedium) {
         // Dynamo takes all that is in storage for full attention, whatever the group.
-        if self.dynamo_keys && place == Place::Storage && !self.groups[group].keeps_every_block() {
+        if self.dynamo_keys
+            && medium == VllmMedium::Storage
+            && !self.groups[group].keeps_every_block()
+        {
             return;
         }
-        let copies = self.copies.entry((block.digest, group as u8, place)).or_default();
+        let copies = self.copies.entry((block.digest, group as u8, medium)).or_default();
         *copies += 1;
         if *copies > 1 {
             return;
@@ -65,7 +68,7 @@ impl Ledger {
         self.key_bytes += keys.iter().map(max_encoded_bytes).sum::<usize>();
         let continues = matches!(self.pending.last(), Some(KvEvent::BlockStored(last))
             if last.block_hashes.last() == parent.as_ref()
-                && (last.group_idx, last.medium.as_deref()) == (Some(group), Some(place.name()))
+                && (last.group_idx, last.medium.as_deref()) == (Some(group), Some(medium.name()))
                 && last.block_hashes.len() < MAX_EVENT_BLOCKS
                 && last.token_ids.len() + block.tokens.len() <= MAX_EVENT_TOKENS
                 && self.key_bytes <= MAX_EVENT_KEY_BYTES);
@@ -83,7 +86,7 @@ impl Ledger {
             self.pending.push(KvEvent::BlockStored(BlockStored {
                 parent_block_hash: parent,
                 block_size: block.tokens.len(),
-                medium: Some(place.name().into()),
+                medium: Some(medium.name().into()),
                 lora_name: block.adapter_name().map(String::from),
                 group_idx: Some(group),
                 kv_cache_spec_kind: Some(kind.into()),
@@ -102,8 +105,8 @@ impl Ledger {
         }
     }
 
-    pub(super) fn remove(&mut self, digest: Digest, group: usize, place: Place) {
-        let Entry::Occupied(mut copies) = self.copies.entry((digest, group as u8, place)) else {
+    pub(super) fn remove(&mut self, digest: Digest, group: usize, medium: VllmMedium) {
+        let Entry::Occupied(mut copies) = self.copies.entry((digest, group as u8, medium)) else {
             return;
         };
         *copies.get_mut() -= 1;
@@ -115,14 +118,14 @@ impl Ledger {
         match self.pending.last_mut() {
             Some(KvEvent::BlockRemoved(last))
                 if (last.group_idx, last.medium.as_deref())
-                    == (Some(group), Some(place.name()))
+                    == (Some(group), Some(medium.name()))
                     && last.block_hashes.len() < MAX_EVENT_BLOCKS =>
             {
                 last.block_hashes.push(hash);
             }
             _ => self.pending.push(KvEvent::BlockRemoved(BlockRemoved {
                 block_hashes: vec![hash],
-                medium: Some(place.name().into()),
+                medium: Some(medium.name().into()),
                 group_idx: Some(group),
                 ..BlockRemoved::default()
             })),

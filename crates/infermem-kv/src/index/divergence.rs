@@ -11,7 +11,7 @@
 //! the distance chosen is that with the most of: tokens served ÷ √(blocks kept for each prompt).
 
 use super::{Index, lookup::Found};
-use crate::{group::Holding, shape::Shape};
+use crate::{group::TableKind, shape::Shape};
 
 /// The distance before there is evidence, and the least ever.
 const MIN_TOKENS: u32 = 32;
@@ -26,7 +26,7 @@ fn distance(index: usize) -> u32 {
 
 /// What one prompt shows.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Parting {
+pub(crate) struct Divergence {
     /// The least distance at which an earlier prompt would have kept the place where this one parts.
     distance_tokens: u32,
     /// The blocks that it would then hit, or 0 if the distance makes no difference to it.
@@ -36,7 +36,7 @@ pub(crate) struct Parting {
 }
 
 #[derive(Debug)]
-pub(crate) struct Partings {
+pub(crate) struct DivergenceModel {
     /// For each distance, the blocks that it serves and the next shorter one does not.
     served_blocks: [f32; NUM_DISTANCES],
     /// And the prompts that those are for.
@@ -46,7 +46,7 @@ pub(crate) struct Partings {
     distance_tokens: u32,
 }
 
-impl Partings {
+impl DivergenceModel {
     pub(super) fn new() -> Self {
         Self {
             served_blocks: [0.0; NUM_DISTANCES],
@@ -61,16 +61,16 @@ impl Partings {
         self.distance_tokens
     }
 
-    pub(super) fn learn(&mut self, parting: Parting, shape: &Shape) {
+    pub(super) fn learn(&mut self, divergence: Divergence, shape: &Shape) {
         self.served_blocks.iter_mut().chain(&mut self.served_prompts).for_each(|it| *it *= FADE);
-        if parting.served_blocks > 0
+        if divergence.served_blocks > 0
             && let Some(index) =
-                (0..NUM_DISTANCES).find(|&i| distance(i) >= parting.distance_tokens)
+                (0..NUM_DISTANCES).find(|&i| distance(i) >= divergence.distance_tokens)
         {
-            self.served_blocks[index] += parting.served_blocks as f32;
+            self.served_blocks[index] += divergence.served_blocks as f32;
             self.served_prompts[index] += 1.0;
         }
-        self.new_blocks = self.new_blocks * FADE + parting.new_blocks as f32;
+        self.new_blocks = self.new_blocks * FADE + divergence.new_blocks as f32;
         self.num_prompts = self.num_prompts * FADE + 1.0;
 
         let new_blocks = self.new_blocks / self.num_prompts;
@@ -79,9 +79,9 @@ impl Partings {
         {
             served += more;
             let kept = kept_blocks(shape, distance(index), new_blocks);
-            let worth = (served - self.overshoot(shape, index)) / kept.sqrt();
-            if worth > best.0 {
-                best = (worth, distance(index));
+            let score = (served - self.overshoot(shape, index)) / kept.sqrt();
+            if score > best.0 {
+                best = (score, distance(index));
             }
         }
         self.distance_tokens = best.1;
@@ -100,34 +100,34 @@ impl Partings {
 
 /// About how many blocks stay cached for a prompt of `new_blocks`, at this distance.
 fn kept_blocks(shape: &Shape, distance_tokens: u32, new_blocks: f32) -> f32 {
-    let of_group = |group: &crate::Group| match group.holding() {
-        Holding::Prefix => new_blocks,
-        Holding::Window => {
+    let of_group = |group: &crate::Group| match group.table_kind() {
+        TableKind::Prefix => new_blocks,
+        TableKind::Window => {
             (shape.most_behind(*group) as f32).min(new_blocks)
                 + distance_tokens as f32 / shape.block_size as f32
         }
-        Holding::State => {
+        TableKind::Recurrent => {
             let interval = group.checkpoint_tokens().unwrap_or(u32::MAX);
             2.0 + distance_tokens as f32 / interval as f32
         }
-        Holding::Encoder => 0.0,
+        TableKind::Encoder => 0.0,
     };
     shape.groups.iter().map(of_group).sum()
 }
 
 impl Index {
     /// What a lookup for a prompt of `prompt_tokens` shows, before anything is held.
-    pub(crate) fn parting(&self, found: Found, prompt_tokens: u32) -> Parting {
+    pub(crate) fn divergence(&self, found: Found, prompt_tokens: u32) -> Divergence {
         let (run, shape) = (&self.tree[found.node], &self.shape);
         let at_end = found.matched == run.end;
         // Where prompts have parted before, the blocks are kept anyway. And where the rest of the
         // earlier prompt has been evicted, there is no telling how much more would have matched.
-        let is_junction = at_end && (run.standing.is_junction || run.num_children > 1);
+        let is_branch_point = at_end && (run.eviction.is_branch_point || run.num_children > 1);
         let is_cut =
             at_end && run.num_children == 0 && run.end < shape.final_blocks(run.prompt_tokens);
-        let is_evidence = run.prompt_tokens > 0 && !is_junction && !is_cut;
+        let is_evidence = run.prompt_tokens > 0 && !is_branch_point && !is_cut;
         let last_shared = (found.matched + 1) * shape.block_size + shape.draft_depth - 1;
-        Parting {
+        Divergence {
             distance_tokens: run.prompt_tokens.saturating_sub(last_shared),
             served_blocks: if is_evidence { found.matched } else { 0 },
             new_blocks: (prompt_tokens / shape.block_size).saturating_sub(found.matched),

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use rstest::rstest;
 
 use super::harness::*;
-use crate::{Group, KvManager, Prompt, blocks::Worth};
+use crate::{Group, KvManager, Prompt, blocks::HitChance};
 
 /// Runs a prompt in a pool so busy that spare blocks never last, and tells what it hit.
 fn run(kv: &mut KvManager, prompt: &[u32]) -> usize {
@@ -19,7 +19,7 @@ fn run(kv: &mut KvManager, prompt: &[u32]) -> usize {
         kv.commit(&seq, &prompt[done..end]).unwrap();
     }
     kv.release(seq).unwrap();
-    while kv.index.blocks.idle.oldest(Worth::Spare).is_some() {
+    while kv.index.blocks.idle.oldest(HitChance::Unlikely).is_some() {
         kv.evict_idle(1);
     }
     hit
@@ -57,7 +57,7 @@ fn the_distance_is_learned(
     let loss = worst_loss(&mut kv, &mut Rng::with_seed(1), 60, dropped);
     // A window is kept all the way to the prompt's end, but a state only at the two ends.
     assert!(loss <= if group.is_recurrent() { dropped / 2 + 32 } else { 0 }, "{loss}");
-    assert!(kv.index.partings.distance_tokens() as usize <= (dropped * 5 / 4).max(32));
+    assert!(kv.index.divergence_model.distance_tokens() as usize <= (dropped * 5 / 4).max(32));
 }
 
 #[test]
@@ -66,9 +66,9 @@ fn the_distance_follows_the_traffic_and_is_bounded() {
     let (mut kv, mut rng) =
         (KvManager::builder(20_000, 16).groups(groups).build().unwrap(), Rng::with_seed(1));
     worst_loss(&mut kv, &mut rng, 4, 40_000);
-    assert_eq!(kv.index.partings.distance_tokens(), 32);
+    assert_eq!(kv.index.divergence_model.distance_tokens(), 32);
     worst_loss(&mut kv, &mut rng, 20, 3000);
-    assert_eq!(kv.index.partings.distance_tokens(), 3072);
+    assert_eq!(kv.index.divergence_model.distance_tokens(), 3072);
     worst_loss(&mut kv, &mut rng, 200, 100);
-    assert!(kv.index.partings.distance_tokens() <= 112);
+    assert!(kv.index.divergence_model.distance_tokens() <= 112);
 }

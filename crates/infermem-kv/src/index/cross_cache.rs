@@ -19,13 +19,13 @@ struct Entry {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Encodings {
+pub(crate) struct CrossCache {
     entries: HashMap<Arc<EncoderKey>, Entry>,
     idle: BTreeMap<u64, Arc<EncoderKey>>,
     num_idle_blocks: usize,
 }
 
-impl Encodings {
+impl CrossCache {
     #[inline]
     pub(crate) fn num_idle_blocks(&self) -> usize {
         self.num_idle_blocks
@@ -57,7 +57,12 @@ impl Encodings {
 
     /// A sequence has released its blocks for `key`. If nobody holds the cached ones now, they
     /// become idle from `tick` on, or with no tick are freed.
-    pub(crate) fn settle(&mut self, key: &Arc<EncoderKey>, tick: Option<u64>, blocks: &mut Blocks) {
+    pub(crate) fn release(
+        &mut self,
+        key: &Arc<EncoderKey>,
+        tick: Option<u64>,
+        blocks: &mut Blocks,
+    ) {
         let is_unheld =
             |entry: &&mut Entry| entry.idle_since.is_none() && !blocks.is_shared(entry.blocks[0]);
         let Some(entry) = self.entries.get_mut(key).filter(is_unheld) else { return };

@@ -29,7 +29,7 @@ impl Node {
 }
 
 /// A tournament tree whose leaves are the items, by start.
-pub(super) struct Waiting<'a> {
+pub(super) struct Unplaced<'a> {
     problem: &'a Problem,
     order: &'a [u32],
     nodes: Vec<Node>,
@@ -37,7 +37,7 @@ pub(super) struct Waiting<'a> {
     pub num_visits: u64,
 }
 
-impl<'a> Waiting<'a> {
+impl<'a> Unplaced<'a> {
     pub fn new(problem: &'a Problem, order: &'a [u32]) -> Self {
         let len = order.len();
         let mut nodes = vec![Node::EMPTY; 2 * len];

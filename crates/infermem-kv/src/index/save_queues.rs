@@ -10,11 +10,11 @@ use std::sync::Arc;
 
 use super::{Location, NodeId, Tree};
 use crate::BlockId;
-use crate::transfer::{ClaimId, Digest, Prefix};
+use crate::transfer::{Digest, Prefix, TransferId};
 
 /// The masks have a bit for each store.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Marks {
+pub(crate) struct SaveFlags {
     /// Whether the run may have unsaved blocks.
     pub(crate) unsaved: u8,
     /// Whether a sequence has ended at this run since the store last heard of its path.
@@ -27,13 +27,13 @@ pub(crate) struct Marks {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Queue {
+pub(crate) struct StoreQueue {
     /// Oldest first. A run may be here twice, or no longer be marked.
     pub(crate) runs: VecDeque<NodeId>,
     /// The run whose path is partly handed out.
     pub(crate) current: Option<NodeId>,
     /// The whole path to that run, if the save with this claim has it. The check that follows shares it.
-    pub(crate) whole_path: Option<(ClaimId, NodeId, Arc<Prefix>)>,
+    pub(crate) whole_path: Option<(TransferId, NodeId, Arc<Prefix>)>,
     /// Whether every cached prompt is being checked against the store.
     pub(crate) is_checking: bool,
     pub(crate) missed_blocks: u64,
@@ -41,22 +41,22 @@ pub(crate) struct Queue {
 
 /// With no stores, it is one untaken branch a run.
 #[derive(Debug)]
-pub(crate) struct Outbox {
-    pub(crate) queues: Vec<Queue>,
+pub(crate) struct SaveQueues {
+    pub(crate) queues: Vec<StoreQueue>,
     /// By block id, a bit for each store that has not been given the block.
     unsaved: Vec<u8>,
     /// By run.
-    marks: Vec<Marks>,
+    flags: Vec<SaveFlags>,
     /// For some runs, a position in the run and the digest of the prefix that ends there.
     digests: HashMap<u32, (u32, Digest)>,
 }
 
-impl Outbox {
+impl SaveQueues {
     pub(crate) fn new(num_tiers: usize) -> Self {
         Self {
-            queues: vec![Queue::default(); num_tiers],
+            queues: vec![StoreQueue::default(); num_tiers],
             unsaved: Vec::new(),
-            marks: Vec::new(),
+            flags: Vec::new(),
             digests: HashMap::new(),
         }
     }
@@ -71,20 +71,20 @@ impl Outbox {
     }
 
     #[inline]
-    pub(crate) fn marks(&mut self, node: NodeId) -> &mut Marks {
-        if self.marks.len() <= node.index() {
-            self.marks.resize(node.index() + 1, Marks::default());
+    pub(crate) fn flags(&mut self, node: NodeId) -> &mut SaveFlags {
+        if self.flags.len() <= node.index() {
+            self.flags.resize(node.index() + 1, SaveFlags::default());
         }
-        &mut self.marks[node.index()]
+        &mut self.flags[node.index()]
     }
 
     #[inline]
     pub(crate) fn digest(&mut self, node: NodeId) -> Option<(u32, Digest)> {
-        self.marks(node).has_digest.then(|| self.digests[&node.0])
+        self.flags(node).has_digest.then(|| self.digests[&node.0])
     }
 
     pub(crate) fn set_digest(&mut self, node: NodeId, digest: Option<(u32, Digest)>) {
-        self.marks(node).has_digest = digest.is_some();
+        self.flags(node).has_digest = digest.is_some();
         match digest {
             Some(digest) => self.digests.insert(node.0, digest),
             None => self.digests.remove(&node.0),
@@ -126,13 +126,13 @@ impl Outbox {
             self.unsaved(highest);
             blocks.iter().for_each(|block| self.unsaved[block.index()] |= tiers);
         }
-        self.marks(node).unsaved |= tiers;
+        self.flags(node).unsaved |= tiers;
         self.push(node, tiers, VecDeque::push_back);
     }
 
     /// A window block or checkpoint of `node` has become worth saving.
     #[inline]
-    pub(crate) fn kept(&mut self, node: NodeId, block: BlockId) {
+    pub(crate) fn became_likely(&mut self, node: NodeId, block: BlockId) {
         if self.is_on() {
             let tiers = *self.unsaved(block);
             self.mark_unsaved(node, &[], tiers);
@@ -143,13 +143,13 @@ impl Outbox {
     #[inline]
     pub(crate) fn used(&mut self, node: NodeId) {
         if self.is_on() && node != NodeId::ROOT {
-            self.marks(node).repaired = 0;
+            self.flags(node).repaired = 0;
             self.mark_used(node, self.every_tier());
         }
     }
 
     pub(crate) fn mark_used(&mut self, node: NodeId, tiers: u8) {
-        self.marks(node).used |= tiers;
+        self.flags(node).used |= tiers;
         self.push(node, tiers, VecDeque::push_back);
     }
 
@@ -159,8 +159,8 @@ impl Outbox {
                 continue;
             }
             // A store that is down leaves its queue to grow. Only each run's newest entry counts.
-            if queue.runs.len() > 2 * self.marks.len() {
-                let mut is_seen = vec![false; self.marks.len()];
+            if queue.runs.len() > 2 * self.flags.len() {
+                let mut is_seen = vec![false; self.flags.len()];
                 let is_new = |id: &NodeId| !std::mem::replace(&mut is_seen[id.index()], true);
                 queue.runs = queue.runs.drain(..).rev().filter(is_new).collect();
                 queue.runs.make_contiguous().reverse();
@@ -175,8 +175,8 @@ impl Outbox {
         if !self.is_on() {
             return;
         }
-        let unsaved = self.marks(tail).unsaved;
-        *self.marks(head) = Marks { unsaved, ..Marks::default() };
+        let unsaved = self.flags(tail).unsaved;
+        *self.flags(head) = SaveFlags { unsaved, ..SaveFlags::default() };
         if let Some(digest) = self.digest(tail).filter(|&(end, _)| end <= tree[head].end) {
             self.set_digest(tail, None);
             self.set_digest(head, Some(digest));
@@ -201,9 +201,9 @@ impl Outbox {
             self.set_digest(node, None);
         }
         if new_end == tree[node].start {
-            let (used, parent) = (std::mem::take(self.marks(node)).used, tree[node].parent);
+            let (used, parent) = (std::mem::take(self.flags(node)).used, tree[node].parent);
             if used != 0 && parent != NodeId::ROOT {
-                self.marks(parent).used |= used;
+                self.flags(parent).used |= used;
                 self.push(parent, used, VecDeque::push_front);
             }
         }
@@ -219,10 +219,10 @@ impl Outbox {
     /// Forgets what is due, without counting it as missed.
     pub(crate) fn clear(&mut self) {
         self.unsaved.clear();
-        self.marks.clear();
+        self.flags.clear();
         self.digests.clear();
         for queue in &mut self.queues {
-            *queue = Queue { missed_blocks: queue.missed_blocks, ..Queue::default() };
+            *queue = StoreQueue { missed_blocks: queue.missed_blocks, ..StoreQueue::default() };
         }
     }
 
@@ -245,10 +245,10 @@ impl Outbox {
                 queue.is_checking = false;
                 return None;
             };
-            let (run, marks) = (&tree[node], self.marks(node));
-            if (marks.unsaved | marks.used) >> tier & 1 == 1
+            let (run, flags) = (&tree[node], self.flags(node));
+            if (flags.unsaved | flags.used) >> tier & 1 == 1
                 && run.location != Location::Host
-                && !run.standing.is_invalid
+                && !run.eviction.is_invalid
             {
                 self.queues[tier].current = Some(node);
                 return Some(node);
