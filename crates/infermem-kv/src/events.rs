@@ -98,7 +98,7 @@ pub struct OffloadedBlock {
     pub tag: u64,
 }
 
-/// Collects events. When off, it is one untaken branch a run.
+/// Collects events. When events are off, the log costs one untaken branch for each run.
 #[derive(Debug)]
 pub(crate) struct EventLog {
     enabled: bool,

@@ -35,7 +35,7 @@ pub struct Sequence {
 /// The sequences whose handles were dropped, and which the manager has yet to release.
 #[derive(Debug, Default)]
 struct Dropped {
-    /// Spares `advance` the lock.
+    /// Lets `advance` skip the lock when `ids` is empty.
     has_any: AtomicBool,
     ids: Mutex<Vec<SequenceId>>,
 }
@@ -135,7 +135,8 @@ pub(crate) enum EncoderStage {
     Written,
 }
 
-/// A lookahead that windows cover with the blocks that they give back on the way.
+/// A lookahead for which a window does not take all its blocks at once. As the window moves, it
+/// reuses the blocks that it gives back.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RollingLookahead {
     /// Where the lookahead ends, in blocks.
@@ -147,9 +148,9 @@ pub(crate) struct RollingLookahead {
 /// Where other prompts are likely to stop matching a sequence's, in blocks.
 #[derive(Clone, Debug)]
 pub(crate) struct DivergencePoints {
-    /// Where its prompt parted from an earlier one.
+    /// Where the sequence's prompt diverged from an earlier one.
     pub(crate) earlier_prompt: u32,
-    /// From the earliest place at which its next turn is expected to part, to its last block.
+    /// From the earliest place at which its next turn is expected to diverge, to its last block.
     pub(crate) next_turn: Range<u32>,
 }
 
@@ -170,11 +171,16 @@ pub(crate) enum Phase {
     Decode,
 }
 
-/// Lengths are in tokens, and `committed <= prepared <= reserved`.
+/// All that the manager knows of one sequence. Lengths are in tokens:
 ///
-/// The tokens that are committed or published are those on the path to `last`, and then `tail`.
-/// The tables name the index's blocks for that path, except where the sequence has kept a duplicate.
-/// The sequence is a counted owner of every block but the full-attention blocks of the index.
+/// ```text
+///   0 ─────────────── committed ──── prepared ──── reserved ──── writable
+///     K and V written     in a step under way   in the next step   blocks are there
+/// ```
+///
+/// The tokens that are committed or published are those on the path to `last`, and then `tail`. The
+/// tables name the index's blocks for that path, except where the sequence has kept a duplicate.
+/// The sequence has a reference on every block but the full-attention blocks of the index.
 #[derive(Debug)]
 // A decode step mostly touches only the first fields, which share a cache line.
 #[repr(C, align(64))]
@@ -188,7 +194,7 @@ pub(crate) struct SequenceState {
     /// The known tokens after the indexed blocks: fewer than a block and the draft depth.
     pub(crate) tail: Vec<u32>,
     pub(crate) phase: Phase,
-    /// False when a commit has more to do than note the tokens.
+    /// Whether committing one token inside a block need only append it to `tail`.
     pub(crate) has_fast_commit: bool,
     /// Whether it has used a block that has since been [invalidated](crate::KvManager::invalidate).
     pub(crate) is_invalid: bool,
@@ -200,7 +206,8 @@ pub(crate) struct SequenceState {
     pub(crate) copies_before: Option<CopyFence>,
 
     pub(crate) last: NodeId,
-    /// After truncation into an indexed block, the run that keeps such blocks alive to be copied.
+    /// After a truncation into an indexed block: a held run that keeps that block alive until it
+    /// has been copied on write.
     pub(crate) cow_source: Option<NodeId>,
     pub(crate) keys: Keys,
     pub(crate) usage: SequenceUsage,
@@ -210,7 +217,8 @@ pub(crate) struct SequenceState {
     pub(crate) hit_tokens: u32,
     /// The blocks of the prompt that were indexed at admission, served or not.
     pub(crate) matched_blocks: u32,
-    /// The run in which those ended. It is not held, so the id may since have become another's.
+    /// The run in which the match ended. That run is not held, so its id may have been reused
+    /// since.
     pub(crate) matched_run: NodeId,
     /// How many of the last reserved slots are drafts with recurrent states of their own.
     pub(crate) num_drafts: u32,
@@ -231,7 +239,7 @@ pub(crate) struct SequenceState {
     pub(crate) is_append_only: bool,
     pub(crate) is_pin: bool,
     pub(crate) rolling: Option<RollingLookahead>,
-    /// How far before the end of its prompt the next turn is expected to part from it, at most.
+    /// How far before the end of its prompt the next turn is expected to diverge from it, at most.
     pub(crate) divergence_tokens: u32,
 }
 

@@ -30,9 +30,11 @@ pub(crate) fn pin_blocks(
         let count = SLAB_BYTES.div_ceil(stride_bytes).min(num_blocks - blocks.len());
         let slab = device.alloc_pinned(count * stride_bytes, label)?;
         for address in (0..count).map(|index| slab.address() + index * stride_bytes) {
-            // Slices would share the slab's claims, so a copy to one block would hold up the others.
-            // SAFETY: the block is inside the slab, which is zeroed and which the block keeps alive.
-            // Blocks do not overlap, and nothing reads or writes through `slab` itself.
+            // Adopt each block instead of slicing the slab. Slices would share the slab's claim, so
+            // a copy to one block would hold up copies to all the others.
+            // SAFETY: the block's bytes are inside the slab, which is zeroed. The block owns a
+            // clone of `slab`, which keeps the memory alive. Blocks do not overlap, and nothing
+            // reads or writes through `slab` itself.
             blocks.push(unsafe {
                 device.adopt(address, block_bytes, slab.memory_type(), label, slab.clone())
             }?);

@@ -57,7 +57,7 @@ impl fmt::Debug for Plan {
     }
 }
 
-/// Blocks of a prompt, as one store names them.
+/// A prompt's blocks in one store: all that a worker needs to compute their keys.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct StoredPrompt {
     /// The store's place among the stores.
@@ -131,7 +131,7 @@ pub(crate) enum Task {
 /// The blocks of a hand-off message, and where they go.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Import {
-    /// The exporter's.
+    /// The exporter's number of ranks.
     pub(crate) num_ranks: usize,
     pub(crate) namespace: Namespace,
     pub(crate) bytes: Bytes,
@@ -214,11 +214,11 @@ pub(crate) struct Outcome {
     pub(crate) error: Option<Error>,
     /// Whether the store has answered a check. If not, `done` says nothing.
     pub(crate) is_answered: bool,
-    /// The last of a save's prefix.
+    /// The last digest of a save's prefix.
     pub(crate) digest: Option<Digest>,
     /// The first rank's tag for some of the blocks, each with its place in `done`.
     pub(crate) tags: Vec<(u32, u64)>,
-    /// Of an export, for each worker.
+    /// The bytes of an export, from each worker.
     pub(crate) rows: Vec<Rows>,
 }
 
@@ -227,7 +227,7 @@ impl Outcome {
         self.done.get(at) == Some(&true)
     }
 
-    /// Adds another worker's.
+    /// Merges in another worker's outcome. A block is done only if it is done on both.
     pub(crate) fn merge(&mut self, mut other: Self) {
         self.done.truncate(other.done.len());
         self.done.iter_mut().zip(other.done).for_each(|(ours, theirs)| *ours &= theirs);
@@ -261,7 +261,7 @@ pub(crate) struct StoreStatus {
     pub(crate) calls: [Calls; 3],
     /// The load for which each read thread is reading it now.
     pub(crate) reading_for: [Option<TransferId>; NUM_READERS],
-    /// The blocks in its staging memory.
+    /// The blocks in the store's staging memory.
     pub(crate) staged_blocks: usize,
     /// Whether a save has given up waiting for room there, and the store has taken nothing since.
     pub(crate) is_stalled: bool,

@@ -32,7 +32,8 @@ pub(crate) fn tensor<T: ?Sized>(value: &T) -> Option<&Tensor> {
 
 #[inline(always)]
 pub(crate) fn ext<T: ?Sized>(value: &T) -> Option<ExtRef<'_>> {
-    // SAFETY: as in `tensor`; `Pair` is covariant too.
+    // SAFETY: `T` is `Pair<'x>`, and `'x` outlives the borrow of `value`. `Pair` is covariant, so
+    // it may be read with the lifetime of that borrow.
     same::<T, Pair<'_>>().then(|| unsafe { (*ptr::from_ref(value).cast::<Pair<'_>>()).0 })
 }
 
@@ -72,8 +73,9 @@ pub(crate) struct Same<A, B>(PhantomData<*mut (A, B)>);
 impl<A, B> Same<A, B> {
     #[inline(always)]
     pub(crate) fn cast<E>(self, result: Result<A, E>) -> Result<B, E> {
-        // SAFETY: only `Native::wanted_by` makes a `Same`, when `B` has the id of `A` and no other
-        // type can. The original is not dropped, so the value moves.
+        // SAFETY: only `Native::wanted_by` makes a `Same`, and only when `A` and `B` have one type
+        // id. `A` has no lifetime parameters, so `B` is `A`. `ManuallyDrop` keeps the original from
+        // being dropped, so the value is moved and not duplicated.
         unsafe { mem::transmute_copy(&ManuallyDrop::new(result)) }
     }
 }

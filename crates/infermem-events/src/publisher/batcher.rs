@@ -9,7 +9,8 @@ use infermem_wire::Bytes;
 use super::{MAX_BATCH_BYTES, PublishError, live::SendQueue, log::Log, step_queue::Step};
 use crate::{Batch, Form, KvEvent, Translator};
 
-/// Lives on the backlog's thread, which touches no socket: no peer can slow it, or the engine behind it.
+/// Lives on the step queue's thread, which touches no socket: no peer can slow it, or the engine
+/// behind it.
 pub(super) struct Batcher {
     pub(super) translator: Translator,
     pub(super) form: Form,

@@ -110,7 +110,7 @@ impl PublisherBuilder {
         if let Some(endpoint) = &self.replay_endpoint {
             let socket =
                 self.socket(&context, zmq::ROUTER, replay::QUEUE_BATCHES).map_err(socket_error)?;
-            // Or else it would drop what a slow client has no room for.
+            // Without this option the socket would drop what a slow client has no room for.
             socket.set_router_mandatory(true).map_err(socket_error)?;
             let endpoint = open(&socket, endpoint, false)?;
             let topic = (self.form == Form::Maps).then(|| self.topic.clone());

@@ -1,12 +1,12 @@
 //! Publishing over ZeroMQ.
 //!
 //! ```text
-//! the engine --steps--> backlog's thread --batches--> live's thread ---> subscribers
-//!                       (the batcher)    `--> log --> replay's thread -> clients that ask
+//! the engine --steps--> step queue's thread --batches--> live sender's thread --> subscribers
+//!                       (the batcher)       `--> log --> replay's thread -------> clients that ask
 //! ```
 //!
-//! Nothing is lost before the batcher, which gives the sequence numbers. So whatever is lost after it
-//! shows as a gap.
+//! Nothing is lost before the batcher, which gives the sequence numbers. So whatever is lost after
+//! it shows as a gap.
 
 mod batcher;
 mod builder;

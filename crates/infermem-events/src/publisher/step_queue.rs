@@ -63,7 +63,7 @@ struct State {
     num_done: u64,
     /// Of the steps that are pushed and not done.
     len_bytes: usize,
-    /// The first that the engine has not been told of.
+    /// The first failure that the engine has not been told of.
     failure: Option<PublishError>,
     has_stopped: bool,
 }
@@ -132,7 +132,7 @@ impl StepQueue {
         })
     }
 
-    /// Queues a step, and waits for as long as the backlog is over its limit.
+    /// Queues a step, and waits for as long as the queue is over its limit.
     pub(super) fn push(&self, step: Step) {
         let mut state = self.progress.state();
         state.num_pushed += 1;
@@ -179,7 +179,7 @@ mod tests {
         Step { len_bytes, ..Step::new(Vec::new()) }
     }
 
-    /// A backlog whose thread finishes a step only when it is sent that step's outcome, and panics
+    /// A queue whose thread finishes a step only when it is sent that step's outcome, and panics
     /// once it can be sent none.
     fn gated(max_bytes: usize) -> (StepQueue, SyncSender<Outcome>) {
         let (gate, outcomes) = mpsc::sync_channel(0);
@@ -188,7 +188,7 @@ mod tests {
     }
 
     #[test]
-    fn the_engine_waits_only_while_the_backlog_is_over_its_limit() {
+    fn the_engine_waits_only_while_the_queue_is_over_its_limit() {
         let (step_queue, gate) = gated(100);
         (0..4).for_each(|_| step_queue.push(step(25)));
         assert_eq!(step_queue.progress.state().num_done, 0);

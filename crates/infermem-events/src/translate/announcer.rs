@@ -14,7 +14,7 @@ const MAX_EVENT_BLOCKS: usize = 128;
 const MAX_EVENT_TOKENS: usize = 2048;
 const MAX_EVENT_KEY_BYTES: usize = 8 << 10;
 
-/// One of vLLM's media.
+/// Where a block is, as vLLM's events name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum VllmMedium {
     Gpu,
@@ -40,7 +40,8 @@ pub(super) struct Announcer {
     pub(super) pending: Vec<KvEvent>,
     /// At least what the keys of the last `BlockStored` take.
     key_bytes: usize,
-    /// Subscribers hear of the first copy to come and of the last to go.
+    /// How many copies of each block each medium has. Subscribers hear only of the first to come
+    /// and the last to go.
     copies: HashMap<(Digest, u8, VllmMedium), u32>,
 }
 

@@ -1,4 +1,9 @@
 //! From a KV manager's events to vLLM's.
+//!
+//! The manager names a block by an [`EntryId`], and vLLM by a hash that is chained from the
+//! parent's. So the translator mirrors the index: it hashes each block when it is stored, and keeps
+//! the hash for the block's children and its removal. The [`Announcer`] then merges neighbouring
+//! blocks into vLLM's events.
 
 mod announcer;
 mod block;

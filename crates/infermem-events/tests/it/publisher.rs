@@ -94,7 +94,7 @@ fn dropping_publishes_the_steps_that_wait_to_be_translated() {
 
 #[test]
 fn an_engine_that_outruns_the_translator_loses_no_event() {
-    // The steps, of 20 KB, overfill the backlog. Their batches, of 10 KB, all fit in the log.
+    // The steps, of 20 KB, overfill the queue. Their batches, of 10 KB, all fit in the log.
     let mut engine = Engine::new(|it| it.buffer_bytes(256 << 10));
     (0..24).for_each(|token| engine.step_with(&[token; 4096], ""));
 

@@ -106,13 +106,14 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
         mut forward: impl FnMut(&mut Pass) -> Result<T, BoxError>,
     ) -> Result<()> {
         let mut missing = self.buckets.clone();
-        // Those that it has count as used, or the others might evict them.
+        // Mark the key's existing graphs as used. Otherwise capturing the missing ones might evict
+        // them.
         missing.retain(|&bucket| {
             self.num_uses += 1;
             let graph = self.graphs.get_mut(&(key.clone(), bucket));
             graph.map(|graph| graph.last_use = self.num_uses).is_none()
         });
-        // SAFETY: as the caller promises.
+        // SAFETY: the caller upholds the contract of `capture` for `forward`.
         unsafe { self.capture_buckets(&key, &missing, &mut forward) }?;
         self.map_all_graphs()
     }
@@ -149,10 +150,10 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
         mut forward: impl FnMut(&mut Pass) -> Result<T, BoxError>,
     ) -> Result<Output<'_, T>> {
         let id = self.bucket(num_rows).map(|bucket| (key, bucket));
-        // First, as a feed may be an output that the capture overwrites.
+        // Write the inputs first, since a feed may be an output that the capture overwrites.
         self.feed(feeds, num_rows, id.as_ref().map_or(num_rows, |id| id.1))?;
         if let Some((key, bucket)) = id.as_ref().filter(|id| !self.graphs.contains_key(id)) {
-            // SAFETY: as the caller promises.
+            // SAFETY: the caller upholds the contract of `capture` for `forward`.
             unsafe { self.capture_buckets(key, &[*bucket], &mut forward) }?;
         }
         self.execute(id, num_rows, forward)
@@ -251,7 +252,8 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
                     pass.keep(known);
                     forward(pass)
                 };
-                // SAFETY: as the caller promises. All graphs of the arena run on this one stream.
+                // SAFETY: the caller upholds the contract of `capture` for `forward`. This cache
+                // launches all the graphs of its arena on this one stream.
                 let graph = unsafe {
                     Graph::capture(
                         &stream,

@@ -23,7 +23,7 @@ pub(super) struct CaptureResult<T> {
 }
 
 pub(super) struct Graph<T> {
-    // The driver's graph shares this, and outlives this one while a launch is queued.
+    // `inner` shares this value, and keeps it alive while a launch is queued.
     pub(super) kept: Arc<CaptureResult<T>>,
     inner: driver::Graph,
     pub(super) num_rows: usize,
@@ -44,7 +44,8 @@ impl<T: Send + Sync + 'static> Graph<T> {
         is_strict: bool,
         forward: impl FnOnce(&mut Pass) -> Result<T, BoxError>,
     ) -> Result<Self> {
-        // SAFETY: the graph keeps the footprint, and the stream keeps the graphs apart in time.
+        // SAFETY: the captured work runs only through the graph, which keeps the footprint. All the
+        // arena's graphs are launched on one stream, so no two use their buffers at the same time.
         let mut routing = arena.map(|arena| unsafe { arena.open(stream) }).transpose()?;
         let record = || {
             // What a failed pass holds is dropped in the capture, where its frees are discarded too.
@@ -54,7 +55,8 @@ impl<T: Send + Sync + 'static> Graph<T> {
             Ok(CaptureResult { output, _pass, footprint })
         };
         let check = |graph: &driver::Graph| driver::check(graph, num_rows, is_strict);
-        // SAFETY: as the caller promises. The footprint keeps the arena.
+        // SAFETY: the caller upholds the contract of `GraphCache::capture` for `forward`. The
+        // result of `record` owns the footprint, which keeps the arena alive.
         let (inner, kept) = unsafe { driver::capture(stream, arena.cloned(), record, check) }?;
         Ok(Self { kept, inner, num_rows, last_use: 0 })
     }
@@ -107,10 +109,12 @@ mod driver {
         record: impl FnOnce() -> Result<R>,
         check: impl FnOnce(&Graph) -> Result<()>,
     ) -> Result<(Graph, Arc<R>)> {
-        // SAFETY: as the caller promises.
+        // SAFETY: this function's contract includes that of `begin_capture`.
         let capture = unsafe { stream.begin_capture() }?;
         if let Some(arena) = arena {
-            // SAFETY: as the caller promises. Held, no buffer's range could be reused in the graph.
+            // SAFETY: the footprint in `record`'s result keeps the arena's memory alive, so the
+            // capture need not hold the arena's buffers. If it held them, no freed range could be
+            // reused within the graph.
             unsafe { capture.leave_out(move |buffer| arena.contains(buffer)) };
         }
         let kept = record()?;
@@ -142,7 +146,7 @@ mod driver {
 
     /// # Safety
     ///
-    /// It does nothing.
+    /// There is no requirement: without the feature, this only returns an error.
     pub(super) unsafe fn capture<R>(
         _: &Stream,
         _: Option<Arc<Arena>>,

@@ -73,7 +73,8 @@ impl GraphBackend for CudaGraphs {
         let mut builder = Graph::builder(self.stream.device())?;
         for (index, launch) in launches.iter().enumerate() {
             let before = edges.before(index).iter().copied();
-            // SAFETY: as the caller of `new` promised.
+            // SAFETY: the caller of `CudaGraphs::new` has promised that every launch matches its
+            // kernel's parameters and stays inside its buffers.
             with_node(launch, |node| unsafe { builder.add(node, before) })?;
         }
         builder.build()
@@ -87,7 +88,8 @@ impl GraphBackend for CudaGraphs {
         launch: &Launch<Kernel>,
         _: Changes,
     ) -> Result<()> {
-        // SAFETY: as the caller of `new` promised.
+        // SAFETY: the caller of `CudaGraphs::new` has promised that every launch matches its
+        // kernel's parameters and stays inside its buffers.
         with_node(launch, |node| unsafe { graph.update(index, node) })
     }
 
@@ -105,7 +107,8 @@ impl GraphBackend for CudaGraphs {
 
     fn exec_launch(&mut self, _: usize, launch: &Launch<Kernel>) -> Result<()> {
         with_node(launch, |node| match node {
-            // SAFETY: as the caller of `new` promised.
+            // SAFETY: the caller of `CudaGraphs::new` has promised that every launch matches its
+            // kernel's parameters and stays inside its buffers.
             Node::Kernel(call) => unsafe { self.stream.launch_kernel(call) },
             Node::Copy { src, dst } => self.stream.copy(src, dst),
             Node::Memset { dst, value } => self.stream.memset(dst, value),

@@ -1,4 +1,9 @@
 //! Greedy passes that fill the arena from the bottom up.
+//!
+//! This is skyline packing. The *skyline* is the top edge of what has been placed, and a
+//! [`Segment`] is a flat stretch of it. A *valley* is a segment that is lower than both its
+//! neighbours, which are its *walls*. A pass fills one valley at a time, and wastes a valley in
+//! which no item fits.
 
 use std::{cmp::Reverse, ops::Range};
 
@@ -55,7 +60,7 @@ struct Segment {
     floor: u64,
 }
 
-/// The top of what is placed, as the ledges on either side of a cursor, each with the nearest
+/// The top of what is placed, as the segments on either side of a cursor, each with the nearest
 /// last. What happens in one valley cannot change another, so taking the leftmost gives the same
 /// packing as taking the lowest, with no heap and few cache misses.
 #[derive(Default)]
@@ -66,7 +71,7 @@ struct Skyline {
 }
 
 impl Skyline {
-    /// Removes the leftmost ledge that is below both its neighbours, and leaves the cursor there.
+    /// Removes the leftmost segment that is below both its neighbours, and leaves the cursor there.
     fn pop_valley(&mut self) -> Option<Segment> {
         let mut segment = self.right.pop()?;
         loop {
@@ -86,7 +91,7 @@ impl Skyline {
         self.left.last().into_iter().chain(self.right.last()).map(|segment| segment.floor).min()
     }
 
-    /// Adds a ledge just right of the cursor.
+    /// Adds a segment just right of the cursor.
     fn push(&mut self, sections: Range<usize>, floor: u64) {
         if !sections.is_empty() {
             self.right.push(Segment { sections, floor });

@@ -1,5 +1,15 @@
 //! Gives buffers whose lifetimes are known their offsets in one arena.
 //!
+//! Each buffer is a rectangle, as wide as its lifetime and as high as its size. The planner slides
+//! the rectangles up and down until none overlap, and tries to keep the pile low.
+//!
+//! ```text
+//!   offset ▲         ┌─── gate ────┐
+//!          │         │             │
+//!          │  ┌─ hidden ────┬──── output ─┐
+//!          └──┴─────────────┴─────────────┴──▶ time
+//! ```
+//!
 //! ```
 //! use infermem_graph::plan::{Effort, Lifetime, Plan};
 //!

@@ -10,10 +10,10 @@ use super::{
     problem::{Packing, Problem},
 };
 
-/// The share of its favour that an item keeps from one pass to the next.
+/// The share of its extra weight that an item keeps from one pass to the next.
 const MEMORY: f32 = 0.99;
 
-/// Keeps an area times its favour finite.
+/// Keeps an area times its weight finite.
 const MAX_WEIGHT: f32 = 1e12;
 
 pub(super) struct Reorder {

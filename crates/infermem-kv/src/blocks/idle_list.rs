@@ -11,11 +11,11 @@ use crate::index::NodeId;
 pub(crate) enum HitChance {
     /// A window has passed over it, in a place where no prompt is known to end. Evicted first.
     Unlikely,
-    /// It lies where a prompt ended or branched, and stays as long as its run if it can.
+    /// It lies where a prompt ended or diverged, and stays as long as its run if it can.
     Likely,
 }
 
-/// Where in the index a block is listed.
+/// Points from a block back to where the tree lists it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Backlink {
     pub(crate) node: NodeId,
@@ -78,14 +78,15 @@ impl IdleLists {
         Some(self.ends[hit_chance as usize].oldest).filter(|block| !block.is_null())
     }
 
-    /// Raises the worth of a block that is in use, if it is indexed.
+    /// Marks a block as likely to be hit, if it is indexed. The block must be in use, and so in no
+    /// list.
     pub(crate) fn mark_likely(&mut self, block: BlockId) {
         if let Some(backlink) = &mut self.links[block.index()].backlink {
             backlink.hit_chance = HitChance::Likely;
         }
     }
 
-    /// Follows a block whose run was split.
+    /// Updates the backlink of a block whose run was split.
     pub(crate) fn move_backlink(&mut self, block: BlockId, node: NodeId) {
         if let Some(backlink) = &mut self.links[block.index()].backlink {
             backlink.node = node;

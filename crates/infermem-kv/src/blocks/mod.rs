@@ -63,7 +63,8 @@ pub struct BlockCopy {
 /// Ownership of every block in a pool.
 ///
 /// A block's first owner is implicit: whoever allocated it, or the index once it is there. Only
-/// further owners are counted, so whole runs enter and leave the index without touching a counter.
+/// further references are counted, so whole runs enter and leave the index without touching a
+/// counter.
 #[derive(Debug)]
 pub(crate) struct Blocks {
     pub(crate) free: FreeList,

@@ -130,8 +130,8 @@ impl EvictionPolicy for Lru {
 /// What the engine knows about a sequence's future, given to
 /// [`release_with`](crate::KvManager::release_with).
 ///
-/// A prefix that several sequences used stays until the last of their terms expires, at the highest
-/// priority that has not.
+/// A prefix that several sequences used stays until the last of their retentions expires, at the
+/// highest priority that has not.
 ///
 /// ```
 /// use std::time::Duration;
@@ -166,8 +166,8 @@ impl Retention {
         Self { time_to_live: Some(time_to_live), ..self }
     }
 
-    /// The conversation is over. Its blocks, back to where it parted from any other or to a raised
-    /// priority, are evicted before all else.
+    /// The conversation is over. Its blocks, back to where it diverged from any other or to a
+    /// raised priority, are evicted before all else.
     pub fn will_not_return(self) -> Self {
         Self { will_not_return: true, ..self }
     }

@@ -1,4 +1,8 @@
 //! The idle leaves, in the orders that eviction and expiry need.
+//!
+//! The policy sorts leaves into classes, and values a class by its age. So the next victim is the
+//! oldest or the youngest leaf of some class, and each class has a heap from either end. The policy
+//! is asked only about the tops of those heaps.
 
 use std::time::Duration;
 

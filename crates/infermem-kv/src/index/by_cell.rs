@@ -2,7 +2,7 @@
 
 use super::{NodeId, Tree};
 
-/// It grows only as it is written, so it costs nothing while its owner is off.
+/// The array grows only as it is written, so it costs nothing while events are off.
 #[derive(Debug)]
 pub(crate) struct ByCell<T> {
     values: Vec<T>,
@@ -16,7 +16,8 @@ impl<T: Copy> ByCell<T> {
     }
 
     pub(crate) fn get(&self, tree: &Tree, node: NodeId, position: u32) -> T {
-        // Not by its row, which may have just outgrown the arena.
+        // Index the one cell. The run may have just grown past the end of `values`, so a slice of
+        // its whole row could be out of bounds.
         self.values[tree.cells(node).start + (position - tree[node].start) as usize]
     }
 

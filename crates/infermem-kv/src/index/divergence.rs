@@ -1,14 +1,22 @@
-//! Learning how far before the end of a prompt the next turn parts from it.
+//! Learning how far before the end of a prompt the next turn diverges from it.
 //!
 //! A chat template rewrites the end of the last prompt, so the next turn matches a little less than
-//! all of it. Full attention then loses those few tokens. A window or a recurrent state loses the
-//! whole hit, unless it kept its blocks for that very place. So a sequence keeps them for every place
-//! within some distance of its prompt's end.
+//! all of it:
 //!
-//! A longer distance serves more turns, and takes room from other prompts. The tree shows where
-//! prompts part whether or not they could be served, so both sides can be reckoned for every
-//! distance. Hits grow roughly with the square root of the number of prompts that a pool holds, and
-//! the distance chosen is that with the most of: tokens served ÷ √(blocks kept for each prompt).
+//! ```text
+//!   turn 1   ──────────────────────┬────────┤
+//!   turn 2   ──────────────────────┴╌╌╌╌╌╌╌╌╌╌╌╌╌╌╌╌╌┤
+//!                                  ├distance┤
+//! ```
+//!
+//! Full attention then loses only those few tokens. A window or a recurrent state loses the whole
+//! hit, unless its blocks for that very position were kept. So a sequence keeps them for every
+//! position within some distance of its prompt's end.
+//!
+//! A longer distance serves more turns, but takes room from other prompts. The tree shows where
+//! prompts diverge whether or not they could be served, so the gain and the cost can be estimated
+//! for every distance. Hits grow roughly with the square root of the number of prompts that a pool
+//! holds, so the chosen distance maximises tokens served ÷ √(blocks kept for each prompt).
 
 use super::{Index, lookup::Found};
 use crate::{group::TableKind, shape::Shape};
@@ -24,10 +32,11 @@ fn distance(index: usize) -> u32 {
     (MIN_TOKENS + MIN_TOKENS / 4 * (index as u32 % 4)) << (index / 4)
 }
 
-/// What one prompt shows.
+/// One observation: where a new prompt diverged from an earlier one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Divergence {
-    /// The least distance at which an earlier prompt would have kept the place where this one parts.
+    /// The least distance at which an earlier prompt would have kept the place where this one
+    /// diverges.
     distance_tokens: u32,
     /// The blocks that it would then hit, or 0 if the distance makes no difference to it.
     served_blocks: u32,
@@ -39,7 +48,7 @@ pub(crate) struct Divergence {
 pub(crate) struct DivergenceModel {
     /// For each distance, the blocks that it serves and the next shorter one does not.
     served_blocks: [f32; NUM_DISTANCES],
-    /// And the prompts that those are for.
+    /// For each distance, the number of prompts that those blocks belong to.
     served_prompts: [f32; NUM_DISTANCES],
     new_blocks: f32,
     num_prompts: f32,
@@ -116,12 +125,13 @@ fn kept_blocks(shape: &Shape, distance_tokens: u32, new_blocks: f32) -> f32 {
 }
 
 impl Index {
-    /// What a lookup for a prompt of `prompt_tokens` shows, before anything is held.
+    /// The observation from a lookup for a prompt of `prompt_tokens`. Call this before holding the
+    /// hit, which splits the run.
     pub(crate) fn divergence(&self, found: Found, prompt_tokens: u32) -> Divergence {
         let (run, shape) = (&self.tree[found.node], &self.shape);
         let at_end = found.matched == run.end;
-        // Where prompts have parted before, the blocks are kept anyway. And where the rest of the
-        // earlier prompt has been evicted, there is no telling how much more would have matched.
+        // At a branch point, the blocks are kept anyway. And where the rest of the earlier prompt
+        // has been evicted, there is no telling how much more would have matched.
         let is_branch_point = at_end && (run.eviction.is_branch_point || run.num_children > 1);
         let is_cut =
             at_end && run.num_children == 0 && run.end < shape.final_blocks(run.prompt_tokens);

@@ -1,4 +1,8 @@
 //! Taking blocks out of the index: always from the tail, so that what stays is still a prefix.
+//!
+//! The order is: window blocks and checkpoints that are unlikely to be hit; then the tree's leaves
+//! as the policy ranks them, with cross attention's entries in between by age; and last the likely
+//! blocks of runs that are still held.
 
 use std::time::Duration;
 
@@ -88,13 +92,14 @@ impl Index {
         self.events.resume_cleared(logging);
     }
 
-    /// If `id` has become an idle leaf, queues it for eviction, less whatever is of no more use.
+    /// If `id` has become an idle leaf, drops its expired or empty positions and queues the rest
+    /// for eviction.
     pub(super) fn prune_and_queue(&mut self, id: NodeId) {
         if self.host.is_on() { self.prune_and_queue_with_host(id) } else { self.shrink(id, 0) }
     }
 
     /// Evicts from the tail of `id` until `wanted` blocks are free, going on through its ancestors
-    /// as long as the policy could not tell them from it.
+    /// as long as they rank the same as `id`.
     fn shrink(&mut self, mut id: NodeId, wanted: usize) {
         let rank = |index: &Self, id| index.tree[id].eviction.rank();
         let victim_rank = rank(self, id);

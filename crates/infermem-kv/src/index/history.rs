@@ -3,9 +3,10 @@
 //! It tells an evicted prefix from a cold one, and lets a policy learn from reuse that came too
 //! late. It keeps fingerprints rather than tokens: a collision can only skew a statistic.
 //!
-//! Each evicted run leaves a ghost in a ring. Ghosts are found through hash chains, newest first,
-//! from which nothing is ever removed: a chain ends where a later ghost has taken the slot. New
-//! ghosts join their chains together, at the next lookup, so that the CPU's cache misses overlap.
+//! Each evicted run leaves a *ghost* in a ring, as in ARC's ghost lists. Ghosts are found through
+//! hash chains, newest first, from which nothing is ever removed: a chain ends where a later ghost
+//! has taken the slot. New ghosts join their chains together, at the next lookup, so that the CPU's
+//! cache misses overlap.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -18,7 +19,7 @@ use crate::{BlockKeys, Mark};
 /// A lookup gives up after this many ghosts. Chains have about one.
 const MAX_CHAIN: usize = 16;
 
-/// What an evicted run takes with it, and hands to whoever computes it again.
+/// What a ghost remembers of an evicted run's use. A run that is computed again takes it over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct ReuseStats {
     /// The mark that the policy still waits to hear about.

@@ -15,15 +15,17 @@ const MARGIN_MEMORY_POOLS: f32 = 8.0;
 pub(crate) struct Host {
     num_blocks: usize,
     free: Vec<BlockId>,
-    /// By id, for the ids that have ever been used, and the sum of them. A block's first owner is
-    /// whoever took it, or the index once it is there. Only loads are counted here.
+    /// For each id that has ever been used, the references besides its first owner's, and the sum
+    /// of those. The first owner is whoever took the block, or the index once the block is listed.
+    /// Only loads add references.
     extra_refs: Vec<u32>,
     num_extra_refs: usize,
     /// The leaves among the runs that are [leaving](super::Location::Leaving) the device.
     pub(crate) leaving: LeafQueue,
     /// The leaves among the runs that are only here.
     pub(crate) leaves: LeafQueue,
-    /// Runs that were hit after they had been copied, and so may be in both places for long.
+    /// Runs that were hit after they had been copied, and so may stay both on the device and here.
+    /// Their copies are dropped first.
     pub(super) in_both: VecDeque<NodeId>,
     /// The device blocks of the leaving runs, and how many of those no copy holds.
     pub(super) leaving_blocks: usize,
@@ -84,7 +86,7 @@ impl Host {
 
     #[inline]
     pub(crate) fn release(&mut self, block: BlockId) {
-        // The sum mostly spares the look at a count that is not in the CPU's caches.
+        // The sum is usually 0, which avoids a cache miss on the block's own count.
         if self.num_extra_refs == 0 || self.extra_refs[block.index()] == 0 {
             return self.free.push(block);
         }
@@ -116,9 +118,9 @@ impl Host {
 
 /// How many of the device's blocks should be ready for reuse at no loss: free, or copied already.
 ///
-/// A reservation that takes more than is ready evicts blocks uncopied, and loses them. But a
-/// copied block is in both places, and adds nothing to the capacity. So the margin is small, grows by
-/// whatever the device has to evict unready, and shrinks back slowly.
+/// A reservation that takes more than is ready evicts blocks uncopied, and loses them. But a copied
+/// block is in both places, and adds nothing to the capacity. So the margin is small, grows by the
+/// number of blocks that were evicted uncopied, and shrinks back slowly.
 #[derive(Debug, Default)]
 pub(super) struct Margin {
     extra_blocks: f32,

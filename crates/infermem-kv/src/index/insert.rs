@@ -148,7 +148,8 @@ impl Index {
         true
     }
 
-    /// Takes over `block`, which holds a group's state after `end` blocks of the path to `node`.
+    /// Gives the index the caller's `block`, which holds a group's state after `end` blocks of the
+    /// path to `node`.
     pub(crate) fn add_checkpoint(
         &mut self,
         node: NodeId,

@@ -1,7 +1,7 @@
 //! Taking blocks with bad bytes out of the index, and everything that was computed from them.
 //!
 //! A run that a sequence holds cannot be freed, so it is marked invalid. No lookup, event or tier
-//! sees it from then on, nothing is added after it, and it has no claim to stay once it is unheld.
+//! sees it from then on, nothing is added after it, and it is dropped once it is unheld.
 
 use super::{EvictionState, Index, Location, NodeId, usage};
 use crate::BlockId;
@@ -56,7 +56,7 @@ impl Index {
             run.eviction = EvictionState::invalid();
         }
         for &id in runs.iter().rev() {
-            // Settling a child may have dropped its parent already.
+            // Pruning a child may have dropped its parent already.
             if self.tree[id].len() > 0 {
                 self.prune_and_queue(id);
             }

@@ -49,7 +49,7 @@ impl Index {
         }
     }
 
-    /// The leaf at this location that is worth least.
+    /// The leaf at this location to evict next.
     pub(super) fn victim(&mut self, location: Location) -> Option<NodeId> {
         let queue = match location {
             Location::Device => &mut self.leaves,
@@ -59,14 +59,15 @@ impl Index {
         queue.victim(&self.tree, &*self.policy, usage::micros(self.now))
     }
 
-    /// Makes `id` the next victim at `location`, if it is queued there and ranks as the last did.
+    /// Makes `id` the next victim at `location`, if it is queued there and has the `rank` of the
+    /// last victim.
     pub(super) fn continue_with(&mut self, id: NodeId, location: Location, rank: usage::Rank) {
         if self.tree[id].eviction.rank() == rank && self.queue(location).contains(id) {
             self.queue(location).continue_with(id);
         }
     }
 
-    /// [`prune_and_queue`](Self::prune_and_queue), with host memory.
+    /// [`prune_and_queue`](Self::prune_and_queue) for a cache that has host memory.
     pub(super) fn prune_and_queue_with_host(&mut self, mut id: NodeId) {
         let now = usage::micros(self.now);
         while self.tree[id].is_idle_leaf() {
@@ -177,7 +178,8 @@ impl Index {
         }
     }
 
-    /// Frees the host blocks of a run from `position` on that `is_unwanted`, given the device's.
+    /// Frees the host blocks of a run from `position` on for which `is_unwanted`, which is given
+    /// the device's block at the same position.
     pub(super) fn free_host_blocks(
         &mut self,
         id: NodeId,

@@ -10,9 +10,9 @@ pub(crate) struct Found {
     pub(crate) node: NodeId,
     /// Blocks whose tokens and keys are in the index.
     pub(crate) matched: u32,
-    /// Those of them that are on the device.
+    /// How many of the matched blocks are on the device.
     pub(crate) on_device: u32,
-    /// Those of them that can be served.
+    /// How many of the blocks on the device every group can continue from.
     pub(crate) hit: u32,
 }
 
@@ -74,7 +74,8 @@ impl Index {
     /// The greatest number of blocks, up to `end` on the path to `node`, that every group can
     /// continue from.
     pub(crate) fn longest_servable(&self, mut node: NodeId, mut end: u32) -> u32 {
-        // Shortening the prefix for one group moves the window of another, so repeat until still.
+        // Shortening the prefix for one group moves the window of another, so repeat until nothing
+        // changes.
         loop {
             let before = end;
             for (index, group) in self.shape.sparse_groups() {

@@ -1,6 +1,22 @@
-//! The prefix index: what is cached, who holds it, and what goes next.
+//! The prefix index: what is cached, who holds it, and what is evicted next.
 //!
-//! [`Tree`] is the data structure. [`Index`] adds the rules: holds, eviction, history and events.
+//! [`Tree`] is a radix tree whose nodes are *runs* of up to 16 consecutive blocks. A block's
+//! *position* is its index in its sequence. [`Index`] adds the rules: holds, eviction, history and
+//! events.
+//!
+//! ```text
+//!   root ── system prompt ─┬─ chat A, turn 1 ── turn 2     held: a sequence ends here
+//!           held           │  held
+//!                          └─ chat B, turn 1 ── turn 2     an idle leaf: it can be evicted
+//!                             idle
+//! ```
+//!
+//! A *hold* is a reference count. A sequence or a transfer holds only its last run, and a held run
+//! counts as one hold on its parent, so the whole prefix stays. A run with no hold is *idle*. Only
+//! idle leaves are evicted, so what stays cached is always a prefix.
+//!
+//! Full-attention blocks come and go with their run. The blocks of *sparse* groups (windows and
+//! recurrent states) are reference-counted one by one, so a run may lack some of them.
 
 mod by_cell;
 mod cross_cache;
@@ -141,7 +157,7 @@ impl Index {
             self.idle_positions += node.len();
             self.host.idle_leaving_blocks += node.leaving_blocks as usize;
             let parent = node.parent;
-            // Its children may all be leaving the device, or have left.
+            // An ancestor is a leaf of the device if all its children are leaving or have left.
             if self.host.is_on() && id != last {
                 self.enqueue(id);
             }
@@ -181,7 +197,8 @@ impl Index {
         head
     }
 
-    /// Raises the worth of a window block or checkpoint that is in use, if it is indexed.
+    /// Marks a window block or checkpoint as [likely](crate::blocks::HitChance::Likely) to be hit,
+    /// if it is indexed. The block must be in use.
     #[inline]
     pub(crate) fn mark_likely(&mut self, block: BlockId) {
         self.blocks.idle.mark_likely(block);

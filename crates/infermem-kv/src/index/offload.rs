@@ -1,4 +1,13 @@
 //! Choosing the runs to copy to host memory, and making room for them there.
+//!
+//! A block that is in both places adds nothing to the capacity, so a run is copied only shortly
+//! before the device would evict it. A device block is *ready* if it is free, unlikely to be hit,
+//! or in a run that is [leaving](Location::Leaving). Each step tops the ready blocks up to the
+//! [margin](super::host::Margin):
+//!
+//! 1. `choose_runs` marks the device's next victims as leaving.
+//! 2. `plan_copies` takes host blocks for them, dropping lower-ranked runs there if it must.
+//! 3. `list_copies` records the copies in the tree once the workers have made them.
 
 use std::time::Duration;
 
@@ -201,7 +210,8 @@ impl Index {
         (num_blocks, num_uncopied)
     }
 
-    /// Takes host blocks for a leaving run, from its start, unless what they hold is worth more.
+    /// Takes host blocks for a leaving run, from its start, unless that would drop a run that ranks
+    /// higher.
     fn plan_copies(&mut self, id: NodeId, num_uncopied: usize, copies: &mut HostCopies) {
         if !self.make_room_for(id, num_uncopied) {
             return;
@@ -237,8 +247,8 @@ impl Index {
         self.host.missed_blocks += num_uncopied.saturating_sub(copies.blocks.len() - before) as u64;
     }
 
-    /// Frees `wanted` host blocks, or as many as it can. It stops, and gives false, if the next to
-    /// go would be worth more than the run `id`.
+    /// Frees `wanted` host blocks, or as many as it can. Stops and returns false if host memory's
+    /// next victim ranks higher than the run `id`.
     fn make_room_for(&mut self, id: NodeId, wanted: usize) -> bool {
         while self.host.num_free() < wanted {
             if let Some(in_both) = self.host.in_both.pop_front() {

@@ -14,7 +14,8 @@ impl Index {
             self.evicted_blocks += (self.blocks.free.len() - before) as u64;
         }
         self.shape.num_blocks = self.blocks.resize(num_blocks);
-        // What a change of size takes is no sign of the demand to come.
+        // Evictions for a resize say nothing about future demand, so the margin must not grow by
+        // them.
         self.host.margin.shortfall_blocks = 0;
     }
 
@@ -51,7 +52,7 @@ impl Index {
         }
         cuts.sort_by_key(|&(_, end)| Reverse(end));
         for (id, end) in cuts {
-            // Settling a child may have dropped an expired parent already.
+            // Pruning a child may have dropped an expired parent already.
             if end >= self.tree[id].end {
                 continue;
             }

@@ -1,9 +1,9 @@
-//! What each store has yet to be given, or told.
+//! For each store, a queue of the runs that it has yet to be given, or to be told are in use.
 //!
-//! A block is unsaved from when it is indexed until it is handed out. Its run is then marked, and
-//! queued. A marked run is only served after the marked runs before it, so a store always gets a
-//! prompt from its start. Waiting here holds nothing: a block that is evicted first is counted and
-//! not saved, so a slow store cannot keep blocks from the engine.
+//! A block is *unsaved* from when it is indexed until `begin_save` hands it out. Its run is flagged
+//! and queued meanwhile. A flagged run is served only after its flagged ancestors, so a store
+//! always gets a prompt from its start. The queue holds no block: one that is evicted before its
+//! turn is counted as missed, so a slow store cannot keep blocks from the engine.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::{Location, NodeId, Tree};
 use crate::BlockId;
 use crate::transfer::{Digest, Prefix, TransferId};
 
-/// The masks have a bit for each store.
+/// What is due for one run. Each mask has a bit for each store.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SaveFlags {
     /// Whether the run may have unsaved blocks.
@@ -22,24 +22,25 @@ pub(crate) struct SaveFlags {
     /// Whether a check has found that the store lost the prompt's start. The prompt may be larger than
     /// the store, so saving it again leads to no further check until it is next used.
     pub(crate) repaired: u8,
-    /// Whether the outbox has a digest for it.
+    /// Whether `SaveQueues::digests` has an entry for the run.
     has_digest: bool,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct StoreQueue {
-    /// Oldest first. A run may be here twice, or no longer be marked.
+    /// Oldest first. A run may be here twice, or no longer be flagged.
     pub(crate) runs: VecDeque<NodeId>,
     /// The run whose path is partly handed out.
     pub(crate) current: Option<NodeId>,
-    /// The whole path to that run, if the save with this claim has it. The check that follows shares it.
+    /// The tokens of the whole path to that run, if the save with this id has copied them. The
+    /// check that follows reuses them.
     pub(crate) whole_path: Option<(TransferId, NodeId, Arc<Prefix>)>,
     /// Whether every cached prompt is being checked against the store.
     pub(crate) is_checking: bool,
     pub(crate) missed_blocks: u64,
 }
 
-/// With no stores, it is one untaken branch a run.
+/// With no stores, the queues cost one untaken branch for each run.
 #[derive(Debug)]
 pub(crate) struct SaveQueues {
     pub(crate) queues: Vec<StoreQueue>,
@@ -130,7 +131,7 @@ impl SaveQueues {
         self.push(node, tiers, VecDeque::push_back);
     }
 
-    /// A window block or checkpoint of `node` has become worth saving.
+    /// A window block or checkpoint of `node` has become likely to be hit, and so worth saving.
     #[inline]
     pub(crate) fn became_likely(&mut self, node: NodeId, block: BlockId) {
         if self.is_on() {

@@ -4,6 +4,15 @@
 //! node fits one fixed-size row of each arena, a block's place in the row follows from its position
 //! in the sequence, and splitting costs the same however long the prompt is.
 //!
+//! An arena has a row for each node, and a row has a *cell* for each block. With runs of up to four
+//! blocks, splitting the run of positions 4..8 at 6 gives:
+//!
+//! ```text
+//!   offset         0   1   2   3
+//!   new head     [ 4 | 5 |   |   ]
+//!   same node    [   |   | 6 | 7 ]
+//! ```
+//!
 //! With draft layers, a block also depends on the next few tokens. A row then has room for that many
 //! more, and they are compared with the block's own, so blocks that differ only in them are siblings.
 
@@ -58,7 +67,7 @@ pub(crate) struct Node {
     /// The keys of the first block. Any block with keys starts a run.
     pub(crate) keys: Option<Arc<BlockKeys>>,
     pub(crate) eviction: EvictionState,
-    /// The length of the prompt of the last sequence to be released from it, or 0.
+    /// The prompt length of the last released sequence that used this run, or 0.
     pub(crate) prompt_tokens: u32,
     /// The [weights](Tree::weights) that computed it.
     weights: u32,
@@ -67,17 +76,18 @@ pub(crate) struct Node {
     /// Its children at each of the later locations.
     pub(crate) num_leaving_children: u32,
     pub(crate) num_host_children: u32,
-    /// What it adds to the count of leaving blocks.
+    /// What this run adds to `Host::leaving_blocks`.
     pub(crate) leaving_blocks: u32,
     /// Whether it may have copies in host memory.
     pub(crate) was_copied: bool,
-    /// Whether routers have yet to hear of those copies, since they were told to forget everything.
+    /// Whether those copies still need an `Offloaded` event, because a `Cleared` event has made
+    /// routers forget them.
     pub(crate) is_unannounced: bool,
     /// A bit for each store that had not been given all its blocks when it left the device.
     pub(crate) unsaved_tiers: u8,
     /// Whether a run after it has been copied to host memory.
     pub(crate) precedes_copies: bool,
-    /// Whether its id is in the list of runs that may be in both places.
+    /// Whether its id is in `Host::in_both`.
     pub(crate) is_listed_in_both: bool,
 }
 
@@ -142,7 +152,7 @@ pub(crate) struct Tree {
     blocks: Vec<BlockId>,
     /// For each block, a hash of the whole prefix. It feeds the history and never selects a block.
     fingerprints: Vec<u32>,
-    /// The children that are not heirs, by parent, first block and keys.
+    /// The children that are not inline, by parent, first block and keys.
     children: HashTable<NodeId>,
     /// Keyed at random, since users choose the tokens. No result depends on it.
     hasher: RandomState,

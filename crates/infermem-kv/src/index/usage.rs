@@ -1,11 +1,15 @@
-//! How runs have been used, and what that earns them.
+//! How runs have been used, which decides the order of eviction.
+//!
+//! The eviction policy sees a run at two moments. When a sequence is released, the policy gives its
+//! runs a [`Mark`]. That mark is then *pending* until the policy hears either that the run was
+//! reused or that it was forgotten, which is how the policy learns.
 
 use std::{cmp, time::Duration};
 
 use super::{Index, NodeId, divergence::Divergence, history::ReuseStats};
 use crate::{EvictionPolicy, Mark, Released, Retention};
 
-/// What one release asked for.
+/// A priority and its expiry, from the [`Retention`] of one release.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct TimedPriority {
     /// Lower levels are evicted first. Zero is below every [`Retention::priority`].
@@ -27,14 +31,15 @@ impl TimedPriority {
     }
 }
 
-/// A run's claim to stay cached. Both halves of a split run inherit it.
+/// What eviction knows of a run. Both halves of a split run inherit it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct EvictionState {
     /// When it was last released, in microseconds and in [`Index::tick`]s.
     pub(crate) released_micros: u64,
     pub(crate) tick: u64,
-    /// Of all its claims, the one with the highest level, which holds until it expires, and the one
-    /// that expires last. Both start out expired, so an unclaimed run goes once it is unheld.
+    /// Of the priorities that releases have given the run: the highest, which applies until it
+    /// expires, and the one that expires last. Both start out expired, so a run that no release has
+    /// asked to cache is dropped once it is unheld.
     pub(crate) highest: TimedPriority,
     longest: TimedPriority,
     pub(crate) mark: Mark,
@@ -42,7 +47,7 @@ pub(crate) struct EvictionState {
     pub(crate) num_uses: u32,
     /// Whether the policy waits to hear what becomes of `mark`.
     pub(crate) is_mark_pending: bool,
-    /// Whether sequences have gone different ways from its end.
+    /// Whether prompts have diverged at the end of the run.
     pub(crate) is_branch_point: bool,
     /// Whether it has left the index, and stays only until nobody holds it.
     pub(crate) is_invalid: bool,
@@ -65,7 +70,7 @@ impl EvictionState {
         Self { is_invalid: true, ..Self::default() }
     }
 
-    /// Falls back on the longest claim if the highest has expired.
+    /// Falls back on the longest-lived priority if the highest has expired.
     #[inline]
     pub(crate) fn drop_expired_priority(&mut self, now_micros: u64) {
         if self.highest.has_expired(now_micros) {
@@ -99,7 +104,7 @@ pub(crate) struct SequenceUsage {
     /// The mark on the last of the known blocks.
     pub(crate) previous: Option<Mark>,
     pub(crate) started: Duration,
-    /// How its prompt parted from an earlier one, until the sequence starts.
+    /// How the prompt diverged from an earlier one. This is taken when the sequence starts.
     pub(crate) divergence: Option<Divergence>,
 }
 
@@ -154,7 +159,7 @@ impl Index {
         while self.tree[last].end > start {
             let node = &mut self.tree[last];
             node.eviction.num_uses = node.eviction.num_uses.saturating_sub(1);
-            // A run that has been released before keeps the terms that it was given.
+            // A run that has been released before keeps the priority that it was given.
             if node.eviction.tick == 0 {
                 node.eviction.add_priority(TimedPriority::new(Retention::new(), now), now);
             }
@@ -165,7 +170,7 @@ impl Index {
 
     /// Records that a sequence of `num_tokens`, which ends with `last`, wants its blocks cached.
     ///
-    /// A run gets the best terms that any sequence gave it, so it outlasts the runs after it.
+    /// A run gets the highest priority that any sequence gave it, so it outlasts the runs after it.
     pub(crate) fn record_release(
         &mut self,
         last: NodeId,
@@ -183,7 +188,7 @@ impl Index {
 
         let mut id = last;
         while id != NodeId::ROOT {
-            // Neighbouring runs that look the same to the policy are put to it as one.
+            // Neighbouring runs that look the same to the policy get one mark between them.
             let features =
                 |id| (self.tree[id].eviction.num_uses, self.tree[id].start >= prompt_blocks);
             let (num_uses, is_output) = features(id);

@@ -118,7 +118,8 @@ impl KvManager {
         let (index, Request { prompt_tokens, is_resumed, max_hit_tokens }) =
             (&mut self.index, request);
         let found = index.lookup(tokens, &keys, max_hit_tokens);
-        // A resumed request parts from nothing but itself.
+        // A resumed request matches only its own earlier blocks, which says nothing about next
+        // turns.
         let divergence = (index.shape.is_hybrid() && !is_resumed)
             .then(|| index.divergence(found, prompt_tokens as u32));
         let sequence = self.sequences.insert();
@@ -195,7 +196,8 @@ pub(super) fn hold_sparse_blocks(
     }
 }
 
-/// Makes the caller an owner of a listed block, which has now proved its worth.
+/// Gives the caller a reference on a listed block. Having been hit, the block is likely to be hit
+/// again.
 fn hold(index: &mut Index, node: NodeId, group: usize, position: u32) -> BlockId {
     let block = index.tree.block_at(node, group, position);
     index.blocks.share(block);

@@ -185,7 +185,8 @@ pub(crate) fn append_tokens(state: &mut SequenceState, index: &mut Index, tokens
         }
         let mut tail = std::mem::take(&mut state.tail);
         index_run(state, index, &tail);
-        // The draft depth's tokens are left. Once they are all in `tokens`, go on from there.
+        // The draft depth's tokens still belong to the next block. If they all came from `tokens`,
+        // empty the tail and read them from there again.
         match end.checked_sub(key_tokens - block_size) {
             Some(first_left) => {
                 tail.clear();
@@ -245,7 +246,7 @@ fn index_block(state: &mut SequenceState, index: &mut Index, group_index: usize,
         let hit_chance = if is_sink { HitChance::Likely } else { HitChance::Unlikely };
         return index.fill(state.last, group_index, position, own, hit_chance);
     }
-    // A load has taken this very block from the index, as a counted owner.
+    // A load has taken this very block from the index, with a reference of its own.
     if own == listed {
         if group.keeps_every_block() {
             index.blocks.release(own);
@@ -311,7 +312,8 @@ fn store_checkpoints(
     let last = (state.committed - 1).min(index.tree[state.last].end * block_size);
     for taken in state.checkpoints.extract_if(.., |taken| taken.num_tokens <= last) {
         let end = taken.num_tokens / block_size;
-        // Just after the ending's first checkpoint, another would save too little for its room.
+        // A checkpoint just one block after the first one for the next turn would save too few
+        // tokens for its memory.
         let first = divergence_points.next_turn.start;
         let is_likely = end == divergence_points.earlier_prompt
             || end == first

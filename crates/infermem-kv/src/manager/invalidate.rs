@@ -61,7 +61,8 @@ impl KvManager {
     }
 
     /// The blocks that a sequence has published for a step that was never prepared. The sequence is
-    /// about to lose those slots, so the caller then [withdraws](Self::invalidate_unwritten) the blocks.
+    /// about to lose those slots, so the caller then [invalidates](Self::invalidate_unwritten) the
+    /// blocks.
     #[inline]
     pub(super) fn take_unwritten(&mut self, slot: u32) -> Vec<BlockId> {
         let Some(at) = self.index.unwritten.iter().position(|&other| other == slot) else {

@@ -1,4 +1,10 @@
-//! The manager. Each of its verbs has a file.
+//! The manager. Each of its verbs has a file, and a sequence meets them in this order:
+//!
+//! ```text
+//!   admit ──▶ reserve ──▶ prepare ──▶ (kernels run) ──▶ commit ──▶ release
+//!                ▲                                        │
+//!                └─────────────── next step ──────────────┘
+//! ```
 
 pub(crate) mod admit;
 mod builder;

@@ -111,7 +111,7 @@ pub(crate) fn drop_recurrent_states(state: &mut SequenceState, index: &mut Index
     }
 }
 
-/// Gives back the sequence's blocks from `position` on, and the retired ones.
+/// Gives back the sequence's blocks from `position` on, and those whose freeing was deferred.
 pub(super) fn drop_blocks_from(state: &mut SequenceState, index: &mut Index, position: u32) {
     state.deferred_frees.drain(..).for_each(|(block, _)| index.blocks.release(block));
     drop_duplicates_from(state, index, position);

@@ -142,7 +142,7 @@ impl KvManager {
             return Err(refusal(state, index, is_alone, needs, needed_blocks));
         }
 
-        // A checkpoint is a luxury: it is skipped rather than refuse the step.
+        // A checkpoint is optional: if there is no room for it, the step goes ahead without one.
         let with_checkpoint = needed_blocks + index.shape.num_recurrent;
         let checkpoint = num_slots > 0
             && is_at_checkpoint(state, index)
@@ -199,8 +199,9 @@ impl KvManager {
     /// checkpoint is taken there.
     ///
     /// Besides the groups' intervals, these are the places where later prompts tend to stop
-    /// matching: where the prompt parts from an earlier one, where its last block starts, and as far
-    /// before its end as next turns have been seen to part. None is inside a bidirectional span.
+    /// matching: where the prompt diverges from an earlier one, where its last block starts, and as
+    /// far before its end as next turns have been seen to diverge. None is inside a bidirectional
+    /// span.
     pub fn next_checkpoint(&self, sequence: &Sequence) -> Result<Option<usize>, KvError> {
         let state = self.sequences.get(sequence)?;
         Ok(checkpoint_from(state, &self.index, state.reserved + 1).map(|length| length as usize))

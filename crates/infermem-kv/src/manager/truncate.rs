@@ -45,7 +45,8 @@ impl KvManager {
         if state.is_append_only && (is_cut || !keeps_states || state.is_invalid) {
             return Err(KvError::AppendOnly { num_tokens });
         }
-        // The sequence would keep the block that it is cut out of, and later take it for a new one.
+        // An append-only table would keep the leased block after the cut, and later write to it as
+        // if it were new.
         if state.is_append_only && possible < state.committed && is_leased(state, index) {
             return Err(KvError::Leased);
         }
@@ -213,7 +214,8 @@ fn move_back(state: &mut SequenceState, index: &mut Index, end: u32, num_tokens:
     state.tail.truncate(in_tail);
 
     // The blocks that are cut through stay as they are in the index. The sequence borrows them, and
-    // so copies them before writing. An earlier lender that is still needed reaches further.
+    // so copies them before writing. If an earlier `cow_source` is still needed, it already covers
+    // these blocks.
     let borrowed = end..used.min(indexed);
     let reach = index.hold_prefix(old_last, borrowed.end);
     state.last = index.hold_prefix(old_last, end);

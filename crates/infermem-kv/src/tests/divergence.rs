@@ -1,4 +1,4 @@
-//! Next turns that part from a prompt before its end.
+//! Next turns that diverge from a prompt before its end.
 
 use fastrand::Rng;
 use rstest::rstest;
@@ -6,7 +6,7 @@ use rstest::rstest;
 use super::harness::*;
 use crate::{Group, KvManager, Prompt, blocks::HitChance};
 
-/// Runs a prompt in a pool so busy that spare blocks never last, and tells what it hit.
+/// Runs a prompt in a pool so busy that unlikely blocks never last, and tells what it hit.
 fn run(kv: &mut KvManager, prompt: &[u32]) -> usize {
     let seq = kv.admit(Prompt::new(prompt)).unwrap();
     let hit = kv.num_committed(&seq).unwrap();

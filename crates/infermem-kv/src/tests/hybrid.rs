@@ -34,7 +34,7 @@ fn blocks_behind_a_window_are_evicted_before_older_conversations() {
 }
 
 #[test]
-fn the_window_where_prompts_part_is_kept_once_one_has_missed_there() {
+fn the_window_where_prompts_diverge_is_kept_once_one_has_missed_there() {
     let mut kv = Pool::with_groups(96, [Group::Full, window(4)]);
     let prompt = |first| [tokens(1, 8), tokens(first, 53)].concat();
     let recycle_spare_blocks = |kv: &mut Pool, count: usize| {
@@ -68,7 +68,7 @@ fn a_recurrent_hit_ends_at_a_checkpoint_and_starts_from_a_copy_of_it() {
 }
 
 #[test]
-fn a_checkpoint_is_asked_for_where_a_prompt_parts_from_an_earlier_one() {
+fn a_checkpoint_is_asked_for_where_a_prompt_diverges_from_an_earlier_one() {
     let mut kv = Pool::with_groups(32, [Group::Full, RECURRENT]);
     let prompt = |first| [tokens(1, 8), tokens(first, 13)].concat();
     kv.cache(&prompt(100));

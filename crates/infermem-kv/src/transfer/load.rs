@@ -1,8 +1,9 @@
 //! Blocks that are being copied into the pool.
 //!
-//! A load has a sequence of its own, the holder, which holds the cached prefix and at the end takes
-//! the new blocks as if it had computed them. The engine's sequence then trades places with it. So
-//! the engine can release or cancel its sequence at any time, and the load never notices.
+//! A load has a *shadow* sequence of its own, which holds the cached prefix. When the load ends,
+//! the shadow takes the new blocks as if it had computed them, and then swaps states with the
+//! engine's sequence, the *waiter*. So the engine can release or cancel its sequence at any time
+//! without disturbing the load.
 //!
 //! The index may have some of the blocks beyond the hit. Those in host memory are loaded from there.
 //! Those on the device, which lacked only a window or a checkpoint to be a hit, are borrowed.
@@ -236,7 +237,8 @@ impl KvManager {
     }
 }
 
-/// Spares the stores the blocks that came from them, and tells routers that the stores have those.
+/// Notes that the blocks which came from a store need not be saved to it again, and tells routers
+/// that the stores have those.
 fn note_sources(state: &SequenceState, index: &mut Index, load: &Load, sources: &[Option<usize>]) {
     let sources = if index.save_queues.is_on() { sources } else { &[] };
     for (at, (&(_, block), source)) in load.blocks.iter().zip(sources).enumerate() {
@@ -302,7 +304,7 @@ fn take_blocks(
     state.rest_at(num_tokens);
 }
 
-/// Leaves the holder as admission would have, had the blocks after `start` been in the pool.
+/// Leaves the shadow as admission would have, had the blocks after `start` been in the pool.
 fn become_a_hit(state: &mut SequenceState, index: &mut Index, start: u32) {
     let end = index.tree[state.last].end;
     // The draft depth's tokens were there only to be compared.
@@ -324,7 +326,7 @@ fn become_a_hit(state: &mut SequenceState, index: &mut Index, start: u32) {
     (state.hit_tokens, state.matched_blocks) = (state.committed, state.matched_blocks.max(end));
 }
 
-/// Makes the holder a sequence that has started.
+/// Makes the shadow a sequence that has started.
 fn resume(state: &mut SequenceState, index: &mut Index) {
     index.record_start(state.last, &mut state.usage);
     state.phase = Phase::Decode;

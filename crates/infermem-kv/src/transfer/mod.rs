@@ -72,14 +72,14 @@ use crate::{
 /// The most lower tiers that a manager may have.
 pub const MAX_TIERS: usize = 8;
 
-/// What one lease or load keeps from reuse.
+/// What one transfer keeps from reuse until it ends.
 #[derive(Debug, Default)]
 pub(crate) struct Transfer {
     /// Runs that it holds.
     pub(crate) nodes: Vec<NodeId>,
-    /// Blocks of which it is a counted owner.
+    /// Device blocks on which it has a reference.
     pub(crate) blocks: Vec<BlockId>,
-    /// Host blocks of which it is an owner.
+    /// Host blocks on which it has a reference.
     pub(crate) host_blocks: Vec<BlockId>,
     pub(crate) sequence: Option<Sequence>,
 }
@@ -91,7 +91,7 @@ struct Generation(u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct TransferId(Generation, u64);
 
-/// The leases and loads that have not ended.
+/// The transfers that have not ended.
 #[derive(Debug)]
 pub(crate) struct Transfers {
     /// Names the manager.

@@ -1,4 +1,8 @@
 //! Blocks that are being given to a store, a prompt at a time and from its start.
+//!
+//! There are two kinds of [`Save`]. The first hands a store new blocks. The second, a *check*,
+//! follows a release: it names the whole prompt, so that the store counts those blocks as used and
+//! says which of them it has lost. The queues behind both are in `index::save_queues`.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -25,7 +29,7 @@ pub struct Save {
     /// The prefix's first position, and the run with its last.
     start: u32,
     last: NodeId,
-    /// That of the last block, by which to tell whether `last` is still the same run.
+    /// The fingerprint of the last block, which tells whether `last` is still the same run.
     fingerprint: u32,
 }
 
@@ -65,8 +69,8 @@ impl KvManager {
     /// that it lacks, or once a sequence has been released, a check of its prompt.
     ///
     /// A store gets only what can be hit: a prompt from its start, and of windows and recurrent
-    /// states those where prompts end or part. If it falls behind, it gets the newest prompts, and
-    /// each to its end. A block that waits its turn can be evicted like any other, and is then
+    /// states those where prompts end or diverge. If it falls behind, it gets the newest prompts,
+    /// and each to its end. A block that waits its turn can be evicted like any other, and is then
     /// [counted](Self::num_missed).
     pub fn begin_save(&mut self, tier: usize, max_blocks: usize) -> Option<Save> {
         while max_blocks > 0 && self.index.unwritten.is_empty() {
@@ -189,7 +193,8 @@ impl KvManager {
                 index.save_queues.mark_unsaved(node, &[block], bit);
                 index.save_queues.flags(node).repaired |= has_lost_start;
             }
-            // The store hears of the prompt again once it has the rest, so that its start is newest.
+            // Queue another check for when the store has the rest. That makes the prompt's start
+            // the store's most recently used part.
             if let Some(&(last, _)) = due.first().filter(|_| transfer.is_some())
                 && index.save_queues.flags(last).repaired & bit == 0
             {
@@ -259,7 +264,7 @@ impl Save {
             .then_some(id)
     }
 
-    /// Gives up its claim, for a [`Lease`](super::Lease) to take over.
+    /// Gives up what it holds, for a [`Lease`](super::Lease) to take over.
     pub(super) fn into_transfer_id(self) -> Option<TransferId> {
         self.id
     }
@@ -284,8 +289,8 @@ pub(super) fn log_offloaded(
     }
 }
 
-/// Takes up to `max_blocks` of the unsaved blocks that `is_wanted`, from `node` and the marked runs
-/// just before it, earliest first.
+/// Takes up to `max_blocks` of the unsaved blocks that `is_wanted`, from `node` and the flagged
+/// runs just before it, earliest first.
 pub(super) fn take_unsaved(
     index: &mut Index,
     tier: usize,

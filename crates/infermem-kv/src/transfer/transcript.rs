@@ -78,10 +78,10 @@ impl KvManager {
         if !self.index.unwritten.is_empty() {
             return Err(KvError::Unwritten);
         }
-        // Whatever the sequence writes from now on, it copies first.
+        // The fork freezes the blocks: the sequence must copy any of them before it writes.
         let fork = self.share(sequence)?;
         let ([state, frozen], tree) = (self.sequences.pair(sequence, &fork), &self.index.tree);
-        // Its release is no news for the statistics or the policy.
+        // Releasing the fork must not count in the statistics or teach the policy.
         frozen.phase = Phase::Waiting;
 
         let tokens = tree.tokens_from(state.last, 0).chain(state.tail.iter().copied()).collect();

@@ -128,7 +128,8 @@ impl KvManager {
         let index_of = |position: u32, group| position as usize * shape.groups.len() + group;
         let has = |at, group| matched.has(at, group) || is_stored(index_of(at, group));
         // Full attention's blocks show how much of the prompt an earlier one had, and so bound the
-        // hit. A checkpoint or a window is kept there, as it is where prompts part on the device.
+        // hit. A checkpoint or a window is kept there, as it is where prompts diverge on the
+        // device.
         let mut known = prefix.num_positions() as u32;
         if shape.num_full > 0 {
             for (group, _) in shape.groups_of_kind(TableKind::Prefix) {

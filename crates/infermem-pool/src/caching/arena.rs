@@ -49,8 +49,10 @@ impl Arena {
     ///
     /// # Safety
     ///
-    /// - Work given to `stream` meanwhile runs only while the [`Footprint`] lives.
-    /// - Buffers of different openings overlap, so they are never in use at the same time.
+    /// - Work that is given to `stream` while the arena is open runs only while the [`Footprint`]
+    ///   lives.
+    /// - Buffers from different calls of `open` may overlap, so the caller must never have them in
+    ///   use at the same time.
     pub unsafe fn open(&self, stream: &Stream) -> Result<Routing<'_>> {
         self.allocator.check_stream(stream)?;
         wait_for(stream)?;
@@ -91,7 +93,8 @@ impl Routing<'_> {
     }
 
     fn take_footprint(&mut self) -> Footprint {
-        // Held to the end, so that the next opening, on any thread, finds the arena empty.
+        // The lock is held to the end, so that the next opening, on any thread, finds the arena
+        // empty.
         let mut state = self.arena.allocator.state();
         let route = self.stream.take().and_then(|stream| state.close_route(&stream));
         let (buffers, _guards) =
@@ -134,11 +137,12 @@ impl fmt::Debug for Footprint {
 struct Slot {
     extent: Extent,
     label: Arc<str>,
-    /// Another stream uses it, and no event can say until when.
+    /// Whether another stream uses the buffer. No event can be recorded in a capture to tell when
+    /// that use ends, so the range is not reused until the arena closes.
     is_shared: bool,
 }
 
-/// The books of one capture.
+/// The state of an open arena: the stream that it serves, and the buffers of this capture.
 pub(super) struct Route {
     pub(super) stream: Stream,
     pub(super) heap: Arc<Mutex<Heap>>,
@@ -173,8 +177,10 @@ impl Route {
                 let memory = has_room.then(|| heap.buffer(&(address..address + len_bytes)));
                 let Some(memory) = memory.transpose()? else { return Ok(None) };
                 let owner = (memory, self.drop_queue.guard(address, Holder::Buffer));
-                // SAFETY: the owner keeps the memory alive. The extents of one opening do not overlap,
-                // and the caller of `Arena::open` keeps those of different openings apart in time.
+                // SAFETY: `owner` holds the heap's buffer over these bytes, which keeps the memory
+                // alive. Extents handed out while the arena is open do not overlap each other. They
+                // may overlap those of an earlier opening, but the caller of `Arena::open` has
+                // promised never to use both at once.
                 unsafe { heap.device.adopt(address, len_bytes, heap.memory_type, label, owner) }
                     .map(Some)
             });

@@ -1,7 +1,10 @@
-//! Leases, by which buffers and graphs report that they are gone.
+//! How the allocator learns that a buffer or a graph has been dropped.
 //!
-//! A lease holds no memory, which would cost a count on every page under it. The allocator keeps the
-//! memory instead, and if it is dropped first, leaves each block's memory here until its leases end.
+//! Each buffer and each graph owns a [`DropGuard`], which pushes its key onto the [`DropQueue`]
+//! when it is dropped. The allocator drains the queue at its next call. A guard holds no memory,
+//! which would cost a reference count on every page under it. The allocator keeps the memory
+//! instead. If the allocator is dropped first, it leaves each block's memory in the queue until the
+//! block's last guard is gone.
 
 use std::collections::HashMap;
 use std::mem;
@@ -21,16 +24,16 @@ pub(super) enum Holder {
 /// Buffers that keep some memory alive.
 type Memory = Arc<Vec<Buffer>>;
 
-/// Where leases end. Nothing else is done under this lock, so a buffer can be dropped anywhere, even
-/// inside the allocator.
+/// The guards that have been dropped. Nothing else is done under this lock, so a buffer can be
+/// dropped anywhere, even inside the allocator.
 #[derive(Clone, Default)]
 pub(super) struct DropQueue(Arc<Mutex<DropState>>);
 
 #[derive(Default)]
 struct DropState {
-    /// The leases that have ended since the allocator last looked.
+    /// The guards that have been dropped since the allocator last looked.
     ended: Vec<(usize, Holder)>,
-    /// By key, one handle to a block's memory for each of its leases.
+    /// By key, one handle to a block's memory for each of the block's guards.
     kept_alive: HashMap<usize, Vec<Memory>>,
     /// Whether the allocator is gone.
     is_closed: bool,
@@ -43,23 +46,25 @@ impl DropState {
 }
 
 impl DropQueue {
-    /// A lease that will be reported under `key`.
+    /// A guard that will be reported under `key`.
     pub(super) fn guard(&self, key: usize, holder: Holder) -> DropGuard {
         DropGuard { key, holder, drop_queue: self.clone() }
     }
 
-    /// Replaces `list` with the leases that have ended. The two lists trade their capacities.
+    /// Replaces `list` with the guards that have been dropped. The two lists trade their
+    /// capacities.
     pub(super) fn take(&self, list: &mut Vec<(usize, Holder)>) {
         list.clear();
         mem::swap(&mut lock(&self.0).ended, list);
     }
 
-    /// Keeps `memory` until `num_guards` of `key` have ended, counting those that were not taken.
+    /// Keeps `memory` until `num_guards` guards with `key` have been dropped, counting those that
+    /// are still in the queue.
     pub(super) fn keep_alive(&self, key: usize, num_guards: usize, memory: Memory) {
         lock(&self.0).kept_alive.insert(key, vec![memory; num_guards]);
     }
 
-    /// Says that all memory has been bequeathed, and that the allocator will not look again.
+    /// Notes that the allocator has handed over all its memory, and will not drain the queue again.
     pub(super) fn close(&self) {
         let mut state = lock(&self.0);
         state.is_closed = true;

@@ -1,4 +1,8 @@
 //! Addresses, and the device memory behind them: pages of one reservation, or segments.
+//!
+//! With virtual memory, the heap reserves one long range of addresses and maps pages as buffers
+//! need them, like PyTorch's expandable segments. Without it, the heap allocates separate segments.
+//! Either way an [`OffsetAllocator`] chooses the addresses.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -42,8 +46,8 @@ pub(super) struct Heap {
     pub(super) large: LargeMappings,
     pub(super) capacity_bytes: usize,
     pub(super) reserved_bytes: usize,
-    /// What it and its siblings have reserved, which `capacity_bytes` limits. It grows only under the
-    /// allocator's lock.
+    /// What this heap and its [siblings](Self::sibling), the arenas, have reserved together, which
+    /// `capacity_bytes` limits. The count grows only under the allocator's lock.
     shared_reserved_bytes: Arc<AtomicUsize>,
 }
 

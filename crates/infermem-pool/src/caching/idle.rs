@@ -1,8 +1,9 @@
 //! Finds the pages that no block is in, without looking at the blocks or the holes between them.
 //!
-//! Each page counts the blocks in it. When a block goes, its pages become *candidates* for shedding.
-//! A candidate is only a hint, which is checked when its turn comes, so reusing a page costs nothing
-//! here. A page that a stream may still be using is *parked* until that stream has got far enough.
+//! Each page counts the blocks in it. When a block goes, its pages become *candidates* for
+//! unmapping. A candidate is only a hint, which is checked when its turn comes, so reusing a page
+//! costs nothing here. A page that a stream may still be using is *parked* until that stream has
+//! got far enough.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
@@ -18,11 +19,11 @@ pub(super) struct IdlePages {
     page_bytes: usize,
     /// By page, up to the highest that has been used.
     num_blocks: Vec<u32>,
-    /// By page: true unless it is a candidate already, or has been shed before.
+    /// By page: true unless it is a candidate already, or has been unmapped before.
     can_list: Vec<bool>,
     /// The lowest comes first.
     candidates: BinaryHeap<Reverse<usize>>,
-    /// Each with a tie that it waits for.
+    /// Each with a stream use that the page waits for.
     parked: BTreeSet<(StreamUse, usize)>,
 }
 
@@ -53,7 +54,8 @@ impl IdlePages {
         }
     }
 
-    /// Makes candidates of the parked pages whose ties are done, given each lane's latest done tie.
+    /// Makes candidates of the parked pages whose uses are done, given each timeline's latest
+    /// finished use.
     pub(super) fn wake(&mut self, progress: impl Iterator<Item = StreamUse>) {
         for done in progress {
             let over = (StreamUse { epoch: 0, ..done }, 0)..=(done, usize::MAX);
@@ -63,7 +65,8 @@ impl IdlePages {
         }
     }
 
-    /// The lowest page that has memory, no block and no busy tie, and that was not picked before.
+    /// The lowest page that has memory, no block and no pending use, and that was not picked
+    /// before.
     pub(super) fn pick(
         &mut self,
         backed: &Ranges,

@@ -49,9 +49,9 @@ use self::state::{Placement, State};
 /// Hands out [`Buffer`]s from memory that it keeps. Clones are the same allocator.
 ///
 /// A buffer's range is free once its last clone, slice and queued operation are gone. Work launched
-/// on a raw stream handle holds no buffer, so a free range stays tied to the stream that it was
-/// allocated on, and to those given to [`record_stream`](Self::record_stream). Such a stream can
-/// reuse it at once, and any other only after an event.
+/// on a raw stream handle holds no buffer, so a free range counts as in use by the stream that it
+/// was allocated on, and by those given to [`record_stream`](Self::record_stream). Such a stream
+/// can reuse it at once, and any other only after an event.
 ///
 /// Buffers may be dropped anywhere, which never calls the driver while the allocator lives. Host
 /// functions and handlers of allocation events must not call the allocator: it may be waiting for
@@ -177,25 +177,26 @@ impl CachingAllocator {
             _ => stream.wait(event),
         };
         if let Err(error) = fences.iter().try_for_each(wait) {
-            // The range goes back, and must still be tied to the streams that it came from.
+            // The range goes back, and must still count as in use by the streams that it came from.
             fences.iter().try_for_each(|(other, _)| self.record_stream(&buffer, other))?;
             return Err(error.into());
         }
         Ok(Some(buffer))
     }
 
-    /// Through events, which leave a stream's failure for its owner to collect.
+    /// Waits through events and not `synchronize`, which leaves a stream's failure for its owner to
+    /// collect.
     fn wait_for_streams(&self) -> Result<()> {
         let streams = self.state().streams();
         for stream in streams {
             match wait_for(&stream) {
-                // It takes no event, and its ranges stay tied to it.
+                // A capturing stream can record no event, so its ranges stay pending.
                 Err(_) if stream.is_capturing() => {}
                 outcome => outcome?,
             }
         }
-        // Only now has their work let go of its buffers. Even on an idle stream, the events that
-        // release those ranges take a moment.
+        // The streams' work has only now dropped its buffers. Even on an idle stream, the events
+        // that release those ranges take a moment.
         let events = self.state().fence()?;
         for event in events {
             order::is_over(event.synchronize().map(|()| true))?;

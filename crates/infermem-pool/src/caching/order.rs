@@ -1,12 +1,22 @@
 //! Which free addresses each stream may still be using.
 //!
-//! Each stream has a *lane*, whose work is cut into numbered *epochs* by events. A freed range is
-//! *tied* to the open epoch of each stream that used it, and the tie is *busy* until an event that
-//! ends that epoch has completed. One map holds the ties of all lanes, so finding those of a range
-//! does not depend on how many streams or events there are.
+//! A buffer may be dropped while kernels that use it are still queued. The same stream can reuse
+//! the range at once, since its work runs in order. Another stream must first wait for an event.
 //!
-//! An event is recorded only when someone else wants a stream's addresses. It then covers more work
-//! than it has to, but freeing costs no driver call and one stream alone needs no events.
+//! Each stream has a [`Timeline`], which events cut into numbered *epochs*. A freed range gets a
+//! [`StreamUse`] for the open epoch of each stream that used it. The use is *pending* until the
+//! event that ends that epoch has completed.
+//!
+//! ```text
+//!   stream:  ── epoch 1 ──●── epoch 2 ──●── epoch 3 ──▶     ● an event
+//!               done         ended          open
+//!                            └── uses are pending ──┘
+//! ```
+//!
+//! One map holds the uses of all streams, so finding those of a range does not depend on how many
+//! streams or events there are. An event is recorded only when another stream wants the addresses.
+//! That event covers more work than it has to, but freeing costs no driver call, and one stream
+//! alone needs no events.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -16,28 +26,29 @@ use smallvec::SmallVec;
 
 use super::uses::{RangeUses, StreamUse, StreamUses, TimelineId};
 
-/// A lane outlasts its stream and then serves another. Its epochs go on, so old ties stay done.
+/// One stream's epochs. A timeline is reused for another stream once its own is idle. The epoch
+/// numbers go on rising, so old uses stay done.
 #[derive(Default)]
 struct Timeline {
-    /// Kept only while it has live blocks or tied bytes.
+    /// Kept only while the stream has live blocks or pending bytes.
     stream: Option<Stream>,
     num_blocks: usize,
-    /// The bytes that are tied to its epochs after `idle_epoch`.
+    /// The free bytes that have a use in an epoch after `idle_epoch`.
     pending_bytes: usize,
-    /// The latest epoch that anything was tied to. Epochs count from 1.
+    /// The latest epoch that any use names. Epochs count from 1.
     last_used_epoch: u64,
     /// The latest epoch that has ended. The one after it is open.
     ended_epoch: u64,
     /// The latest epoch whose work is known to be done.
     done_epoch: u64,
-    /// What `done_epoch` was when the lane last had no busy tie.
+    /// What `done_epoch` was when the timeline last had no pending use.
     idle_epoch: u64,
     /// The events that are not known to be complete, with the epochs that they end. Oldest first.
     fences: VecDeque<(u64, Event)>,
 }
 
 impl Timeline {
-    /// Puts all its ties behind events, and learns which of those have completed.
+    /// Records an event if some use has none after it yet, and learns which events have completed.
     fn poll(&mut self) -> Result<()> {
         let Some(stream) = self.stream.as_ref().filter(|_| self.pending_bytes > 0) else {
             return Ok(());
@@ -51,7 +62,7 @@ impl Timeline {
             match outcome {
                 Ok(true) => self.done_epoch = *epoch,
                 Ok(false) => return Ok(()),
-                // This event may never answer, so its ties wait for a later one.
+                // This event may never answer, so its uses wait for a later one.
                 Err(_) => {}
             }
             self.fences.pop_front();
@@ -61,7 +72,7 @@ impl Timeline {
         Ok(())
     }
 
-    /// Notes that none of its ties is busy, and lets go of a stream that has no live block.
+    /// Notes that no use is pending, and lets go of a stream that has no live block.
     fn mark_idle(&mut self) {
         self.ended_epoch = self.ended_epoch.max(self.last_used_epoch);
         (self.done_epoch, self.idle_epoch) = (self.ended_epoch, self.ended_epoch);
@@ -72,7 +83,8 @@ impl Timeline {
         }
     }
 
-    /// The stream and the first event after which `epoch` is done, if it is busy and was polled.
+    /// The stream and the first event after which `epoch` is done, if that epoch is pending and has
+    /// been polled.
     fn fence(&self, epoch: u64) -> Option<(Stream, Event)> {
         let index = self.fences.partition_point(|&(ended, _)| ended < epoch);
         let (_, event) = self.fences.get(index).filter(|_| epoch > self.done_epoch)?;
@@ -80,7 +92,7 @@ impl Timeline {
     }
 }
 
-/// Work that failed is over too. Its failure is for the stream's owner.
+/// Work that has failed counts as over. The failure is left for the stream's owner to collect.
 pub(super) fn is_over(outcome: Result<bool>) -> Result<bool> {
     match outcome {
         Err(Error::HostFunction(_) | Error::Panicked { .. }) => Ok(true),
@@ -99,14 +111,14 @@ pub(super) struct Conflict {
 #[derive(Default)]
 pub(super) struct StreamOrder {
     timelines: Vec<Timeline>,
-    /// The lane that was joined last, which is where the search for a stream begins.
+    /// The timeline that was joined last, which is where the search for a stream begins.
     recent: TimelineId,
-    /// Ties that are done stay until their addresses are taken or unmapped.
+    /// Uses that are done stay until their addresses are taken or unmapped.
     uses: RangeUses,
 }
 
 impl StreamOrder {
-    /// The streams that have live blocks, or may have busy ties.
+    /// The streams that have live blocks, or may have pending uses.
     pub(super) fn streams(&self) -> impl Iterator<Item = &Stream> {
         self.timelines.iter().filter_map(|timeline| timeline.stream.as_ref())
     }
@@ -115,7 +127,7 @@ impl StreamOrder {
         self.timelines.iter().filter_map(|timeline| timeline.fences.back()).map(|(_, event)| event)
     }
 
-    /// The latest tie of each lane that is known to be done.
+    /// The latest use of each timeline that is known to be done.
     pub(super) fn progress(&self) -> impl Iterator<Item = StreamUse> {
         self.timelines
             .iter()
@@ -128,7 +140,8 @@ impl StreamOrder {
         ids.find(|&id| self.timelines[id].stream.as_ref() == Some(stream))
     }
 
-    /// Counts one more live block that `stream` uses. Its lane stays until that block is tied.
+    /// Counts one more live block that `stream` uses. The stream keeps its timeline until that
+    /// block is freed.
     pub(super) fn join(&mut self, stream: &Stream) -> TimelineId {
         self.recent = self.timeline_of(stream).unwrap_or_else(|| {
             let vacant = self.timelines.iter().position(|timeline| timeline.stream.is_none());
@@ -143,8 +156,8 @@ impl StreamOrder {
         self.recent
     }
 
-    /// Notes that the work so far on the lanes that a block has joined may use its freed `range`.
-    /// Streams that are known to be idle need no tie.
+    /// Notes that the work queued so far on each of `timelines` may use the freed `range`. A stream
+    /// that is known to be idle is left out.
     pub(super) fn add_uses(
         &mut self,
         range: &Range<usize>,
@@ -183,14 +196,14 @@ impl StreamOrder {
         });
     }
 
-    /// Forgets the ties of `stream`, whose work is all done.
+    /// Forgets the uses of `stream`, whose work is all done.
     pub(super) fn forget(&mut self, stream: &Stream) {
         if let Some(id) = self.timeline_of(stream) {
             self.timelines[id].mark_idle();
         }
     }
 
-    /// A tie of `range` that was still busy when its lane was last polled.
+    /// A use of `range` that was still pending when its timeline was last polled.
     pub(super) fn pending_use(&self, range: &Range<usize>) -> Option<StreamUse> {
         self.uses
             .over(range)
@@ -209,7 +222,7 @@ impl StreamOrder {
         if matches!(&self.timelines[..], [only] if !is_other(only)) {
             return Ok(conflict);
         }
-        // Each other lane's latest busy tie, and where the range of its last one ends.
+        // For each other timeline: its latest pending use, and where its last range in use ends.
         let mut latest = SmallVec::<[(StreamUse, usize); 4]>::new();
         for (stream_use, end) in self.uses.over(range) {
             if self.is_pending(stream_use) && is_other(&self.timelines[stream_use.timeline]) {

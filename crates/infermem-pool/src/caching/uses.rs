@@ -17,7 +17,7 @@ pub(super) struct StreamUse {
 
 pub(super) type StreamUses = SmallVec<[StreamUse; 1]>;
 
-/// Ranges that do not overlap, each with its ties. Neighbours with equal ties are one range.
+/// Ranges that do not overlap, each with its uses. Neighbours with equal uses are one range.
 ///
 /// They are kept by their ends. Buffers are taken from the start of a free range, so the usual
 /// allocation changes an entry in place.
@@ -40,7 +40,7 @@ impl RangeUses {
         }
     }
 
-    /// Removes `range`, and reports the ties and the length of each part that goes.
+    /// Removes `range`, and reports the uses and the length of each part that goes.
     pub(super) fn remove(
         &mut self,
         range: &Range<usize>,
@@ -65,7 +65,7 @@ impl RangeUses {
         }
     }
 
-    /// The ties of the ranges that overlap `range`, each with the end of its own range.
+    /// The uses of the ranges that overlap `range`, each with the end of its own range.
     pub(super) fn over(&self, range: &Range<usize>) -> impl Iterator<Item = (StreamUse, usize)> {
         let overlaps = self.0.range(range.start + 1..).take_while(|(_, tied)| tied.0 < range.end);
         overlaps.flat_map(|(&end, (_, uses))| uses.iter().map(move |&stream_use| (stream_use, end)))

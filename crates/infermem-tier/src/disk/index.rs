@@ -32,7 +32,7 @@ impl Record {
     }
 }
 
-/// The books of one file.
+/// Which slots of one file are in use, and which of them still need writing or syncing.
 pub(super) struct FileState {
     pub(super) file: Arc<SlotFile>,
     /// By slot. The file is at most as long as these slots make it.
@@ -147,7 +147,7 @@ impl Index {
         true
     }
 
-    /// Notes that a block was put again, so that the next flush answers for it.
+    /// Notes that a block was put again, so that the next flush makes it durable.
     pub(super) fn renew(&mut self, record: &Record) -> bool {
         if !self.is_current(record) {
             return false;
@@ -167,8 +167,8 @@ impl Index {
         self.occupy(&record);
     }
 
-    /// Notes that a block was copied to a free slot of its file. It keeps its turn, and so its
-    /// old stamp, although the copy's entry has `stamp`.
+    /// Notes that a block was copied to a free slot of its file. The block keeps its place in the
+    /// LRU order, and so its old stamp, although the copy's entry has `stamp`.
     pub(super) fn relocate(&mut self, old: &Record, slot: usize, stamp: u64) {
         if let Some(record) = self.records.peek_mut(&old.entry.key).filter(|now| now.is(old)) {
             *record = Record { slot, first_stamp: stamp, is_checked: true, ..*record };

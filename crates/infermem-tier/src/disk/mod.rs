@@ -1,4 +1,9 @@
 //! Blocks in a folder.
+//!
+//! Each size of block has one file of equal slots (see `format`). An in-memory `Index` maps keys to
+//! slots in LRU order, and is rebuilt from the files' tables on opening. One `Writer` at a time
+//! changes the folder. Readers hold no lock during I/O: if the writer reuses a slot under them, the
+//! checksum fails and they look the key up again.
 
 mod error;
 mod file;

@@ -13,7 +13,7 @@ pub(super) fn recover(folder: &dyn Folder, budget_bytes: u64) -> DiskResult<Inde
     let mut files = Vec::new();
     for name in list_own_files(folder)? {
         let file = SlotFile::open(folder, name, Access::Write)?;
-        // The name may have passed to another file since the survey.
+        // The name may have passed to another file since it was listed.
         if !file.is_ours()? {
             continue;
         }
@@ -57,7 +57,7 @@ pub(super) fn recover(folder: &dyn Folder, budget_bytes: u64) -> DiskResult<Inde
     }
     tracing::debug!(dir = ?folder.path(), num_blocks = records.len(), "opened a disk store");
     index.restore(records, clock);
-    // The last writer may have been killed before it could.
+    // The last writer may have been killed before it synced the folder.
     sync_folder(folder)?;
     Ok(index)
 }

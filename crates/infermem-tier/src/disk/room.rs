@@ -14,7 +14,7 @@ use crate::{Result, lock};
 
 /// Shrinking costs three syncs, so it waits until it gains this part of the budget.
 const SHRINK_DIVISOR: u64 = 64;
-/// Or this much, which bounds what one `put` has to move.
+/// The most that shrinking waits to gain, which bounds what one `put` has to move.
 const MAX_SHRINK_BYTES: u64 = 256 << 20;
 
 enum Step {
@@ -77,8 +77,8 @@ impl Writer<'_> {
             moved.iter().for_each(|(record, slot, stamp)| index.relocate(record, *slot, *stamp));
         }
         file.truncate(num_blocks)?;
-        // Or a loss of power could bring the end back after another file has grown, and opening
-        // would have to cut both.
+        // Sync the truncation. Otherwise a loss of power could bring the end back after another
+        // file has grown, and opening would have to cut both.
         self.sync(&file)?;
         tracing::debug!(file = %name, num_blocks, num_moved = moved.len(), "a file has shrunk");
         let mut index = lock(self.index);

@@ -18,11 +18,11 @@ pub(super) struct Writer<'a> {
     pub(super) folder: &'a dyn Folder,
     pub(super) index: &'a Mutex<Index>,
     pub(super) budget_bytes: u64,
-    /// Its lock is the right to write.
+    /// Holding this lock is what makes a thread the one writer.
     pub(super) state: MutexGuard<'a, WriterState>,
 }
 
-/// What a call leaves for a later one.
+/// What the writer remembers between calls.
 #[derive(Default)]
 pub(super) struct WriterState {
     /// A failed sync that no flush has reported yet.
@@ -56,8 +56,8 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Whether the block is there already. A loss of power can leave an entry without its bytes,
-    /// so one from before this store was opened is not taken at its word.
+    /// Whether the block is there already. A loss of power can leave an entry without its bytes, so
+    /// one from before this store was opened is read and checked first.
     fn has(&self, key: &Key, block_bytes: usize) -> DiskResult<bool> {
         let Some((record, file)) = lock(self.index).find(key, block_bytes) else {
             return Ok(false);
@@ -139,7 +139,8 @@ impl Writer<'_> {
             doubtful.iter().for_each(|record| index.evict(record));
             drop(index);
             tracing::debug!(count = doubtful.len(), "a sync failed, so its blocks are forgotten");
-            // Or the next process would find them in the page cache, and trust them.
+            // Erase the entries. Otherwise the next process would find the blocks in the page
+            // cache, and trust them.
             _ = doubtful.iter().try_for_each(|record| file.erase_entry(record.slot));
             self.state.sync_error.get_or_insert_with(|| error.clone());
         }

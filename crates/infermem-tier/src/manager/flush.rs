@@ -1,4 +1,8 @@
 //! Making sure that every tier has all that the device has cached.
+//!
+//! Each store goes through three stages. It is given its unsaved blocks. Then it is asked for every
+//! cached prompt, and given again what it has lost. Last it is synced. Host memory meanwhile gets
+//! the idle blocks.
 
 use std::time::Duration;
 
@@ -22,7 +26,7 @@ enum Stage {
 #[derive(Clone, Default)]
 struct StoreFlush {
     stage: Stage,
-    /// Its failed writes when the flush began. Even a store that is resting gets one more try.
+    /// Its failed writes when the flush began. Even a store that is in backoff gets one more try.
     num_failures: u64,
     num_syncs: usize,
     /// Its first failure that no flush has reported.

@@ -7,7 +7,7 @@ use crate::plan::Calls;
 const MIN_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
-/// The engine's view of some [`Calls`]. After a failure they rest, twice as long each time.
+/// The engine's view of some [`Calls`]. After a failure they back off, twice as long each time.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Health {
     ended: u64,

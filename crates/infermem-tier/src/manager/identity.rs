@@ -6,7 +6,8 @@ use std::time::SystemTime;
 
 use crate::{Namespace, TierConfig};
 
-/// That of the config's fingerprint and layout. Without a fingerprint, no other cache has it.
+/// The namespace of the config's fingerprint and layout. Without a fingerprint, no other cache has
+/// it.
 pub(super) fn namespace(config: &TierConfig) -> Namespace {
     let Some(fingerprint) = &config.fingerprint else { return unique_namespace() };
     let layout = config.describe(&*config.layout);
@@ -14,7 +15,7 @@ pub(super) fn namespace(config: &TierConfig) -> Namespace {
     Namespace::new([&b"fingerprint"[..], fingerprint].into_iter().chain(fields))
 }
 
-/// One that no other cache has, here or anywhere.
+/// A namespace that no other cache has, here or anywhere.
 fn unique_namespace() -> Namespace {
     static COUNT: AtomicU64 = AtomicU64::new(0);
     let moment = (SystemTime::now(), std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));

@@ -1,4 +1,14 @@
 //! Sequences that wait for blocks.
+//!
+//! ```text
+//!   admit ──▶ Lookup ── poll_load ──▶ Copying ── every rank has reported ──▶ Ready
+//!               │      takes blocks                                           ▲
+//!               └───── nothing to load, or the tiers are late ────────────────┘
+//! ```
+//!
+//! Requests often share a prefix. If one load is already fetching a request's first missing block,
+//! that request becomes a *follower*: it waits for that load, and then finds the blocks on the
+//! device.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -11,8 +21,8 @@ use infermem_kv::{KvError, Prompt, Sequence, SequenceId};
 use super::{TieredManager, TransferKind, log_if_foreign};
 use crate::plan::{Outcome, PinnedCopy, Purpose, StoreCopy, StoredPrompt, Task, TransferId};
 
-/// A store is not asked while this many lookups that nobody wants any more are still in its queue.
-/// The others are as many as the engine has admitted.
+/// A store is not asked while this many abandoned lookups are still in its queue. Wanted lookups
+/// need no limit, since there is at most one for each admitted sequence.
 const MAX_ABANDONED_LOOKUPS: usize = 1023;
 /// A [`Refusal`] stands for one poll for each of this many blocks.
 const BLOCKS_PER_POLL: usize = 16;
@@ -22,10 +32,10 @@ pub(super) struct Loads {
     waiting: HashMap<SequenceId, Stage>,
     /// The loads that others can wait for, by their [first block](infermem_kv::KvManager::first_missing).
     by_first_block: HashMap<u64, TransferId>,
-    /// The lookups that sequences wait for, and by store those that they no longer do.
+    /// How many lookups sequences wait for, and for each store how many have been abandoned.
     num_open: usize,
     num_abandoned: Vec<usize>,
-    /// The manager's count of dropped sequences, when `waiting` was last rid of them.
+    /// The manager's count of dropped sequences, when they were last removed from `waiting`.
     num_dropped: u64,
     /// The first transfer that was planned since the last `advance`.
     first_unseen: TransferId,
@@ -45,7 +55,7 @@ struct Lookup {
     answers: Vec<Answer>,
     /// The clock when the stores were asked, which may have been set long before.
     asked: Duration,
-    /// The first later time at which it was polled.
+    /// The first poll's time that was later than `asked`. The timeout counts from here.
     open_since: Option<Duration>,
     /// The load that is fetching its first blocks for another sequence.
     behind: Option<TransferId>,
@@ -57,7 +67,8 @@ struct Lookup {
 struct Refusal {
     error: KvError,
     first_block: u64,
-    /// Host memory may lose blocks, which makes the load smaller, so it is worked out anew in the end.
+    /// Polls until the load is sized again. Host memory may lose blocks meanwhile, which makes the
+    /// load smaller.
     polls_left: usize,
 }
 
@@ -74,7 +85,8 @@ pub(super) struct Loading {
     stores: Vec<Option<u8>>,
     /// The stores that it reads.
     read_stores: Vec<usize>,
-    /// Its key in `by_first_block`, while others may wait for it, and those who do.
+    /// The load's key in `by_first_block` while other sequences may wait for it, and the sequences
+    /// that do.
     first_block: Option<u64>,
     followers: Vec<SequenceId>,
     /// How long stores have been read for it.
@@ -260,7 +272,8 @@ impl TieredManager {
         sequence: &Sequence,
         lookup: &mut Lookup,
     ) -> Result<Option<Stage>, KvError> {
-        // A store can be slow to get to a question without any one call being slow.
+        // Time the whole lookup: it can wait long in a store's queue although no single call is
+        // slow.
         lookup.open_since = lookup.open_since.or((self.now > lookup.asked).then_some(self.now));
         let is_overdue = |since| self.now - since >= self.config.tier_timeout;
         let is_late = self.workers.is_unresponsive || lookup.open_since.is_some_and(is_overdue);

@@ -1,4 +1,4 @@
-//! Deciding what moves: the one owner of every transfer.
+//! The scheduler's side of the tiers: it decides what moves, and owns every transfer.
 //!
 //! All transfers live in one [`TransferTable`], and have one life:
 //!

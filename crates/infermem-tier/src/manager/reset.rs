@@ -47,7 +47,7 @@ impl TieredManager {
         reset: impl FnOnce(&mut KvManager) -> Result<(), KvError>,
     ) -> Result<(), KvError> {
         reset(&mut self.kv).inspect_err(|_| self.cancel_backlogs(0))?;
-        // Those that were copied but not collected hold no block.
+        // The only exports left were copied but never collected. They hold no block.
         self.handoffs.clear();
         self.forget_dropped();
         Ok(())

@@ -34,8 +34,8 @@ struct StoreSaves {
     /// The saves that hold blocks, and how many those are.
     holding: VecDeque<TransferId>,
     held_blocks: usize,
-    /// The blocks that they have made unavailable since there were none. A save holds its whole
-    /// prompt up to its last block, so that can be far more than it copies.
+    /// The blocks that the saves in `holding` have made unavailable since that list was last empty.
+    /// A save holds its whole prompt up to its last block, so that can be far more than it copies.
     charged_blocks: usize,
     /// Whether the next backlog has proved too large for its share.
     is_backlog_refused: bool,
@@ -197,7 +197,8 @@ impl TieredManager {
         if is_unanswered && num_blocks > 0 && outcome.error.is_none() {
             self.flush.check_again(store);
         }
-        // What a device has failed to copy would most likely fail again.
+        // Offer blocks again only if there was no error: a copy that the device has failed would
+        // most likely fail again.
         let is_due = |at| outcome.error.is_none() && !is_unanswered && !outcome.is_done(at);
         log_if_foreign(self.kv.finish_save(save, is_due, outcome.digest));
     }

@@ -159,7 +159,8 @@ impl TransferTable {
     /// wait for no other rank.
     pub(super) fn lose_rank(&mut self, rank: usize) -> Vec<(TransferId, TransferKind, Outcome)> {
         let error = Error::store(format!("the worker of rank {rank} was replaced"));
-        // No worker has heard of the newest, and the new one must not run them on its blank memory.
+        // No worker has been sent the newest transfers yet, and the new one must not run them on
+        // its blank memory.
         let first_unsent = self.started.first().map_or(self.next_id, |&(id, _)| id);
         self.started.clear();
         self.joining.push(rank);
@@ -167,7 +168,8 @@ impl TransferTable {
         for id in Vec::from_iter(self.transfers.keys().copied()) {
             self.cancel(id, "a worker was replaced");
             let Some(transfer) = self.transfers.get_mut(&id) else { continue };
-            // The others' blocks are no longer cached, so no flush is the worse for them.
+            // Only these kinds report an error. The blocks of the other kinds are no longer cached,
+            // so a flush does not miss them.
             let is_missed = matches!(
                 transfer.kind,
                 TransferKind::Sync { .. }

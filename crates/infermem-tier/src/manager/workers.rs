@@ -69,7 +69,8 @@ impl Workers {
     pub(super) fn replace(&mut self, rank: usize, num_plans: u64) {
         let new = RankState { first_plan: num_plans, next_plan: num_plans, ..RankState::default() };
         let old = std::mem::replace(&mut self.ranks[rank], new);
-        // Host memory's counts go by it, and must not turn back until the new worker reports.
+        // Host memory's counters are multiplied by this number, and must not fall to 0 before the
+        // new worker reports.
         self.ranks[rank].status.num_distinct_ranks = old.status.num_distinct_ranks;
         for (past, store) in self.past.iter_mut().zip(old.status.stores) {
             past.add(&TierStats { used_bytes: None, ..store.stats });

@@ -177,7 +177,8 @@ impl Store for RemoteStore {
             is_stored[index] = matches!(reply, Reply::Other(Value::Okay));
             Ok(())
         })?;
-        // An error would have the cache rest the whole tier, nodes in good health included.
+        // An error would have the cache back off from the whole tier, nodes in good health
+        // included.
         evicted.extend(new.iter().zip(is_stored).filter(|(_, is)| !is).map(|((key, _), _)| key));
         if let Some(outage) = outage {
             lock(&self.loss).get_or_insert(outage);
@@ -203,7 +204,7 @@ impl fmt::Debug for RemoteStore {
         let seeds = Vec::from_iter(self.servers.seeds.iter().map(|node| node.address.to_string()));
         f.debug_struct("RemoteStore")
             .field("seeds", &seeds)
-            .field("stem", &self.name_prefix)
+            .field("name_prefix", &self.name_prefix)
             .finish_non_exhaustive()
     }
 }

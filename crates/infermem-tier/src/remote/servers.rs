@@ -53,7 +53,7 @@ impl Servers {
         lock(&self.routes).primaries.iter().any(|node| !node.is_down())
     }
 
-    /// Learns the layout from the first node that answers.
+    /// Learns the slot map from the first node that answers.
     pub(super) fn discover(&self) -> Result<(), RemoteError> {
         let mut outcome = Ok(());
         for node in self.known() {
@@ -81,7 +81,7 @@ impl Servers {
         node
     }
 
-    /// Has the layout read again soon, and again until every slot is served.
+    /// Has the slot map read again soon, and again until every slot is served.
     pub(super) fn watch(self: &Arc<Self>) {
         let mut is_watched = lock(&self.is_watched);
         if !*is_watched {
@@ -94,7 +94,7 @@ impl Servers {
 
     fn review(&self) {
         let (down, up): (Vec<_>, Vec<_>) = self.known().into_iter().partition(|n| n.is_down());
-        // A user who may not ask for the layout learns it from redirections alone.
+        // A user who may not ask for the slot map learns it from redirections alone.
         if let Some(Some(slot_map)) = up.iter().find_map(|node| ask(node).ok()) {
             self.adopt(slot_map);
         }
@@ -166,7 +166,7 @@ fn watch(servers: &Weak<Servers>) {
     }
 }
 
-/// The layout as `node` sees it, if it is in a cluster and will say. Notes whether it is up.
+/// The slot map as `node` sees it, if it is in a cluster and will say. Notes whether it is up.
 fn ask(node: &Arc<Node>) -> Result<Option<SlotMap>, RemoteError> {
     let ask = || {
         let mut pipeline = Pipeline::open(node)?;

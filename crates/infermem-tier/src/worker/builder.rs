@@ -115,7 +115,7 @@ impl WorkerBuilder {
             };
             let read = (0..NUM_READERS).map(reader).collect::<Result<_, _>>()?;
             queues.push(StoreQueues {
-                lookup: threads.spawn(&name("find"), ())?,
+                lookup: threads.spawn(&name("lookup"), ())?,
                 read,
                 feed: threads.spawn(&name("feed"), ())?,
                 write: threads.spawn(&name("write"), ())?,

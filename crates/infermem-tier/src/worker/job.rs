@@ -1,4 +1,8 @@
 //! How far one transfer has got on this worker.
+//!
+//! Several threads may work on one transfer, each through a clone of its [`JobHandle`]. When the
+//! last handle is dropped, the job's outcome goes to [`Completions`], and from there into the
+//! worker's next report.
 
 use std::sync::{Arc, Mutex};
 
@@ -14,8 +18,9 @@ pub(super) struct Completions {
     pub(super) signal: Signal,
 }
 
-/// A transfer ends once it has no [`JobHandle`] left. One that copies also ends once it is cancelled and
-/// no copy is under way, whatever a store is doing.
+/// One transfer on this worker. It ends once it has no [`JobHandle`] left. A job that copies also
+/// ends once it is cancelled and no copy is under way, even if a handle is stuck in a call on a
+/// store.
 pub(super) struct Job {
     id: TransferId,
     state: Mutex<State>,
@@ -28,14 +33,16 @@ struct State {
     num_copies: usize,
     may_copy: bool,
     is_cancelled: bool,
-    /// Absent once it is cancelled, so that a part stuck in a store keeps no device memory alive.
+    /// Absent once the job has ended, so that a handle stuck in a store keeps no device memory
+    /// alive.
     device_buffers: Option<DeviceBuffers>,
-    /// Absent once it has ended.
+    /// Absent once the job has ended.
     outcome: Option<Outcome>,
 }
 
 impl Job {
-    /// Starts a job that copies `num_blocks` of `device_buffers`, if it has one, and gives its first part.
+    /// Starts a job that copies `num_blocks` of `device_buffers`, if it has one, and gives its
+    /// first handle.
     pub(super) fn start(
         id: TransferId,
         num_blocks: usize,
@@ -77,7 +84,8 @@ impl Job {
         let is_stopped = state.may_copy && state.is_cancelled;
         let is_over = state.num_copies == 0 && (state.num_handles == 0 || is_stopped);
         if let Some(outcome) = state.outcome.take_if(|_| is_over) {
-            // Before the scheduler can hear of the end, and shrink the pool.
+            // Let go of the buffers first: the scheduler may shrink the pool as soon as it hears of
+            // the end.
             state.device_buffers = None;
             drop(state);
             lock(&self.completions.ended).push((self.id, outcome));
@@ -127,8 +135,8 @@ impl JobHandle {
         copying.end(places, copied)
     }
 
-    /// As [`copy`](Self::copy), but it does not wait. `end` hears whether the copy was made, and the
-    /// job has a part until `end` has returned.
+    /// As [`copy`](Self::copy), but it does not wait. `end` hears whether the copy was made, and
+    /// the job has a handle until `end` has returned.
     pub(super) fn start_copy(
         &self,
         mover: &mut Mover,

@@ -1,4 +1,7 @@
 //! From a store to the device.
+//!
+//! A read thread gets one batch from the store into pinned memory and hands it to a mover. It reads
+//! the next batch while that one is copied to the device.
 
 use std::sync::{Arc, mpsc};
 
@@ -18,7 +21,7 @@ pub(super) struct Reader {
     number: usize,
     /// If the CPU does the copying, the core that has just read a batch is the fastest at it.
     own_mover: Option<Mover>,
-    /// It hangs up when the mover is done with the last batch.
+    /// This channel disconnects when the mover is done with the last batch.
     last_copy: Option<mpsc::Receiver<()>>,
 }
 

@@ -1,12 +1,12 @@
 //! Moving bytes, for the ranks of one process.
 //!
 //! A worker decides nothing and reads no engine's clock. Each transfer of a plan becomes a [`Job`],
-//! whose parts are queued on these threads:
+//! whose work is queued on these threads:
 //!
 //! | Threads | What they do |
 //! |---|---|
 //! | Two [`Mover`]s | Copy between the devices and pinned memory, one each way |
-//! | For each store: find, write, and two to read | Call the store, and hash the names of its blocks |
+//! | For each store: lookup, write, and two to read | Call the store, and hash the names of its blocks |
 //! | For each store: feed | Waits for room in the store's staging memory, and has the mover fill it |
 //!
 //! No copy to or from the devices' blocks ever waits for a store. So a cancelled job ends, and
@@ -53,7 +53,7 @@ struct Shared {
     ranks: Ranks,
     stores: Vec<WatchedStore>,
     slots: PinnedSlots,
-    /// One for each rank. They are sized so that no taker finds one empty.
+    /// One for each rank. Each pool is large enough that taking a block never fails.
     pools: Vec<BlockPool>,
     batch_blocks: usize,
     /// The batch of a load from host memory.
@@ -86,7 +86,7 @@ pub struct Worker {
     next_plan: Option<u64>,
     wants_tags: bool,
     jobs: HashMap<TransferId, Arc<Job>>,
-    /// The last that was reported.
+    /// The status that was last reported.
     status: Status,
     seen: AtomicU64,
     // Last, since the threads end only once their queues are dropped.

@@ -87,12 +87,12 @@ pub(super) struct Move {
 
 /// A side stream on each rank. Its threads wait only for the devices, never for a store.
 pub(super) struct Mover {
-    /// Locked from a batch's first copy to its events. Draining takes a stream's failure, and in
-    /// between would hide that failure from the events.
+    /// Locked from a batch's first copy to its events. `drain` consumes a stream's failure, so if
+    /// it ran in between, the batch's events would not report that failure.
     streams: Arc<Mutex<Vec<Stream>>>,
     /// Absent if the stream is inline, so that a copy is over once it is queued.
     waiter: Option<Queue>,
-    /// It hangs up when the latest batch has ended.
+    /// This channel disconnects when the latest batch has ended.
     latest: Option<mpsc::Receiver<()>>,
 }
 

@@ -17,8 +17,8 @@ pub(super) struct Ranks {
     groups: Vec<Group>,
 }
 
-/// One layer group's blocks. Ranks that have the same heads have the same bytes, which are stored
-/// once, under the key of the engine's first such rank.
+/// One layer group's blocks. A *part* is one rank's bytes of a block. Ranks that have the same
+/// heads have the same part, which is stored once, under the key of the engine's first such rank.
 struct Group {
     /// For each part that is stored, the first rank here that has it, and the rank in its key.
     parts: Vec<(usize, usize)>,

@@ -1,5 +1,10 @@
 //! From the device to a store.
 //!
+//! ```text
+//!   feed thread ───────────▶ mover ───────────────▶ write thread
+//!   waits for staging room   device → pinned        `Store::put`, then frees the room
+//! ```
+//!
 //! All that reaches a store's write thread passes through its feed thread and then the mover, so
 //! saves, checks and syncs reach the store in the order in which they were planned.
 
@@ -208,7 +213,8 @@ impl Saving {
         }
         self.handle.report(|outcome| outcome.tags.append(&mut tags));
 
-        // The blocks are dropped before the room, which lets the next batch take them.
+        // The tuple drops the blocks before the permit, so they are free when the next batch is let
+        // in.
         let (staged, writer) = ((blocks, permit), self.write_path.writer.clone());
         let put = move |(): &mut ()| {
             let (blocks, StagingPermit { write_path: WritePath { shared, store, .. }, .. }) =

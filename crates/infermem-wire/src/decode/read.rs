@@ -245,7 +245,7 @@ fn signed<'de>(value: i64) -> Token<'de> {
 #[allow(unsafe_code)]
 pub(super) fn utf8(bytes: &[u8]) -> Result<&str> {
     if bytes.is_ascii() {
-        // SAFETY: ASCII is UTF-8.
+        // SAFETY: the bytes have just been checked to be ASCII, which is valid UTF-8.
         return Ok(unsafe { str::from_utf8_unchecked(bytes) });
     }
     str::from_utf8(bytes)

@@ -1,4 +1,4 @@
-//! An aligned buffer that earns its memory as bytes arrive.
+//! An aligned buffer that grows only as bytes arrive, so that a false length cannot allocate much.
 
 use crate::error::{ErrorKind, Result};
 

@@ -44,7 +44,8 @@ mod sse2 {
     #[inline(always)]
     pub(super) fn interleave<const SIZE: usize>(a: Vector, b: Vector) -> [Vector; 2] {
         let (a, b) = (bytemuck::cast(a), bytemuck::cast(b));
-        // SAFETY: these need only SSE2, which this module is compiled for, and touch no memory.
+        // SAFETY: these intrinsics need only SSE2, which this module is compiled for, and touch no
+        // memory.
         bytemuck::cast(unsafe {
             match SIZE {
                 1 => [_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)],
@@ -62,8 +63,8 @@ mod sse2 {
         unsafe { _mm_prefetch::<_MM_HINT_T0>(vector.as_ptr().wrapping_offset(offset_bytes).cast()) }
     }
 
-    /// Copies each source to its destination, of the same length. Where that starts on a cache line,
-    /// its whole lines go straight to memory, without being read into the cache first.
+    /// Copies each source to its destination, of the same length. Where a destination starts on a
+    /// cache line, its whole lines go straight to memory, without being read into the cache first.
     #[inline]
     pub(crate) fn stream_lines<'a>(lines: impl Iterator<Item = (&'a mut [u8], &'a [u8])>) {
         let _fence = Fence;
@@ -73,8 +74,8 @@ mod sse2 {
             let (streamed, rest) = dst.split_at_mut(whole);
             let vectors = src.as_chunks::<VECTOR_BYTES>().0;
             for (to, &from) in streamed.as_chunks_mut::<VECTOR_BYTES>().0.iter_mut().zip(vectors) {
-                // SAFETY: `to` is 16 bytes, aligned to 16. It is borrowed for `'a`, so nothing
-                // else touches it before the fence.
+                // SAFETY: `to` is 16 bytes, aligned to 16. Those bytes are mutably borrowed for
+                // `'a`, so nothing else touches them before `_fence` is dropped.
                 unsafe { _mm_stream_si128(to.as_mut_ptr().cast(), bytemuck::cast(from)) }
             }
             if !rest.is_empty() {
@@ -88,7 +89,7 @@ mod sse2 {
 
     impl Drop for Fence {
         fn drop(&mut self) {
-            // SAFETY: this needs only SSE.
+            // SAFETY: `_mm_sfence` needs only SSE, which SSE2 includes.
             unsafe { _mm_sfence() }
         }
     }

@@ -11,9 +11,9 @@ use super::{
 pub(super) type Conflict = Range<usize>;
 
 pub(super) enum Move {
-    /// Rest this item on its ledge. The alternative is to ban it from there.
+    /// Rest this item on its segment. The alternative is to ban it from there.
     Place(usize),
-    /// Nothing can rest on this ledge. There is no alternative.
+    /// Nothing can rest on this segment. There is no alternative.
     Fill(Segment),
 }
 
@@ -25,7 +25,7 @@ pub(super) struct Chooser<'a> {
     heuristics: &'a mut Heuristics,
     /// For each section, an item that could last be its lowest. It usually still can.
     witnesses: Vec<usize>,
-    /// How the number of items that can rest on a ledge changes from each section to the next.
+    /// How the number of items that can rest on a segment changes from each section to the next.
     deltas: Vec<i32>,
     /// Items and sections read.
     pub work: u64,
@@ -39,7 +39,7 @@ impl<'a> Chooser<'a> {
         Self { capacity_bytes, heuristics, witnesses, deltas: vec![0; num_sections + 1], work: 0 }
     }
 
-    /// Chooses among the valleys, the ledges below both walls. Some item must be unplaced.
+    /// Chooses among the valleys, the segments below both walls. Some item must be unplaced.
     pub fn next_move(&mut self, partial: &Partial) -> Result<Move, Conflict> {
         self.check_loads(partial)?;
         let (mut least_freedom, mut section, mut valley_start) = (f32::INFINITY, 0, 0);

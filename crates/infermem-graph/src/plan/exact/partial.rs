@@ -97,7 +97,7 @@ impl<'a> Partial<'a> {
         Packing { offsets: self.offsets, peak_bytes: self.floors.into_iter().max().unwrap_or(0) }
     }
 
-    /// The ledge that starts at `start`.
+    /// The segment that starts at `start`.
     pub fn segment(&self, start: usize) -> Segment {
         let floor = self.floors[start];
         let mut end = start + 1;
@@ -109,7 +109,7 @@ impl<'a> Partial<'a> {
         Segment { sections: start..end, floor, walls: [left, right] }
     }
 
-    /// Rests an item on the ledge that it lies within.
+    /// Rests an item on the segment that it lies within.
     pub fn place(&mut self, index: usize) {
         let item = &self.problem.items[index];
         let Range { start, end } = item.sections();
@@ -122,12 +122,13 @@ impl<'a> Partial<'a> {
         self.raise(start..end, self.offsets[index] + item.size_bytes, self.swappable);
     }
 
-    /// Wastes the room between a ledge and its lower wall.
+    /// Wastes the room between a segment and its lower wall.
     pub fn fill(&mut self, segment: &Segment) {
         self.raise(segment.sections.clone(), segment.lower_wall(), false);
     }
 
-    /// Bans an item, and those that are just like it, from resting on the ledge that it lies within.
+    /// Bans an item, and those that are just like it, from resting on the segment that it lies
+    /// within.
     pub fn ban(&mut self, index: usize) {
         let items = &self.problem.items;
         let start = items[index].start as usize;

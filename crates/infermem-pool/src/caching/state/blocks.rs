@@ -1,4 +1,4 @@
-//! The live blocks, each in a numbered slot that its leases name.
+//! The live blocks, each in a numbered slot that its drop guards name.
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -52,7 +52,7 @@ impl Blocks {
         }
     }
 
-    /// Notes that a lease has ended, and takes the block out if that was its last.
+    /// Notes that a drop guard is gone, and takes the block out if that was its last.
     pub(super) fn let_go(&mut self, slot: usize, holder: Holder) -> Option<Block> {
         let block = self.slots.get_mut(slot)?.take_if(|block| {
             match holder {

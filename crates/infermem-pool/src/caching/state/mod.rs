@@ -1,7 +1,7 @@
-//! The allocator's books, kept under one lock. Nothing here waits for a caller's stream.
+//! The allocator's state, kept under one lock. Nothing here waits for a caller's stream.
 //!
 //! A freed range goes straight back to the heap, where it joins its neighbours whichever stream
-//! freed them. `StreamOrder` remembers who may still be using which free addresses.
+//! freed them. `StreamOrder` remembers which streams may still be using which free addresses.
 
 mod blocks;
 mod checking;
@@ -79,8 +79,8 @@ impl State {
         let range = &block.extent.range;
         self.stats.live_bytes -= block.buffer.len_bytes;
         self.stats.padding_bytes -= range.len() - block.buffer.len_bytes;
-        // A routed stream was idle when its route opened, has run nothing since, and can take no
-        // event.
+        // A stream with an open arena was idle when the arena opened, and has only been captured
+        // since. So it needs no event, and could not record one.
         let is_routed = |stream: &Stream| self.routes.iter().any(|route| route.stream == *stream);
         self.order.add_uses(range, &block.timelines, is_routed);
         match self.checker {
@@ -147,7 +147,8 @@ impl State {
         Ok(Some((buffer, fences)))
     }
 
-    /// Takes addresses. Those that would not do are kept in `passed`, or they would come up again.
+    /// Takes an extent for `stream`. Rejected extents are parked in `passed`, for the caller to
+    /// give back: the heap would otherwise offer them again.
     fn find(
         &mut self,
         stream: &Stream,
@@ -181,7 +182,7 @@ impl State {
                 }
                 outcome => {
                     passed.push(extent);
-                    // Half of what is left of the range in use, to cross a long one in a few steps.
+                    // Skip half of the rest of the busy range, to cross a long one in a few probes.
                     let stride = outcome?.end.saturating_sub(end) / 2;
                     if stride > len_bytes {
                         passed.extend(self.heap.take(stride.next_multiple_of(ALIGNMENT_BYTES)));
@@ -212,11 +213,12 @@ impl State {
         }
         let guard = self.drop_queue.guard(self.live.next_slot(), Holder::Buffer);
         let Heap { device, memory_type, .. } = &self.heap;
-        // Adopted, the buffer has its own label and claims: work on two buffers need not take turns,
-        // as it would on two slices.
-        // SAFETY: the device initialised the memory. Extents do not overlap, and this one keeps its
-        // memory and its place until the lease is returned, even if the allocator is dropped first.
-        // Until then the checker keeps outside `inner`, and its earlier work is done.
+        // Adopt the range instead of slicing the heap's memory, so that the buffer has its own
+        // label and claim. Work on two slices would have to take turns.
+        // SAFETY: the device initialised the memory, and extents do not overlap. This extent stays
+        // mapped and allocated until `guard` is dropped with the buffer, even if the allocator is
+        // dropped first. Until then the checker writes only outside `inner`, and its earlier writes
+        // are done.
         Ok(Some(unsafe { device.adopt(inner.start, inner.len(), *memory_type, label, guard) }?))
     }
 
@@ -275,8 +277,9 @@ impl State {
 }
 
 impl Drop for State {
-    /// Hands each lease the memory under it. Raw work holds no lease, so each busy stream is handed
-    /// all the memory, to drop in its turn.
+    /// Buffers and graphs may outlive the allocator, so each drop guard takes over the memory under
+    /// its block. Work launched on a raw stream handle has no guard, so each busy stream is given a
+    /// host function that holds all the memory until that work is done.
     fn drop(&mut self) {
         let memory = Arc::new(self.heap.buffers());
         for (slot, block) in self.live.iter() {

@@ -24,8 +24,8 @@ impl State {
         {
             return Err(Error::AlreadyOpen);
         }
-        // Raw work does not say which buffers it uses. A block that only older graphs hold is out of
-        // its reach, and pinning it would pass it from graph to graph for ever.
+        // Raw work does not say which buffers it uses. A block that only older graphs hold is out
+        // of its reach, and holding that block would pass it from graph to graph for ever.
         let reachable = self.live.iter_mut().filter(|(_, block)| block.has_buffer);
         let guards = reachable.map(|(slot, block)| block.hold_for_graph(slot, &self.drop_queue));
         self.routes.push(Route::new(stream, heap, guards.collect()));

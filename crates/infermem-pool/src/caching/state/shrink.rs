@@ -7,7 +7,8 @@ use infermem_device::Reservation;
 use super::State;
 use crate::caching::{Result, Stats};
 
-/// It may grow this far past its peak of live bytes, and two pages more, before it sheds pages.
+/// The heap may grow this far past the peak of live bytes, and two pages more, before idle pages
+/// are unmapped.
 const SLACK_PERCENT: usize = 5;
 
 impl State {
@@ -35,8 +36,9 @@ impl State {
         Ok(before_bytes - self.heap.reserved_bytes)
     }
 
-    /// Before it grows to a wasteful new peak for `wanted`, unmaps pages in holes too small for it.
-    /// No page is shed twice, so a loop that needs them all soon stops calling the driver.
+    /// Before the heap grows to a wasteful new peak for `wanted`, unmaps pages in holes too small
+    /// for it. No page is unmapped twice, so a loop that needs them all soon stops calling the
+    /// driver.
     pub(super) fn unmap_idle_pages(&mut self, wanted: &Range<usize>) -> Result<()> {
         let Some(page_bytes) = self.heap.pages().map(Reservation::page_bytes) else {
             return Ok(());

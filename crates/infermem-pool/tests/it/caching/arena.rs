@@ -1,4 +1,4 @@
-//! The arena's books. The graph crate's tests use it in real captures.
+//! The arena's bookkeeping. The graph crate's tests cover real captures.
 
 use infermem_device::StreamMode::{Inline, Queued};
 use infermem_device::{Device, Stream, Tracked};

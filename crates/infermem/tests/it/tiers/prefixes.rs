@@ -131,7 +131,7 @@ fn windows_do_not_flood_a_tier(#[case] kind: Kind, #[case] num_documents: usize)
 }
 
 #[rstest]
-fn a_junction_that_only_a_tier_knows_gets_its_state(
+fn a_branch_point_that_only_a_tier_knows_gets_its_state(
     #[values(RECURRENT, WINDOW)] layers: [Layer; 2],
     #[values(Kind::Host, Kind::SharedHost, Kind::Disk, Kind::Test)] kind: Kind,
 ) {

@@ -193,7 +193,7 @@ impl Engine {
         let request = self.request();
         let (hit, blocks) =
             (self.mirror.longest(&self.kv, request.prompt()), blocks_of(&self.kv, &request));
-        // A prefix's spare window blocks are left out, and so is what comes back from host memory.
+        // A prefix's unlikely window blocks are left out, and so is what comes back from host memory.
         let is_owed = |index: &usize| {
             let group = self.kv.groups()[index % self.kv.groups().len()];
             (group.keeps_every_block() || !self.saves_prefixes()) && self.transfers.host.is_empty()
