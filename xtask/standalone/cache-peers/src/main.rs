@@ -5,23 +5,16 @@
 
 mod admit;
 mod engine;
-#[expect(dead_code, reason = "the command uses more of it")]
-#[path = "../../../../crates/infermem-cli/src/input.rs"]
-mod input;
 mod poll;
 mod replay;
 mod router;
-#[expect(dead_code, reason = "the command uses more of it")]
-#[path = "../../../../crates/infermem-cli/src/trace.rs"]
-mod trace;
-#[path = "../../../../crates/infermem-cli/src/workload.rs"]
-mod workload;
 
 use std::{num::NonZero, path::PathBuf};
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use compare::Report;
+use infermem_cli::{trace, workload};
 
 #[derive(Parser)]
 struct Args {
