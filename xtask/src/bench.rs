@@ -1,6 +1,9 @@
 //! `cargo xtask bench`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -73,16 +76,16 @@ pub fn run(only: Option<Area>, parts: &[Part], data: Option<&Path>, json: bool) 
         };
         match area {
             Area::Kv => criterion("infermem-kv")
-                .and_then(|()| peers("peers", input(TRACE)?, json))
+                .and_then(|()| peers("kv", "thin-lto", json).args(input(TRACE)?).run())
                 .and_then(|()| cache(&[], input(TRACE)?, json))?,
             Area::Pool => criterion("infermem-pool")
-                .and_then(|()| peers("pool-peers", input("allocations")?, json))?,
+                .and_then(|()| peers("pool", "thin-lto", json).args(input("allocations")?).run())?,
             Area::Graph => criterion("infermem-graph")?,
             Area::Wire => {
-                criterion("infermem-wire").and_then(|()| peers("wire-peers", None, json))?
+                criterion("infermem-wire").and_then(|()| peers("wire", "no-lto", json).run())?
             }
             // Not the system's temporary folder, which may be in memory.
-            Area::Tier => peers("tier-peers", Some(cargo::target()), json)?,
+            Area::Tier => peers("tier", "no-lto", json).arg(cargo::target()).run()?,
             Area::Engine => engine(json).and_then(|()| crate::first_token::run(json))?,
             Area::Vllm => vllm(&[], input(TRACE)?, json)?,
         }
@@ -90,19 +93,17 @@ pub fn run(only: Option<Area>, parts: &[Part], data: Option<&Path>, json: bool) 
     Ok(())
 }
 
-/// Runs one of the standalone benchmarks beside other projects.
-fn peers(name: &str, input: Option<PathBuf>, json: bool) -> Result<()> {
-    standalone(name, "run --locked --release --").args(input).args(json.then_some("--json")).run()
+/// Builds and runs one program of `xtask/standalone/peers`, whose manifest has the profiles.
+fn peers(name: &str, profile: &str, json: bool) -> Command {
+    let args = format!("run --locked --bin {name} --features {name} --profile {profile} --");
+    let mut command = standalone("peers", &args);
+    command.args(json.then_some("--json"));
+    command
 }
 
 /// What tiers and events cost the engine's thread. With no `parts`, it runs them all.
 fn cache(parts: &[Part], trace: Option<PathBuf>, json: bool) -> Result<()> {
-    standalone("cache-peers", "run --locked --release --")
-        .arg(cargo::target())
-        .args(trace)
-        .args(only_flags(parts))
-        .args(json.then_some("--json"))
-        .run()
+    peers("cache", "release", json).arg(cargo::target()).args(trace).args(only_flags(parts)).run()
 }
 
 /// The Python package beside stock vLLM and SGLang. With no `parts`, it runs them all.

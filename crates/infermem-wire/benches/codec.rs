@@ -1,4 +1,4 @@
-//! What has no peer in `xtask/standalone/wire-peers`: dynamic values, and views through the encoder.
+//! What has no peer in `xtask/standalone/peers`: dynamic values, and views through the encoder.
 
 use std::hint::black_box;
 

@@ -12,13 +12,13 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-PLAIN = Path(__file__).parents[2] / "wire-peers/engine_outputs_256.bin"
+PLAIN = Path(__file__).parents[2] / "peers/src/bin/wire/engine_outputs_256.bin"
 MIB = 1 << 20
 NUM_ROUNDS = 5
 
 
 def outputs(with_logprobs: bool) -> EngineCoreOutputs:
-    """As `messages.rs` of `wire-peers` defines them."""
+    """As `peers/src/bin/wire/messages.rs` defines them."""
     step = MsgpackDecoder(EngineCoreOutputs).decode(PLAIN.read_bytes())
     rng = np.random.default_rng(1)
     for output in step.outputs if with_logprobs else ():

@@ -6,9 +6,9 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::Result;
-use compare::{Report, medians, nanos_each};
 use infermem_device::{Buffer, Device, Stream, StreamMode};
 use infermem_pool::caching::CachingAllocator;
+use peers::{Report, medians, nanos_each};
 
 use crate::PAIRS_A_TURN;
 

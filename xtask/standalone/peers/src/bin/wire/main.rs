@@ -7,7 +7,7 @@ mod rmp_array;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
-use compare::Report;
+use peers::Report;
 
 #[derive(Parser)]
 struct Args {

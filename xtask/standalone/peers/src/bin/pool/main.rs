@@ -38,7 +38,7 @@ fn main() -> Result<()> {
     let Args { traces, only, json } = Args::parse();
     let mut workloads = traces.as_deref().map_or(Ok(Vec::new()), Workload::read_all)?;
     workloads.push(Workload::mixed());
-    let report = compare::Report { json };
+    let report = peers::Report { json };
     let parts = only.map_or(Part::value_variants().to_vec(), |part| vec![part]);
     parts.into_iter().try_for_each(|part| match part {
         Part::Suballoc => suballoc::run(&workloads, report),

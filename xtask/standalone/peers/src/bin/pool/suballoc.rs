@@ -1,8 +1,8 @@
 //! `pool/suballoc`: the offset allocator beside `xalloc` and `offset-allocator`.
 
 use anyhow::{Context, Result};
-use compare::{Report, nanos_each};
 use infermem_pool::offset::{OffsetAllocator, Span};
+use peers::{Report, nanos_each};
 use xalloc::{SysTlsf, SysTlsfRegion};
 
 use crate::PAIRS_A_TURN;

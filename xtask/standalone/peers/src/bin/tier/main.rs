@@ -5,7 +5,7 @@ mod disk;
 mod host;
 mod plain;
 mod remote;
-#[path = "../../../../crates/infermem/examples/gpu-tier-bench/rig.rs"]
+#[path = "../../../../../../crates/infermem/examples/gpu-tier-bench/rig.rs"]
 mod rig;
 
 use std::num::NonZero;
@@ -13,9 +13,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
-use compare::{Report, medians};
 use infermem::Device;
 use infermem::tier::Store;
+use peers::{Report, medians};
 
 use crate::rig::Rig;
 

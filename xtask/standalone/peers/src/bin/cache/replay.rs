@@ -1,18 +1,18 @@
 //! A trace's prompts through `KvCache`, with blocks so small that only the bookkeeping counts.
 
 use anyhow::{Result, ensure};
-use compare::medians;
 use infermem::{
     DType, Device, KvCache, KvCacheBuilder, KvLayout, Prompt,
     events::Publisher,
     tier::{DiskStore, HostStore, Store},
 };
+use infermem_cli::trace::Request;
+use peers::medians;
 
 use crate::{
     Args,
     engine::{self, BLOCK_SIZE, FINGERPRINT, thread_nanos},
     router::Router,
-    trace::Request,
 };
 
 const DEVICE_BLOCKS: usize = 3_000_000 / BLOCK_SIZE;

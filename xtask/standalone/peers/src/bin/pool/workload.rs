@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 const UNIT_BYTES: u64 = 256;
 
@@ -67,7 +67,7 @@ impl Workload {
         paths.sort();
         let read = |path: &Path| {
             let name = path.strip_prefix(folder)?.with_extension("").display().to_string();
-            anyhow::Ok(Self::new(name, &parse(&fs::read_to_string(path)?)?))
+            anyhow::Ok(Self::new(name, &read_buffers(path)?))
         };
         paths.iter().map(|path| read(path).with_context(|| path.display().to_string())).collect()
     }
@@ -108,22 +108,17 @@ impl Workload {
     }
 }
 
-fn parse(csv: &str) -> Result<Vec<Buffer>> {
-    let mut lines = csv.lines();
-    ensure!(lines.next() == Some("id,lower,upper,size"), "the header is not id,lower,upper,size");
-    let buffer = |line: &str| {
-        let [_, lower, upper, size_bytes] = Vec::from_iter(line.split(','))[..] else {
-            bail!("there are not four fields");
-        };
-        let (lower, upper) = (lower.parse()?, upper.parse()?);
-        ensure!(lower < upper, "the buffer is never live");
-        let size = size_bytes.parse::<u64>()?.div_ceil(UNIT_BYTES).max(1).try_into()?;
-        Ok(Buffer { lower, upper, size })
-    };
-    let buffers = (2..)
-        .zip(lines)
-        .map(|(number, line)| buffer(line).with_context(|| format!("line {number}")))
-        .collect::<Result<Vec<_>>>()?;
+fn read_buffers(path: &Path) -> Result<Vec<Buffer>> {
+    let mut reader = csv::Reader::from_path(path)?;
+    let header = ["id", "lower", "upper", "size"];
+    ensure!(reader.headers()?.iter().eq(header), "the header is not {}", header.join(","));
+    let mut buffers = Vec::new();
+    for row in reader.deserialize() {
+        let (id, lower, upper, size_bytes): (String, u64, u64, u64) = row?;
+        ensure!(lower < upper, "the buffer `{id}` is never live");
+        let size = size_bytes.div_ceil(UNIT_BYTES).max(1).try_into()?;
+        buffers.push(Buffer { lower, upper, size });
+    }
     ensure!(!buffers.is_empty(), "there are no buffers");
     Ok(buffers)
 }

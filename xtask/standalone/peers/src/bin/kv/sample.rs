@@ -1,7 +1,7 @@
 //! Timed runs with their hit rates.
 
 use anyhow::Result;
-use compare::Report;
+use peers::Report;
 
 const ROUNDS: usize = 5;
 
@@ -16,7 +16,7 @@ pub struct Sample {
 pub fn medians<const N: usize>(
     contestants: [&mut dyn FnMut() -> Result<Sample>; N],
 ) -> Result<[Sample; N]> {
-    compare::medians(ROUNDS, |sample| sample.nanos, contestants)
+    peers::medians(ROUNDS, |sample| sample.nanos, contestants)
 }
 
 pub struct Comparison {

@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use compare::medians;
 use infermem::tier::{self, Block, BlockPool, HostStore, Key, Medium, Store};
 use infermem::{DType, Device, KvCache, KvLayout, Prompt, Sequence};
+use peers::medians;
 
 use crate::Args;
 use crate::engine::{self, BLOCK_SIZE, FINGERPRINT, PATIENCE, thread_nanos};
@@ -64,7 +64,7 @@ fn race(
     let [ours, theirs] = medians(args.rounds.get(), |&nanos| nanos / 1e6, contestants)?;
     let detail =
         format!("a step takes {:.3} ms at {large}, and {:.3} at {small}", ours / 1e6, theirs / 1e6);
-    compare::Report { json: args.json }.ratio(name, "a tenth", expected * theirs / ours, &detail);
+    peers::Report { json: args.json }.ratio(name, "a tenth", expected * theirs / ours, &detail);
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Benchmarks of infermem beside other projects. Run them with `cargo xtask bench`.
+//! Benchmarks of infermem-kv beside other projects. Run them with `cargo xtask bench kv`.
 
 mod kv;
 mod kvbm;
@@ -22,5 +22,5 @@ struct Args {
 fn main() -> Result<()> {
     let Args { trace, json } = Args::parse();
     let requests = trace.map_or_else(|| Ok(workload::multi_turn()), |path| trace::read(&path))?;
-    kv::run(&requests, |comparison| comparison.print(compare::Report { json }))
+    kv::run(&requests, |comparison| comparison.print(peers::Report { json }))
 }

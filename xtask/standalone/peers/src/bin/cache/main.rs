@@ -13,8 +13,8 @@ use std::{num::NonZero, path::PathBuf};
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
-use compare::Report;
 use infermem_cli::{trace, workload};
+use peers::Report;
 
 #[derive(Parser)]
 struct Args {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use compare::medians;
 use infermem::{DType, Device, KvCache, KvCacheBuilder, KvLayout, Layer, Prompt, tier::DiskStore};
+use peers::medians;
 
 use crate::{
     Args,

@@ -7,7 +7,7 @@ use infermem_wire::{Bytes, Decoder, Tensor};
 use serde::{Deserialize, Serialize};
 
 /// Written by vLLM 0.35.0: 256 outputs, each with a request id and one token.
-pub const PLAIN: &[u8] = include_bytes!("../engine_outputs_256.bin");
+pub const PLAIN: &[u8] = include_bytes!("engine_outputs_256.bin");
 
 /// [`PLAIN`], with each output's `new_logprobs` set to three NumPy arrays and `None`: token ids
 /// (`<i4`, [1, 6]), their logprobs (`<f4`, [1, 6]) and a rank (`<i8`, [1]). All are inline.

@@ -3,9 +3,9 @@
 use std::hint::black_box;
 
 use anyhow::Result;
-use compare::{Report, nanos_each};
 use infermem_device::{DType, Device};
 use infermem_pool::{BlockSpec, MemoryPool};
+use peers::{Report, nanos_each};
 use slab::Slab;
 
 use crate::PAIRS_A_TURN;

@@ -3,8 +3,8 @@
 use std::hint::black_box;
 
 use anyhow::{Result, anyhow, ensure};
-use compare::{Report, nanos_each};
 use infermem_wire::{Bytes, Decoder, Encoder, Tensor};
+use peers::{Report, nanos_each};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

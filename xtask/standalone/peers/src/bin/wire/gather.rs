@@ -3,8 +3,8 @@
 use std::hint::black_box;
 
 use anyhow::{Result, ensure};
-use compare::{Report, nanos_each};
 use infermem_wire::{Bytes, DType, Element, Tensor};
+use peers::{Report, nanos_each};
 
 const LEN_BYTES: usize = 64 << 20;
 
