@@ -19,7 +19,7 @@ impl Algorithm {
     fn digest(self, input: &[u8]) -> Digest {
         match self {
             Self::Sha256Cbor => Digest::new(&Sha256::digest(input)),
-            Self::XxhashCbor => Digest::new(&xxhash_rust::xxh3::xxh3_128(input).to_be_bytes()),
+            Self::XxhashCbor => Digest::new(&twox_hash::XxHash3_128::oneshot(input).to_be_bytes()),
         }
     }
 }

@@ -5,7 +5,7 @@
 //! a plain one. An engine that is not behind that worker must put the marks on itself.
 
 use infermem_kv::BlockKeys;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::block::Block;
 use crate::ExtraKey;
@@ -43,5 +43,5 @@ pub(super) fn keys(block: &Block, starts_event: bool) -> Vec<ExtraKey> {
 fn media_hash(id: &str) -> u64 {
     let is_digest = id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
     let start = is_digest.then(|| u64::from_str_radix(&id[..16], 16).ok()).flatten();
-    start.unwrap_or_else(|| xxh3_64(id.as_bytes()))
+    start.unwrap_or_else(|| XxHash3_64::oneshot(id.as_bytes()))
 }

@@ -8,18 +8,17 @@
 mod announcer;
 mod block;
 mod dynamo;
-mod tier;
 
 use std::{collections::HashMap, fmt, mem};
 
 use infermem_kv::{Adapter, BlockKeys, EntryId, Event, KvManager, Medium, OffloadedBlock};
+use lru::LruCache;
 
 use self::{
     announcer::{Announcer, VllmMedium},
     block::{AdapterPaths, Block},
-    tier::Tier,
 };
-use crate::{BlockHasher, KvEvent};
+use crate::{BlockHasher, Digest, KvEvent};
 
 /// Turns a [`KvManager`]'s events into those that vLLM would send for the same cache.
 ///
@@ -36,7 +35,9 @@ pub struct Translator {
     /// Without private blocks and what follows them: no request can hit those, and their keys are
     /// incomplete.
     blocks: HashMap<EntryId, Block>,
-    tiers: HashMap<Medium, Tier>,
+    /// The hash and layer group of each block in a lower tier, by its tag. Such a block outlives its
+    /// entry in the index.
+    tiers: HashMap<Medium, LruCache<u64, (Digest, usize)>>,
     announcer: Announcer,
 }
 
@@ -121,8 +122,8 @@ impl Translator {
             Event::Emptied { entry, group, .. } => self.empty(entry, group),
             Event::Offloaded { medium, blocks, .. } => self.offload(medium, &blocks),
             Event::Dropped { medium, tags, .. } => {
-                let tier = self.tiers.entry(medium).or_default();
-                for (digest, group) in tags.into_iter().filter_map(|tag| tier.remove(tag)) {
+                let tier = self.tiers.entry(medium).or_insert_with(LruCache::unbounded);
+                for (digest, group) in tags.into_iter().filter_map(|tag| tier.pop(&tag)) {
                     self.announcer.remove(digest, group, vllm_medium(medium));
                 }
             }
@@ -184,15 +185,17 @@ impl Translator {
     }
 
     fn offload(&mut self, medium: Medium, blocks: &[OffloadedBlock]) {
-        let tier = self.tiers.entry(medium).or_default();
+        let tier = self.tiers.entry(medium).or_insert_with(LruCache::unbounded);
         let mut lost = Vec::new();
         for &OffloadedBlock { entry, group, tag, .. } in blocks {
             if let Some(block) = self.blocks.get(&entry)
                 && group < self.announcer.groups.len()
             {
                 self.announcer.add(block, group, vllm_medium(medium));
-                lost.extend(tier.insert(tag, (block.digest, group)));
-                lost.extend(tier.trim(self.max_offloaded_blocks));
+                lost.extend(tier.put(tag, (block.digest, group)));
+                if tier.len() > self.max_offloaded_blocks {
+                    lost.extend(tier.pop_lru().map(|(_, oldest)| oldest));
+                }
             }
         }
         // Last, so that a block that is offloaded again is never said to be gone.
