@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::error::Error;
 use std::io::Write;
-use std::{env, fs, io};
+use std::{env, io};
 
 use infermem_device::{Device, HostBackend, StreamMode, Tracked};
 use infermem_pool::caching::CachingAllocator;
@@ -14,15 +14,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     let path = env::args_os().nth(1).ok_or("usage: replay-allocations FILE.csv [PASSES]")?;
     let num_passes = env::args().nth(2).map_or(Ok(1), |passes| passes.parse())?;
     let mut steps = Vec::new();
-    for (row, line) in fs::read_to_string(path)?.lines().enumerate().skip(1) {
-        let numbers: Result<Vec<usize>, _> = line.split(',').skip(1).map(str::parse).collect();
-        match numbers.as_deref() {
-            // `None` sorts first, so at any one time the frees come before the allocations.
-            Ok(&[lower, upper, size]) if lower < upper => {
-                steps.extend([(lower, Some(size), row), (upper, None, row)]);
-            }
-            _ => return Err(format!("line {} is not id,lower,upper,size", row + 1).into()),
+    for (row, cells) in csv::Reader::from_path(path)?.deserialize().enumerate() {
+        let (id, lower, upper, size): (String, u64, u64, usize) = cells?;
+        if lower >= upper {
+            return Err(format!("the buffer `{id}` is never live").into());
         }
+        // `None` sorts first, so at any one time the frees come before the allocations.
+        steps.extend([(lower, Some(size), row), (upper, None, row)]);
     }
     steps.sort_unstable();
 

@@ -9,6 +9,8 @@ use anyhow::{Context, Result, ensure};
 use super::{Checks, require};
 use crate::cargo::{Run, cargo, target};
 
+const COLUMNS: [&str; 5] = ["id", "lower", "upper", "size", "offset"];
+
 /// Files whose ratios of peak to lower bound are summed up in one figure.
 struct Set {
     folder: &'static str,
@@ -86,23 +88,19 @@ fn plan(data: &Path, file: &str, effort: &str) -> Result<(u64, u64)> {
 /// Checks that `written` is `input` with offsets that never overlap, and gives the peak and the
 /// most bytes live at once.
 fn verify(input: &str, written: &str) -> Result<(u64, u64)> {
-    ensure!(input.lines().count() == written.lines().count(), "rows were lost or added");
-    let mut lines = input.lines().zip(written.lines());
-    ensure!(
-        lines.next() == Some(("id,lower,upper,size", "id,lower,upper,size,offset")),
-        "the headers are not as expected"
-    );
+    let before: Vec<(String, u64, u64, u64)> =
+        reader(input, &COLUMNS[..4])?.deserialize().collect::<Result<_, _>>()?;
+    let after: Vec<(String, u64, u64, u64, u64)> =
+        reader(written, &COLUMNS)?.deserialize().collect::<Result<_, _>>()?;
+    ensure!(before.len() == after.len(), "rows were lost or added");
     let mut events = Vec::new();
-    for (before, after) in lines {
-        let is_kept = after.rsplit_once(',').is_some_and(|(row, _)| row == before);
-        ensure!(is_kept, "`{before}` became `{after}`");
-        let numbers: Option<Vec<u64>> = after.split(',').skip(1).map(|n| n.parse().ok()).collect();
-        let [lower, upper, size, offset] = numbers
-            .and_then(|numbers| numbers.try_into().ok())
-            .with_context(|| format!("`{after}` is not an id and four numbers"))?;
-        let end = offset.checked_add(size).with_context(|| format!("`{after}` overflows"))?;
+    for (before, (id, lower, upper, size, offset)) in before.iter().zip(after) {
+        let after = (id, lower, upper, size);
+        ensure!(*before == after, "{before:?} became {after:?}");
+        let id = &before.0;
+        let end = offset.checked_add(size).with_context(|| format!("`{id}` overflows"))?;
         if size > 0 {
-            events.extend([(lower, true, offset, end, after), (upper, false, offset, end, after)]);
+            events.extend([(lower, true, offset, end, id), (upper, false, offset, end, id)]);
         }
     }
     // At one time, buffers end before others start.
@@ -110,22 +108,28 @@ fn verify(input: &str, written: &str) -> Result<(u64, u64)> {
 
     let mut live = BTreeMap::new();
     let (mut live_bytes, mut peak, mut bound) = (0, 0, 0);
-    for (_, is_start, offset, end, row) in events {
+    for (_, is_start, offset, end, id) in events {
         if is_start {
             // Those that are live are disjoint, so only the last to start below `end` can reach in.
             if let Some((_, &(other_end, other))) = live.range(..end).next_back() {
-                ensure!(other_end <= offset, "`{row}` overlaps `{other}`");
+                ensure!(other_end <= offset, "`{id}` overlaps `{other}`");
             }
-            live.insert(offset, (end, row));
+            live.insert(offset, (end, id));
             live_bytes += end - offset;
             (peak, bound) = (peak.max(end), bound.max(live_bytes));
         } else {
-            live.remove(&offset).with_context(|| format!("`{row}` is never live"))?;
+            live.remove(&offset).with_context(|| format!("`{id}` is never live"))?;
             live_bytes -= end - offset;
         }
     }
     ensure!(bound > 0, "there are no buffers");
     Ok((peak, bound))
+}
+
+fn reader<'a>(text: &'a str, header: &[&str]) -> Result<csv::Reader<&'a [u8]>> {
+    let mut reader = csv::Reader::from_reader(text.as_bytes());
+    ensure!(reader.headers()? == header, "the header is not {}", header.join(","));
+    Ok(reader)
 }
 
 #[cfg(test)]
