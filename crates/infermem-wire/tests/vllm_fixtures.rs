@@ -3,6 +3,8 @@
 //! With `INFERMEM_DATA` set, this checks all of `wire/vllm` and `wire/msgpack-test-suite.json` in that
 //! folder. Otherwise it checks the copies in `tests/fixtures`.
 
+mod engine_outputs;
+
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io::Write;
@@ -16,6 +18,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use sha2::{Digest, Sha256};
+
+use crate::engine_outputs::Outputs;
 
 /// The fewest cases that each version may have, so that a partial folder cannot pass.
 const FULL_SET: [(&str, usize); 4] = [("0.22.1", 2), ("0.35.0", 52), ("0.8.4", 32), ("0.8.5", 5)];
@@ -88,7 +92,9 @@ impl Case {
 
         match self.expected["case"].as_str().unwrap() {
             "mixed_object" => drop(self.round_trip::<Mixed>()),
-            "engine_outputs_256" | "engine_outputs_logprobs" => drop(self.round_trip::<Outputs>()),
+            "engine_outputs_256" | "engine_outputs_logprobs" => {
+                drop(self.round_trip::<Outputs<Tensor>>())
+            }
             "kv_events_int_hashes" if self.expected["vllm"] == "0.35.0" => {
                 drop(self.round_trip::<(f64, Vec<KvEvent>, Option<u32>)>());
             }
@@ -267,51 +273,6 @@ struct Mixed {
     large_f_contig_tensor: Tensor,
     small_non_contig_tensor: Tensor,
     large_non_contig_tensor: Tensor,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename = "array_like")]
-struct Outputs {
-    engine_index: u32,
-    outputs: Vec<Output>,
-    scheduler_stats: Value,
-    timestamp: f64,
-    utility_output: Value,
-    finished_requests: Option<Vec<String>>,
-    wave_complete: Option<u32>,
-    start_wave: Option<u32>,
-    weight_version: Option<String>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename = "array_like")]
-struct Output {
-    request_id: String,
-    new_token_ids: Vec<u32>,
-    new_logprobs: Option<(Tensor, Tensor, Tensor, Value)>,
-    new_prompt_logprobs_tensors: Option<(Tensor, Tensor, Tensor, Value, Value)>,
-    pooling_output: Option<Tensor>,
-    finish_reason: Option<u8>,
-    stop_reason: Value,
-    events: Option<Vec<Event>>,
-    kv_transfer_params: Value,
-    ec_transfer_params: Value,
-    trace_headers: Option<BTreeMap<String, String>>,
-    prefill_stats: Value,
-    routed_experts: Option<Tensor>,
-    num_nans_in_logits: u32,
-    mm_cache_miss_hashes: Option<Vec<String>>,
-    new_sampling_mask: Value,
-    spec_decode_metrics: Value,
-    prompt_token_id_logprobs: Value,
-    error: Value,
-    watermarking: Value,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Event {
-    r#type: u8,
-    timestamp: f64,
 }
 
 /// `BlockStored` has sixteen fields with its tag, and so a long header however few are set.

@@ -8,7 +8,8 @@ use peers::{Report, nanos_each};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::messages::{self, Outputs};
+use crate::engine_outputs::Outputs;
+use crate::messages;
 use crate::rmp_array::Array;
 
 pub fn plain(report: Report) -> Result<()> {

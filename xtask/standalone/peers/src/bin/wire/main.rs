@@ -1,6 +1,8 @@
 //! Benchmarks of infermem-wire beside other projects. Run them with `cargo xtask bench`.
 
 mod codec;
+#[path = "../../../../../../crates/infermem-wire/tests/engine_outputs/mod.rs"]
+mod engine_outputs;
 mod gather;
 mod messages;
 mod rmp_array;
