@@ -13,23 +13,28 @@
 
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "the body of a command")]
 
+use std::fmt;
 use std::process::ExitCode;
-use std::{env, fmt};
+
+use clap::Parser;
 
 use crate::Gpu;
 use crate::gpu::BoxError;
 
-const USAGE: &str = "the flags are [--device N] [--smoke-test]";
 const SMOKE_TEST: &str = "SMOKE TEST, not a GPU's timing";
 
 /// One run of a GPU benchmark.
-#[derive(Debug)]
+#[derive(Debug, Parser)]
+#[command(args_override_self = true)]
 pub struct Bench {
-    /// The device to use, from `--device`.
+    /// The device to use.
+    #[arg(long = "device", value_name = "N", default_value_t = 0)]
     pub ordinal: usize,
-    /// Whether `--smoke-test` asked for the least work that runs all the code.
+    /// Do the least work that runs all the code.
+    #[arg(long = "smoke-test")]
     pub is_smoke_test: bool,
     /// Whether the device is the simulator's, which only a smoke test accepts.
+    #[arg(skip)]
     pub is_simulated: bool,
 }
 
@@ -44,14 +49,7 @@ impl Bench {
     }
 
     fn start() -> Result<Self, BoxError> {
-        let (mut ordinal, mut is_smoke_test, mut args) = (0, false, env::args().skip(1));
-        while let Some(arg) = args.next() {
-            match arg.as_str() {
-                "--smoke-test" => is_smoke_test = true,
-                "--device" => ordinal = args.next().and_then(|n| n.parse().ok()).ok_or(USAGE)?,
-                _ => return Err(USAGE.into()),
-            }
-        }
+        let Self { ordinal, is_smoke_test, .. } = Self::parse();
         let gpu = Gpu::open(ordinal)?;
         println!("device {ordinal}: {gpu}");
         if gpu.is_simulated() && !is_smoke_test {

@@ -31,6 +31,7 @@ mod gpu;
 mod harness;
 mod kernel;
 mod kernel_abi;
+pub mod on_host;
 mod program;
 mod resource;
 mod runners;

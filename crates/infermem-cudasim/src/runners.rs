@@ -3,7 +3,7 @@
 /// Defines functions that run tests with one [`Harness`](crate::Harness): `once`, `thoroughly`, and
 /// for tests that return a `Result`, `on_gpu`, `on_sim` and `failing_each_call`.
 ///
-/// A target for the host can define the first two itself, and so share its modules.
+/// A target with no driver takes the first two from [`on_host`](crate::on_host).
 #[macro_export]
 macro_rules! runners {
     ($harness:expr) => {

@@ -10,6 +10,7 @@ mod offset;
 mod pinned;
 mod reuse;
 
+use infermem_cudasim::on_host::{once, thoroughly};
 use infermem_device::{Device, HostBackend};
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -22,12 +23,4 @@ fn backend() -> HostBackend {
 
 fn device() -> Device {
     Device::new(backend())
-}
-
-fn once(test: impl FnOnce()) {
-    test();
-}
-
-fn thoroughly(test: impl Fn()) {
-    test();
 }

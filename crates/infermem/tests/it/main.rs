@@ -12,6 +12,7 @@ mod tiers;
 mod traits;
 
 use infermem::{Device, device::HostBackend};
+use infermem_cudasim::on_host::{once, seeded, settle, thoroughly};
 
 // The target `cuda` runs the same modules with its own versions of these.
 
@@ -21,18 +22,4 @@ fn backend() -> HostBackend {
 
 fn device() -> Device {
     Device::new(backend())
-}
-
-fn once(test: impl FnOnce()) {
-    test();
-}
-
-fn seeded(test: impl Fn()) {
-    test();
-}
-
-fn settle() {}
-
-fn thoroughly(test: impl Fn()) {
-    test();
 }

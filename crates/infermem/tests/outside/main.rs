@@ -20,6 +20,7 @@ mod tensors;
 mod tiers;
 
 use infermem::Device;
+use infermem_cudasim::on_host::{once, seeded, settle, thoroughly};
 
 use self::accelerator::Accelerator;
 
@@ -29,18 +30,4 @@ fn backend() -> Accelerator {
 
 fn device() -> Device {
     Device::new(backend())
-}
-
-fn once(test: impl FnOnce()) {
-    test();
-}
-
-fn seeded(test: impl Fn()) {
-    test();
-}
-
-fn settle() {}
-
-fn thoroughly(test: impl Fn()) {
-    test();
 }
