@@ -71,9 +71,7 @@ fn a_store_is_said_to_have_only_full_attention() {
     let builder = KvManager::builder(8, BLOCK_SIZE).groups(groups);
     let mut kv = builder.events(true).num_tiers(1).build().unwrap();
     compute(&mut kv, Prompt::new(&[1; 4]));
-    let lease = kv.lease_unsaved(0, 8).unwrap();
-    kv.log_offloaded(Medium::Disk, &lease, 0..);
-    kv.end_lease(lease).unwrap();
+    crate::save(&mut kv, 8, &[Medium::Disk], |at| at as u64);
 
     let events: Vec<_> = kv.drain_events().collect();
     let groups_in_storage = |dynamo_keys| {

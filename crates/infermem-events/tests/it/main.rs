@@ -14,7 +14,7 @@ mod subscriber;
 mod tiers;
 mod translation;
 
-use infermem_kv::{KvManager, Prompt};
+use infermem_kv::{KvManager, Medium, Prompt};
 
 const BLOCK_SIZE: usize = 4;
 
@@ -29,4 +29,12 @@ fn compute(kv: &mut KvManager, prompt: Prompt<'_>) {
     kv.reserve(&seq, new.len()).unwrap();
     kv.commit(&seq, new).unwrap();
     kv.release(seq).unwrap();
+}
+
+/// Says that `media` have stored the next blocks that are due, with a tag for each position.
+fn save(kv: &mut KvManager, max_blocks: usize, media: &[Medium], tag: impl Fn(usize) -> u64) {
+    if let Some(save) = kv.begin_save(0, max_blocks) {
+        media.iter().for_each(|&medium| kv.log_saved(medium, &save, |at| Some(tag(at))));
+        kv.finish_save(save, |_| false, None).unwrap();
+    }
 }

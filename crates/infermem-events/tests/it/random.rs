@@ -138,10 +138,8 @@ fn act(kv: &mut KvManager, running: &mut Vec<(Sequence, Vec<u32>)>, rng: &mut Rn
             kv.reset().unwrap();
         }
         (0..8, _) => {
-            if let Some(lease) = kv.lease_unsaved(0, 6) {
-                kv.log_offloaded(medium, &lease, std::iter::repeat_with(|| rng.u64(..24)));
-                kv.end_lease(lease).unwrap();
-            }
+            let tags = [(); 6].map(|()| rng.u64(..24));
+            crate::save(kv, 6, &[medium], |at| tags[at % 6]);
         }
         (8..12, _) => kv.log_dropped(medium, (0..4).map(|_| rng.u64(..32))),
         (12..18, Some((seq, _))) => {

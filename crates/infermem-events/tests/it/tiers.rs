@@ -3,7 +3,7 @@
 use infermem_events::{KvEvent, Translator};
 use infermem_kv::{KvManager, Medium, Prompt};
 
-use crate::{BLOCK_SIZE, compute, subscriber::Subscriber};
+use crate::{BLOCK_SIZE, compute, save, subscriber::Subscriber};
 
 struct Engine {
     kv: KvManager,
@@ -22,9 +22,7 @@ impl Engine {
     /// Computes two blocks of `token`, and offloads them with two tags from `first_tag`.
     fn offload(&mut self, token: u32, media: &[Medium], first_tag: u64) -> Vec<KvEvent> {
         compute(&mut self.kv, Prompt::new(&[token; 8]));
-        let lease = self.kv.lease_unsaved(0, 2).unwrap();
-        media.iter().for_each(|&medium| self.kv.log_offloaded(medium, &lease, first_tag..));
-        self.kv.end_lease(lease).unwrap();
+        save(&mut self.kv, 2, media, |at| first_tag + at as u64);
         self.publish()
     }
 

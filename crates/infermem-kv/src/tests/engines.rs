@@ -88,13 +88,14 @@ fn publishing_gives_nothing_back(#[values(false, true)] is_prepared: bool) {
 }
 
 #[test]
+#[expect(deprecated, reason = "leases of unsaved blocks must keep working")]
 fn blocks_published_for_a_step_that_never_runs_reach_nobody() {
     let mut kv = Pool::with(8, |builder| builder.num_tiers(1));
     let seq = kv.admit(Prompt::new(P)).unwrap();
     kv.reserve(&seq, 9).unwrap();
     kv.publish(&seq, P).unwrap();
     let reader = kv.admit(Prompt::new(P)).unwrap();
-    assert!(kv.lease_unsaved(0, 8).is_none());
+    assert!(kv.begin_save(0, 8).is_none() && kv.lease_unsaved(0, 8).is_none());
 
     kv.release(seq).unwrap();
     assert_eq!(kv.reserve(&reader, 1), Err(KvError::Invalidated { valid_tokens: 0 }));

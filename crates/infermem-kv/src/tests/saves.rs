@@ -38,6 +38,7 @@ fn the_blocks_before_private_ones_are_saved() {
 }
 
 #[test]
+#[expect(deprecated, reason = "leases of unsaved blocks must keep working")]
 fn the_blocks_before_private_ones_are_leased_again() {
     let mut pool = Pool::with(32, |builder| builder.num_tiers(1));
     // Evicted runs leave their ids to be reused, so that later runs may have lower ones.
@@ -90,8 +91,8 @@ fn a_block_that_left_the_device_unsaved_is_saved_when_it_returns() {
     let load = pool.begin_load(&wanted, |_| false).unwrap();
     pool.finish_load(load, |_| Some(0)).unwrap();
     assert_eq!(pool.stop_loading(&sequence), Ok(16));
-    let lease = pool.lease_unsaved(0, usize::MAX);
-    assert_eq!(lease.map(|lease| lease.blocks().len()), Some(4));
+    let save = pool.begin_save(0, usize::MAX);
+    assert_eq!(save.map(|save| save.blocks().len()), Some(4));
 }
 
 #[test]

@@ -23,6 +23,7 @@ impl Lease {
     }
 
     /// What each is called. The blocks of a whole sequence have no names, only their order.
+    #[deprecated(note = "use `Save::prefix` and `Save::indices`, from `KvManager::begin_save`")]
     pub fn names(&self) -> &[BlockName] {
         &self.names
     }
@@ -30,12 +31,13 @@ impl Lease {
 
 impl KvManager {
     /// Leases up to `max_blocks` of the cached blocks that `tier` has not been given, oldest first.
-    /// Prefer [`begin_save`](Self::begin_save): this hashes on the caller's thread, and also gives
+    /// Unlike [`begin_save`](Self::begin_save), this hashes on the caller's thread, and also gives
     /// window blocks that are unlikely to be hit.
     ///
     /// Each is handed out once for each tier. Until then it can be evicted like any other, so take
     /// only what can be copied at once. There are none while a [published](Self::publish) step is
     /// still to be prepared.
+    #[deprecated(note = "use `begin_save` and `finish_save`")]
     pub fn lease_unsaved(&mut self, tier: usize, max_blocks: usize) -> Option<Lease> {
         let mut transfer = Transfer::default();
         let (mut blocks, mut names, mut entries) = (Vec::new(), Vec::new(), Vec::new());
@@ -76,8 +78,7 @@ impl KvManager {
         })
     }
 
-    /// False if [`begin_save`](Self::begin_save) and [`lease_unsaved`](Self::lease_unsaved) are sure
-    /// to give nothing for `tier`.
+    /// False if [`begin_save`](Self::begin_save) is sure to give nothing for `tier`.
     #[inline]
     pub fn may_have_unsaved(&self, tier: usize) -> bool {
         self.index.save_queues.is_pending(tier) && self.index.unwritten.is_empty()
@@ -104,6 +105,7 @@ impl KvManager {
     }
 
     /// Records an [`Event::Offloaded`], with a tag for each block of `lease`, if events are on.
+    #[deprecated(note = "use `log_saved`, with a save from `begin_save`")]
     pub fn log_offloaded(
         &mut self,
         medium: Medium,

@@ -36,16 +36,8 @@ impl KvLayout {
     /// of Mamba, Jamba and Qwen3-Next, whose recurrent part it sizes as `f32`. In a multimodal
     /// config it reads the language model. Some layouts are larger than the model needs, and one that
     /// would be too small is corrected or refused. [`config::read`](read) knows far more models, wastes
-    /// less and says what it assumed, so prefer it unless you have blocks stored under this layout.
-    ///
-    /// ```
-    /// let layout = infermem_model::KvLayout::from_hf_config(
-    ///     r#"{"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32,
-    ///         "num_key_value_heads": 8, "torch_dtype": "bfloat16"}"#,
-    /// )?;
-    /// assert_eq!(layout.bytes_per_token()?, 128 << 10);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
+    /// less and says what it assumed. Its layout may differ, and then so do the keys of stored blocks.
+    #[deprecated(note = "use `config::read`, unless you need blocks stored under this layout")]
     pub fn from_hf_config(json: &str) -> Result<Self> {
         let outer = json::parse(json)?;
         let inner =

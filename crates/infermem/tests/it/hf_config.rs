@@ -1,5 +1,7 @@
 //! Configs with the keys and sizes of well-known model families.
 
+#![expect(deprecated, reason = "`from_hf_config` must keep its released layouts")]
+
 use infermem::{DType, KvLayout, Layer};
 use rstest::rstest;
 use serde_json::{Value, json};

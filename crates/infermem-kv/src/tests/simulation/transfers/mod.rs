@@ -163,6 +163,7 @@ impl Engine {
         !self.seed.is_multiple_of(3)
     }
 
+    #[expect(deprecated, reason = "leases of unsaved blocks must keep working")]
     fn save(&mut self, tier: usize) -> bool {
         if self.saves_prefixes() {
             return self.save_prefix(tier);
@@ -306,6 +307,7 @@ impl Engine {
     }
 
     /// Moves a transfer's bytes, which can be long before it ends.
+    #[expect(deprecated, reason = "leases of unsaved blocks must keep working")]
     fn copy(&mut self, at: usize) {
         let Flight { fence, is_copied, kind } = &mut self.transfers.flights[at];
         if std::mem::replace(is_copied, true) {
