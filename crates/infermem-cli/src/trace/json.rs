@@ -99,9 +99,10 @@ impl<'a> Json<'a> {
         self.is_list() && self.source[1..].trim_start() == "]"
     }
 
-    /// Whether it is a list whose first item is a number.
+    /// Whether it is a list whose first item is a whole number.
     pub fn is_list_of_numbers(self) -> bool {
-        self.is_list() && self.source[1..].trim_start().starts_with(|c: char| c.is_ascii_digit())
+        let first = self.source.strip_prefix('[').and_then(|items| items.split([',', ']']).next());
+        first.is_some_and(|first| Self { source: first.trim(), ..self }.whole().is_some())
     }
 
     /// Whether it is a list whose first item is an object.
@@ -126,11 +127,16 @@ impl<'a> Json<'a> {
     /// An integer, even in quotes or as a float, so long as the float is exact.
     pub fn whole(self) -> Option<i128> {
         let text = self.unquoted();
-        let is_exact = |float: &f64| float.fract() == 0.0 && float.abs() < (1u64 << 53) as f64;
+        if let Ok(whole) = text.parse() {
+            return Some(whole);
+        }
         // In many countries "2.000" is two thousand.
-        let is_grouped = || self.is_string() && text.len() <= 7 && text.ends_with(".000");
-        let float = || text.parse().ok().filter(is_exact).filter(|_| !is_grouped());
-        text.parse().ok().or_else(|| float().map(|float| float as i128))
+        if self.is_string() && text.len() <= 7 && text.ends_with(".000") {
+            return None;
+        }
+        let is_exact = |float: &f64| float.fract() == 0.0 && float.abs() < (1u64 << 53) as f64;
+        let float = || text.parse().ok().filter(is_exact).map(|float| float as i128);
+        text.strip_suffix(".0").and_then(|digits| digits.parse().ok()).or_else(float)
     }
 
     /// A number of tokens.

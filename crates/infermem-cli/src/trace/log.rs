@@ -13,7 +13,7 @@ use super::{
     times::{self, Time, Timeline},
 };
 
-/// With both limits reached, reading takes under 3 GiB.
+/// With both limits reached, reading takes about 2 GiB.
 const MAX_REQUESTS: usize = 10_000_000;
 const MAX_DISTINCT_IDS: usize = 120_000_000;
 

@@ -24,7 +24,7 @@ use anyhow::Result;
 pub(crate) use self::prefix_tree::{PrefixTree, Shape};
 pub use self::{
     forms::Form,
-    request::{Request, distinct_tokens, generated_token, shared_tokens},
+    request::{Request, generated_token, shared_tokens},
     source::Source,
     summary::Trace,
     times::TimeUnit,

@@ -85,11 +85,9 @@ impl PrefixTree {
     ) -> Vec<Request> {
         let (Self { nodes, ids, children }, shapes) = (self, shapes.into_iter());
         drop((ids, children));
-        let prompt = |(node, shape): (Node, Shape)| {
-            let shared = node.num_shared as usize * shape.tokens_per_id;
-            let end = shape.input_tokens.max(shared + node.own.len() * shape.tokens_per_id);
-            let (shared_tokens, own_tokens) = (shared as u32, (end - shared) as u32);
-            Prompt { parent: node.parent, shared_tokens, own_tokens }
+        let prompt = |(node, shape): (Node, Shape)| Prompt {
+            parent: node.parent,
+            shared_tokens: node.num_shared * shape.tokens_per_id as u32,
         };
         let prompts = Arc::new(Vec::from_iter(nodes.into_iter().zip(shapes.clone()).map(prompt)));
         let request = |(Shape { arrival, input_tokens, output_tokens, .. }, prompt)| Request {
@@ -117,7 +115,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::trace::{distinct_tokens, shared_tokens};
+    use crate::trace::shared_tokens;
 
     #[test]
     fn prompts_agree_exactly_as_far_as_their_ids_do() {
@@ -129,7 +127,8 @@ mod tests {
             }));
         let mut tree = PrefixTree::default();
         logged.iter().for_each(|(scope, ids)| tree.insert(*scope, ids));
-        let requests = tree.into_requests(logged.iter().map(|(_, ids)| Shape {
+        let num_ids = tree.num_ids();
+        let mut requests = tree.into_requests(logged.iter().map(|(_, ids)| Shape {
             arrival: Duration::ZERO,
             input_tokens: SIZE * ids.len(),
             output_tokens: 0,
@@ -151,10 +150,9 @@ mod tests {
         let prefixes: HashSet<_> = (logged.iter())
             .flat_map(|(scope, ids)| (1..=ids.len()).map(move |len| (scope, &ids[..len])))
             .collect();
-        assert_eq!(distinct_tokens(&requests), SIZE * prefixes.len());
+        assert_eq!(num_ids, prefixes.len());
 
         // They may arrive in another order than the log's.
-        let mut requests = requests;
         rng.shuffle(&mut requests);
         for (index, shared) in shared_tokens(&requests).into_iter().enumerate() {
             requests[index].write_prompt(&mut ours);

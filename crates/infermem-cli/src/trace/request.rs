@@ -22,8 +22,6 @@ pub(super) struct Prompt {
     /// An earlier prompt, or past all of them if it shares nothing.
     pub parent: u32,
     pub shared_tokens: u32,
-    /// Its last id counts as full, since a longer prompt may have that id too.
-    pub own_tokens: u32,
 }
 
 impl Request {
@@ -46,7 +44,7 @@ impl Request {
     fn pieces(&self) -> impl Iterator<Item = (u32, Range<usize>)> {
         let (mut owner, mut end) = (self.prompt, self.input_tokens);
         let pieces = iter::from_fn(move || {
-            let Prompt { parent, shared_tokens, .. } = *self.prompts.get(owner as usize)?;
+            let Prompt { parent, shared_tokens } = *self.prompts.get(owner as usize)?;
             let piece = (owner, end.min(shared_tokens as usize)..end);
             (owner, end) = (parent, piece.1.start);
             Some(piece)
@@ -69,12 +67,6 @@ impl fmt::Debug for Request {
 /// The token that request number `index` generates, over and over. No other request has it.
 pub fn generated_token(index: usize) -> u32 {
     GENERATED | index as u32
-}
-
-/// The tokens that all of a trace's prompts take in a cache that never evicts, or a little more.
-pub fn distinct_tokens(requests: &[Request]) -> usize {
-    let own_tokens = |request: &Request| request.prompts[request.prompt as usize].own_tokens;
-    requests.iter().map(|request| own_tokens(request) as usize).sum()
 }
 
 /// For each of a trace's requests, the longest prefix that it shares with one before it, in tokens.

@@ -39,6 +39,7 @@ fn with_ids(prefix: &str, quote: &str) -> String {
 #[case::hex_ids(with_ids("0xabc", "\"").into())]
 #[case::negative_ids(with_ids("-", "").into())]
 #[case::long_ids(with_ids(&"9".repeat(76), "").into())]
+#[case::long_float_ids(with_ids(&"9".repeat(18), "").replace("8,", "8.0,").into())]
 #[case::extra_field(MOONCAKE.replace('{', r#"{"messages": {"a\"}": "[\\\ud83d"}, "#).into())]
 #[case::out_of_order(MOONCAKE.lines().cycle().skip(1).take(3).collect::<Vec<_>>().join("\n").into())]
 #[case::array(array().to_string().into())]
@@ -93,9 +94,13 @@ fn an_empty_or_cut_off_file_is_an_error() {
 }
 
 #[rstest]
-fn a_form_that_is_not_known_gets_a_list_of_those_that_are(
-    #[values("{\"question\": 1}", "TIMESTAMP,ContextTokens\n1,2", "[[1, 2]]", "\0\0")] log: &str,
-) {
+#[case(r#"{"question": 1}"#)]
+#[case(r#"{"input": 100, "output": 20}"#)]
+#[case(r#"{"instruction": "Translate", "input": "Hello"}"#)]
+#[case("TIMESTAMP,ContextTokens\n1,2")]
+#[case("[[1, 2]]")]
+#[case("\0\0")]
+fn a_form_that_is_not_known_gets_a_list_of_those_that_are(#[case] log: &str) {
     for form in ["Mooncake", "Dynamo", "kv-cache-tester", "prompt_ids", "OpenAI", "ShareGPT"] {
         assert_refused(log, "", form);
     }

@@ -92,6 +92,13 @@ fn a_model_or_a_salt_keeps_prompts_apart_and_no_text_is_repeated() {
 }
 
 #[test]
+fn a_prompt_of_numbers_in_quotes_is_token_ids() {
+    let prompts = [json!([1, 2, 3]), json!(["1", "2", "4"]), json!([[1, 5], [1, 2]])];
+    let found = exact(prompts.map(|prompt| json!({"prompt": prompt})));
+    assert_eq!(found, [[3, 0, 1], [3, 2, 1], [2, 1, 1], [2, 2, 1]]);
+}
+
+#[test]
 fn lmcaches_times_are_in_microseconds() {
     let trace =
         read(lines([0, 2_000_000].map(|time| json!({"timestamp": time, "input": "text"}))), "");

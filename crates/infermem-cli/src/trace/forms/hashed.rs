@@ -54,8 +54,8 @@ pub fn dynamo(event: &Object<'_>, log: &mut Log) -> Result<()> {
 pub fn kv_cache_tester(record: &Object<'_>, log: &mut Log) -> Result<()> {
     log.tally.conversations += 1;
     let scope = match record.get("hash_id_scope")? {
-        Some(scope) if scope.unquoted() == "global" => None,
-        Some(scope) if scope.unquoted() != "local" => {
+        Some(scope) if scope.unquoted().eq_ignore_ascii_case("global") => None,
+        Some(scope) if !scope.unquoted().eq_ignore_ascii_case("local") => {
             bail!("`hash_id_scope` must be \"local\" or \"global\", not {scope}")
         }
         _ => Some(log.tally.conversations as u64),

@@ -27,7 +27,11 @@ pub fn find<'a>(body: &Object<'a>) -> Result<Option<(Form, Json<'a>)>> {
     if let Some(ids) = body.any(&PROMPT_IDS)? {
         return Ok(Some((Form::TokenIds, ids)));
     }
-    let prompt = body.any(&PROMPT_TEXTS)?;
+    // In other data, `input` is a length, or only the part of a prompt that follows an instruction.
+    let has_instruction = body.get("instruction")?.is_some();
+    let prompt = body.any(&PROMPT_TEXTS)?.filter(|prompt| {
+        prompt.name != "input" || ((prompt.is_string() || prompt.is_list()) && !has_instruction)
+    });
     Ok(prompt.map(|prompt| {
         (if prompt.is_list_of_numbers() { Form::TokenIds } else { Form::Text }, prompt)
     }))
