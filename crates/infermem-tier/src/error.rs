@@ -25,7 +25,7 @@ pub enum Error {
     Device(#[from] infermem_device::Error),
     /// The pinned memory of a [`BlockPool`](crate::BlockPool) could not be allocated.
     #[error("cannot allocate pinned memory: {0}")]
-    Pool(#[from] infermem_pool::Error),
+    Pool(infermem_pool::Error),
     /// A [`BlockPool`](crate::BlockPool) has too few blocks free.
     #[error("{needed_blocks} pinned blocks are needed, but {free_blocks} of {num_blocks} are free")]
     #[non_exhaustive]
@@ -49,6 +49,13 @@ impl Error {
     /// Wraps a failure of a store's own medium.
     pub fn store(cause: impl Into<BoxError>) -> Self {
         Self::Store(cause.into().into())
+    }
+}
+
+// By hand, since `#[from]` would make a source of a cause that the message has already.
+impl From<infermem_pool::Error> for Error {
+    fn from(cause: infermem_pool::Error) -> Self {
+        Self::Pool(cause)
     }
 }
 
@@ -206,7 +213,14 @@ pub enum TransferError {
     },
     /// The message is not one of a hand-off, or is past the limits of the wire format.
     #[error("bad hand-off message: {0}")]
-    Wire(#[from] infermem_wire::Error),
+    Wire(infermem_wire::Error),
+}
+
+// By hand, since `#[from]` would make a source of a cause that the message has already.
+impl From<infermem_wire::Error> for TransferError {
+    fn from(cause: infermem_wire::Error) -> Self {
+        Self::Wire(cause)
+    }
 }
 
 impl TransferError {
@@ -231,4 +245,20 @@ pub struct FlushError {
     pub medium: Medium,
     /// What went wrong first.
     pub cause: Error,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+
+    use infermem_wire::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn a_cause_that_is_in_the_message_is_not_a_source_too() {
+        let cause = || infermem_wire::Error::from(ErrorKind::NoFrames);
+        let error = TransferError::from(cause());
+        assert!(error.to_string().ends_with(&cause().to_string()) && error.source().is_none());
+    }
 }

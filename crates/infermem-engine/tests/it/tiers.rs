@@ -155,3 +155,12 @@ fn a_disk_tier_that_another_process_has_is_an_error() {
     let _other = DiskStore::open(model.path("kv"), 1 << 30).unwrap();
     model.assert_fails("--prompt w1 --disk-tier kv", "cannot use --disk-tier");
 }
+
+#[test]
+fn a_host_tier_that_cannot_be_allocated_gives_its_cause_once() {
+    // 16 TiB, in blocks so large that their number is allowed.
+    let flags = "--prompt w1 --block-size 4096 --kv-blocks 2 --host-tier-mib 16777216";
+    let output = Tiny::new().command(flags).output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(message.matches("cannot allocate blocks").count(), 1, "{message}");
+}

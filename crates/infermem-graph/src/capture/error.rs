@@ -130,7 +130,7 @@ pub enum Error {
     },
     /// The forward pass failed, or the function that reads its output in checking mode.
     #[error("the forward pass failed: {0}")]
-    Forward(#[source] BoxError),
+    Forward(BoxError),
     /// The allocator failed.
     #[error(transparent)]
     Allocator(#[from] caching::Error),

@@ -29,8 +29,10 @@ fn an_error_or_a_panic_leaves_the_stream_the_cache_and_the_allocator_working(
                 }
             })
         };
-        let message =
-            catch_unwind(AssertUnwindSafe(failing)).ok().map(|e| e.unwrap_err().to_string());
+        let error = catch_unwind(AssertUnwindSafe(failing)).ok().map(|e| e.unwrap_err());
+        // The message has the cause, so a source would be printed twice.
+        assert!(error.as_ref().and_then(std::error::Error::source).is_none());
+        let message = error.map(|error| error.to_string());
         assert_eq!(
             message.as_deref(),
             (!panics).then_some("the forward pass failed: no such layer")
