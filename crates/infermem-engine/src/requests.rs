@@ -1,7 +1,7 @@
 //! What to answer: `--prompt`, the lines of `--requests`, or the demonstration.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, Read};
 use std::num::NonZeroUsize;
 use std::path::Path;
 
@@ -11,6 +11,12 @@ use tokenizers::Tokenizer;
 
 use crate::args::Args;
 use crate::config::field;
+
+/// All the requests arrive together, so they are all in memory, and so are their samples.
+const MAX_FILE_BYTES: usize = 64 << 20;
+const MAX_SAMPLES: usize = 1 << 20;
+/// The tokenizer takes hundreds of bytes for each byte of a prompt.
+const MAX_LINE_BYTES: usize = 4 << 20;
 
 const SYSTEM_PROMPT: &str = include_str!("system_prompt.txt");
 const QUESTIONS: [&str; 4] = [
@@ -44,7 +50,7 @@ pub fn gather(args: &Args) -> Result<Vec<Input>> {
         .map(|text| input(format!("--prompt {text:?}"), Prompt::Text(text.clone())))
         .collect();
     match &args.requests {
-        Some(path) => inputs.extend(read_file(path, args.max_tokens)?),
+        Some(path) => inputs.extend(read_file(path, args)?),
         None if inputs.is_empty() => {
             inputs.extend(QUESTIONS.map(|text| input(text.to_owned(), Prompt::Question(text))));
         }
@@ -53,19 +59,32 @@ pub fn gather(args: &Args) -> Result<Vec<Input>> {
     Ok(inputs)
 }
 
-fn read_file(path: &Path, max_tokens: usize) -> Result<Vec<Input>> {
-    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+fn read_file(path: &Path, args: &Args) -> Result<Vec<Input>> {
+    let (name, mut text) = (path.display(), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut text))
+        .with_context(|| format!("cannot read {name}"))?;
+    ensure!(text.len() <= MAX_FILE_BYTES, "{name} is longer than {} MiB", MAX_FILE_BYTES >> 20);
     let mut inputs = Vec::new();
-    for (number, line) in (1u64..).zip(BufReader::new(file).lines()) {
-        let origin = format!("{}, line {number}", path.display());
+    for (number, line) in (1u64..).zip(text.lines()) {
+        let origin = format!("{name}, line {number}");
         let line = line.with_context(|| format!("{origin}: cannot read it as UTF-8 text"))?;
+        ensure!(
+            line.len() <= MAX_LINE_BYTES,
+            "{origin}: it is longer than {} MiB",
+            MAX_LINE_BYTES >> 20
+        );
         let line = line.trim_start_matches('\u{feff}');
         if !line.trim().is_empty() {
-            let (prompt, max_tokens) = parse_line(line, max_tokens).context(origin.clone())?;
+            let (prompt, max_tokens) = parse_line(line, args.max_tokens).context(origin.clone())?;
+            ensure!(
+                (inputs.len() + 1) * args.sampling.n <= MAX_SAMPLES,
+                "{origin}: the requests times --n are more than {MAX_SAMPLES} samples"
+            );
             inputs.push(Input { origin, prompt, max_tokens });
         }
     }
-    ensure!(!inputs.is_empty(), "{} has no requests", path.display());
+    ensure!(!inputs.is_empty(), "{name} has no requests");
     Ok(inputs)
 }
 

@@ -52,6 +52,17 @@ fn a_bad_request_is_named_by_file_line_and_cause(#[case] line: &[u8], #[case] ca
     model.assert_fails("--requests requests.jsonl", cause);
 }
 
+#[test]
+fn requests_that_would_not_fit_in_memory_are_refused() {
+    let model = Tiny::new();
+    model.write("long.jsonl", json!({ "prompt": "w1 ".repeat(1_400_000) }).to_string());
+    model.assert_fails("--requests long.jsonl", "long.jsonl, line 1: it is longer than 4 MiB");
+    model.write("many.jsonl", "{\"prompt\": \"w1\"}\n".repeat(1025));
+    model.assert_fails("--requests many.jsonl --n 1024", "line 1025: the requests times --n");
+    #[cfg(unix)]
+    model.assert_fails("--requests /dev/zero", "/dev/zero is longer than 64 MiB");
+}
+
 #[rstest]
 #[case("--requests absent.jsonl", "cannot read absent.jsonl")]
 #[case("--requests empty.jsonl", "empty.jsonl has no requests")]
