@@ -92,11 +92,31 @@ fn it_keeps_part_of_a_cycle_that_lru_loses_whole() {
     assert!(adaptive > 0.5 && lru == 0.0, "{adaptive} and {lru}");
 }
 
-#[test]
-fn without_a_clock_it_is_lru() {
+/// By chance, the first few chats to return all have short answers, and the next few long ones.
+#[rstest]
+fn it_does_not_act_on_a_handful_of_returns(#[values(1, 2, 3, 4)] seed: u64) {
+    let (mut rng, mut requests) = (Rng::with_seed(seed), Vec::new());
+    for chat in 0..150 {
+        let (seconds, prompt) = (u64::from(chat), vec![chat; 321]);
+        let output = vec![u32::MAX; if rng.bool() { 1 } else { 40 }];
+        if (output.len() == 1) == (chat < 80) && rng.u32(..4) == 0 {
+            let (seconds, prompt) = (seconds + rng.u64(10..20), prompt.clone());
+            requests.push(Request { seconds, prompt, output: Vec::new() });
+        }
+        requests.push(Request { seconds, prompt, output });
+    }
+    requests.sort_by_key(|request| request.seconds);
+    let (adaptive, lru) = both(&requests);
+    assert!(adaptive >= lru && lru > 0.02, "{adaptive} and {lru}");
+}
+
+/// The clock stands still, or takes nanoseconds for milliseconds, so that every age is past the
+/// last bin.
+#[rstest]
+fn with_a_clock_that_tells_nothing_it_is_lru(#[values(0, 1_000_000)] tick_seconds: u64) {
     let mut rng = Rng::with_seed(1);
-    let request = |_| Request {
-        seconds: 0,
+    let request = |index: u64| Request {
+        seconds: index / 8 * tick_seconds,
         prompt: vec![rng.u32(..60); rng.usize(1..400)],
         output: vec![99; rng.usize(..99)],
     };

@@ -40,6 +40,10 @@ impl Class {
         self.0.into()
     }
 
+    pub(super) fn is_conversation(self) -> bool {
+        self.0 < Self::OUTPUT.0
+    }
+
     pub(super) fn is_shared(self) -> bool {
         self.0 > Self::OUTPUT.0
     }

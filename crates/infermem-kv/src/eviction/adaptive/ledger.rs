@@ -6,6 +6,7 @@ use super::{
     age::{self, NUM_BINS},
     class::Class,
     model::Model,
+    warmup::Warmup,
 };
 use crate::Released;
 
@@ -18,8 +19,9 @@ pub(super) struct Entry {
     pub(super) class: Class,
     pub(super) turn: u8,
     pub(super) prompt_tokens: u32,
+    num_uses: u32,
     /// What one of its blocks counts for. They mostly come back together or not at all, so a
-    /// long release is worth somewhat less evidence than its length.
+    /// long release is worth only the square root of its length.
     weight: f32,
     /// Blocks still waited for, and blocks that came back during the present bin.
     num_open: u32,
@@ -33,7 +35,8 @@ impl Entry {
             class,
             turn,
             prompt_tokens: blocks.prompt_tokens as u32,
-            weight: 1.0 / (blocks.num_blocks as f32).sqrt().sqrt(),
+            num_uses: blocks.num_uses,
+            weight: 1.0 / (blocks.num_blocks as f32).sqrt(),
             num_open: blocks.num_blocks as u32,
             num_reused: 0,
         }
@@ -91,7 +94,7 @@ impl Ledger {
     }
 
     /// Reports every bin that an entry has aged past since the last call.
-    pub(super) fn advance(&mut self, now: Duration, model: &mut Model) {
+    pub(super) fn advance(&mut self, now: Duration, model: &mut Model, warmup: &mut Warmup) {
         if std::mem::replace(&mut self.now, now) == now {
             return;
         }
@@ -101,6 +104,10 @@ impl Ledger {
             while let Some(entry) = self.entries.get_mut(cursor.wrapping_sub(self.first) as usize)
                 && entry.released_seconds <= released_by
             {
+                // The first bin also has all that a stopped or slow clock could not time.
+                if bin > 0 && entry.num_reused > 0 {
+                    warmup.count(entry.class, entry.num_reused, entry.num_uses);
+                }
                 let reused = std::mem::take(&mut entry.num_reused) as f32 * entry.weight;
                 model.observe(
                     entry.class,

@@ -4,6 +4,7 @@ mod age;
 mod class;
 mod ledger;
 mod model;
+mod warmup;
 
 use std::{fmt, time::Duration};
 
@@ -11,6 +12,7 @@ use self::{
     class::Class,
     ledger::{Entry, Ledger},
     model::Model,
+    warmup::Warmup,
 };
 use super::{EvictionPolicy, Mark, Released};
 
@@ -22,11 +24,12 @@ const REFIT_MARKS: u64 = 512;
 /// It sorts released blocks by how far their conversation has got, how much its last turn added
 /// and how long the answer was, and learns for each class the chance of reuse at each age, from
 /// evicted prefixes too. It has no settings, uses bounded memory and follows changes in the
-/// traffic. Until it has evidence, or if the clock is never [advanced](crate::KvManager::advance),
-/// it is [`Lru`](crate::Lru).
+/// traffic. Conversations go in the order of [`Lru`](crate::Lru) until a few dozen have come back,
+/// and all blocks do if the clock is never [advanced](crate::KvManager::advance).
 pub struct Adaptive {
     ledger: Ledger,
     model: Model,
+    warmup: Warmup,
     num_marks: u64,
     next_fit: u64,
 }
@@ -34,7 +37,13 @@ pub struct Adaptive {
 impl Adaptive {
     /// A policy that has learned nothing yet.
     pub fn new() -> Self {
-        Self { ledger: Ledger::new(), model: Model::new(), num_marks: 0, next_fit: 0 }
+        Self {
+            ledger: Ledger::new(),
+            model: Model::new(),
+            warmup: Warmup::default(),
+            num_marks: 0,
+            next_fit: 0,
+        }
     }
 
     /// How many turns came before this sequence. It continues the one whose blocks it last
@@ -63,10 +72,10 @@ impl fmt::Debug for Adaptive {
 
 impl EvictionPolicy for Adaptive {
     fn mark(&mut self, blocks: &Released) -> Mark {
-        self.ledger.advance(blocks.now, &mut self.model);
+        self.ledger.advance(blocks.now, &mut self.model, &mut self.warmup);
         if self.num_marks == self.next_fit {
             let interval = (self.num_marks / 16).clamp(8, REFIT_MARKS);
-            self.model.fit(interval);
+            self.model.fit(interval, self.warmup.trust());
             self.next_fit += interval;
         }
         self.num_marks += 1;
@@ -87,7 +96,7 @@ impl EvictionPolicy for Adaptive {
     }
 
     fn reused(&mut self, mark: Mark, num_blocks: usize, now: Duration) {
-        self.ledger.advance(now, &mut self.model);
+        self.ledger.advance(now, &mut self.model, &mut self.warmup);
         self.ledger.close(mark.memo, num_blocks, true);
     }
 

@@ -10,12 +10,15 @@ use std::time::Duration;
 use super::{
     age::{self, Curve, NUM_BINS},
     class::{Class, NUM_CLASSES, NUM_FACTORS},
+    warmup::Trust,
 };
 
 /// How much evidence, in releases, it takes to move an estimate halfway from its prior.
 const BASE_STRENGTH: f32 = 10.0;
 const TRAIT_STRENGTH: f32 = 3.0;
 const CLASS_STRENGTH: f32 = 8.0;
+/// A trait or class gets a shape over age of its own only beyond this many standard errors.
+const NOISE_ERRORS: f32 = 1.0;
 /// How much a bin borrows from its neighbour.
 const BASE_SMOOTHING: f32 = 0.3;
 const CORRECTION_SMOOTHING: f32 = 0.6;
@@ -84,16 +87,19 @@ impl Model {
     }
 
     /// Takes the fit one round further, and fades the counts by `num_marks` worth of age.
-    pub(super) fn fit(&mut self, num_marks: u64) {
+    pub(super) fn fit(&mut self, num_marks: u64, trust: Trust) {
         let release = self.total_weight / self.num_releases;
         self.fit_base(release);
         for factor in 0..NUM_FACTORS {
-            let strength = if factor + 1 == NUM_FACTORS { CLASS_STRENGTH } else { TRAIT_STRENGTH };
-
-            self.fit_factor(factor, strength * release);
+            self.fit_factor(factor, release);
         }
+        let common = self.common_value();
         for class in Class::all() {
-            self.values[class.index()] = hit_density(&self.hazard(class));
+            self.values[class.index()] = match trust {
+                Trust::Nothing => [0.0; NUM_BINS],
+                Trust::Kinds if class.is_conversation() => common,
+                Trust::Kinds | Trust::Classes => hit_density(&self.hazard(class)),
+            };
         }
         let [conversations, outputs] =
             [0, 1].map(|kind| self.corrections[0][kind].iter().sum::<f32>());
@@ -105,6 +111,16 @@ impl Model {
             // The floor keeps long-faded counts from becoming subnormal, and so slow.
             *count = (*count * fade).max(1e-20);
         }
+    }
+
+    /// What a conversation of any class is worth, made never to rise with age, so that the oldest
+    /// goes first.
+    fn common_value(&self) -> Curve {
+        let mut least = f32::INFINITY;
+        hit_density(&zip(self.base, &self.corrections[0][0], |a, b| a * b)).map(|value| {
+            least = least.min(value);
+            least
+        })
     }
 
     /// Where there is no data yet, each bin takes after the one before. Bins widen, so that is a
@@ -124,7 +140,11 @@ impl Model {
         }
     }
 
-    fn fit_factor(&mut self, factor: usize, strength: f32) {
+    fn fit_factor(&mut self, factor: usize, release: f32) {
+        let strength = if factor + 1 == NUM_FACTORS { CLASS_STRENGTH } else { TRAIT_STRENGTH };
+        let strength = strength * release;
+        // The first factor is the kind of block, and kinds come back at quite different ages.
+        let noise_errors = if factor == 0 { 0.0 } else { NOISE_ERRORS };
         self.corrections[factor].fill([1.0; NUM_BINS]);
         self.totals.fill([[0.0; NUM_BINS]; 2]);
         for class in Class::all() {
@@ -143,7 +163,11 @@ impl Model {
             let [seen, predicted] =
                 [seen, predicted].map(|curve| smooth(curve, CORRECTION_SMOOTHING));
             *correction = zip(seen, &predicted, |seen, predicted| {
-                (seen + strength * overall) / (predicted + strength)
+                // Returns are counts of releases, so their variance is their mean.
+                let expected = predicted * overall;
+                let noise = noise_errors * (expected * release).sqrt();
+                let excess = seen - expected;
+                overall + (excess - excess.min(noise).max(-noise)) / (predicted + strength)
             });
         }
     }
