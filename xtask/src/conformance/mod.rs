@@ -71,7 +71,8 @@ pub fn run(data: Option<&Path>, only: Option<Suite>, quick: bool) -> Result<()> 
                 checks.record("wire: vLLM's messages and the msgpack test suite", wire(&data()?))
             }
             Suite::Mooncake => {
-                replay::run(&data()?, &[replay::CONVERSATION, replay::SYNTHETIC], &mut checks)
+                replay::run(&data()?, &[replay::CONVERSATION, replay::SYNTHETIC], &mut checks);
+                replay::short_trace(&data()?, &mut checks)
             }
             Suite::Agents => replay::run(&data()?, &[replay::AGENTS], &mut checks),
             Suite::Pytorch => pytorch::run(&data()?, &mut checks),

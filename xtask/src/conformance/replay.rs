@@ -102,6 +102,34 @@ fn hybrids(data: &Path, checks: &mut Checks) {
     }
 }
 
+/// Three minutes of traffic, too little to learn much from.
+const SHORT_TRACE: &str = "toolagent_1000.jsonl.gz";
+/// Closest together where blocks stay for half the trace or more, and so the evidence is thinnest.
+const SHORT_CAPACITIES: [&str; 12] =
+    ["200k", "500k", "1M", "1.5M", "2M", "2.5M", "2.75M", "3M", "3.5M", "4M", "5M", "7M"];
+/// How far `adaptive` may fall under `lru` on it.
+const SHORT_POINTS: f64 = 0.3;
+
+pub fn short_trace(data: &Path, checks: &mut Checks) {
+    for concurrency in [1, 8, 64, 256] {
+        let name = format!("replay: adaptive on {SHORT_TRACE}, {concurrency} in flight");
+        checks.record(&name, least_gain(data, concurrency));
+    }
+}
+
+fn least_gain(data: &Path, concurrency: usize) -> Result<String> {
+    let mut least = f64::INFINITY;
+    for capacity in SHORT_CAPACITIES {
+        let (adaptive, lru) = both_policies(data, SHORT_TRACE, capacity, concurrency)?;
+        ensure!(
+            adaptive >= lru - SHORT_POINTS,
+            "{adaptive:.2}% against LRU's {lru:.2}% at {capacity}, over {SHORT_POINTS} points fewer"
+        );
+        least = least.min(adaptive - lru);
+    }
+    Ok(format!("at worst {least:+.2} points from LRU, at {} capacities", SHORT_CAPACITIES.len()))
+}
+
 /// Copies that take three steps must keep it level, with or without decoding between the prompts.
 fn with_host(data: &Path, file: &str, host: &str, least: f64) -> Result<String> {
     let run = |flags: &str| {
@@ -118,13 +146,13 @@ fn with_host(data: &Path, file: &str, host: &str, least: f64) -> Result<String> 
     Ok(found)
 }
 
-fn compare_policies(
+/// The percentages that `adaptive` and `lru` hit.
+fn both_policies(
     data: &Path,
     file: &str,
     capacity: &str,
     concurrency: usize,
-    gain: f64,
-) -> Result<String> {
+) -> Result<(f64, f64)> {
     let run = |policy| {
         hit_percent(
             data,
@@ -133,7 +161,17 @@ fn compare_policies(
             &format!("--block-size 16 --policy {policy} --concurrency {concurrency}"),
         )
     };
-    let (adaptive, lru) = (run("adaptive")?, run("lru")?);
+    Ok((run("adaptive")?, run("lru")?))
+}
+
+fn compare_policies(
+    data: &Path,
+    file: &str,
+    capacity: &str,
+    concurrency: usize,
+    gain: f64,
+) -> Result<String> {
+    let (adaptive, lru) = both_policies(data, file, capacity, concurrency)?;
     let least = if gain > 1.0 { gain * lru } else { lru - LEVEL_POINTS };
     let found = format!("{adaptive:.2}% against LRU's {lru:.2}%, {:.3}×", adaptive / lru);
     ensure!(adaptive >= least, "{found}, short of {least:.2}%");
