@@ -159,6 +159,10 @@ pub struct Size {
 }
 
 impl Setup {
+    pub fn num_gpus(&self) -> usize {
+        self.model.as_ref().map_or(1, |model| model.num_gpus)
+    }
+
     pub fn is_recurrent(&self) -> bool {
         self.groups.iter().any(|group| matches!(group, Group::Recurrent { .. }))
     }

@@ -48,10 +48,11 @@ pub fn host_memory_bars(findings: &Findings<'_>, width: Width) -> Result<String>
                     Rectangle::new([(near, alone), (far, top)], colour.filled()),
                 ])?;
             }
-            // A size is a number and a unit, which a narrow chart has room for only on two lines.
+            // A size is a number and a unit, which may have room only on two lines, or not at all.
             let (label, (x, y)) = (host_memory(row[0].0), chart.backend_coord(&(middle, 0.0)));
-            for (line, word) in (0..).zip(label.split(' ')).filter(|_| pixels_a_row >= 30.0) {
-                area.draw_text(word, &text(INK, HPos::Center), (x, y + 13 + line * 15))?;
+            let lines = label.splitn(if pixels_a_row < 90.0 { 2 } else { 1 }, ' ');
+            for (line, words) in (0..).zip(lines).filter(|_| pixels_a_row >= 30.0) {
+                area.draw_text(words, &text(INK, HPos::Center), (x, y + 13 + line * 15))?;
             }
         }
 

@@ -10,9 +10,9 @@ use plotters::{
 };
 
 use super::{
-    Findings,
+    Findings, ladder,
     runner::POLICIES,
-    words::{Count, gib, name, percent},
+    words::{Count, gib, name, per_gpu, percent},
 };
 use crate::replay::{Capacity, Place, Policy, Report};
 
@@ -180,20 +180,21 @@ fn axes<'a, 'b>(
             area.draw_text(&gib(bytes), &text(INK, HPos::Center), (x, y + LINE_PIXELS + 12))?;
         }
     }
-    let caption = match findings.setup.model.as_ref().map(|model| model.num_gpus) {
-        None => "Cache capacity in tokens (log scale)",
-        Some(1) => "Cache capacity in tokens and GiB (log scale)",
-        Some(_) => "Capacity in tokens and GiB on each GPU (log scale)",
-    };
-    area.draw_text(caption, &text(INK, HPos::Center), (width as i32 / 2 + 8, height as i32 - 10))?;
+    let memory =
+        if has_bytes { format!(" and GiB{}", per_gpu(findings.setup)) } else { String::new() };
+    let caption = format!("Capacity in tokens{memory} (log scale)");
+    area.draw_text(&caption, &text(INK, HPos::Center), (width as i32 / 2 + 8, height as i32 - 10))?;
     Ok(chart)
 }
 
-/// Up to `max` of the sorted `capacities`, the roundest first, far enough apart to be read.
+/// Up to `max` counts in the range of the sorted `capacities`, the roundest first, far enough apart
+/// to be read.
 fn ticks(capacities: &[usize], max: u32) -> Vec<usize> {
-    let span = capacities[capacities.len() - 1] as f64 / capacities[0] as f64;
+    let (low, high) = (capacities[0], capacities[capacities.len() - 1]);
+    let span = high as f64 / low as f64;
     let least_ratio = span.max(2.0).powf(1.0 / f64::from(max));
-    let mut candidates = capacities.to_vec();
+    let round = ladder::round_tokens().filter(|tokens| (low..=high).contains(tokens));
+    let mut candidates = Vec::from_iter(round.chain(capacities.iter().copied()));
     candidates.sort_by_key(|tokens| match tokens.to_string().trim_end_matches('0') {
         "1" => 0,
         "3" => 1,

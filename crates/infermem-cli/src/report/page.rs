@@ -9,8 +9,8 @@ use super::{
     chart::{self, Width},
     runner::POLICIES,
     summary::Summary,
-    sweep::{ENOUGH_PERCENT, NEARLY_ALL_PERCENT},
-    words::{Count, added, gib, grouped, host_memory, name, percent},
+    sweep::{ENOUGH_PERCENT, TARGETS},
+    words::{Count, added, gib, grouped, host_memory, name, per_gpu, percent},
 };
 use crate::{
     markup::Text,
@@ -83,12 +83,15 @@ count it as cold.</li>
     );
     for policy in POLICIES {
         writeln!(page, "<section>\n<h3>{}</h3>", name(policy))?;
-        let label = "Hits and misses by cause against capacity, as in the table below";
+        let label = "Hits and misses by cause against capacity, as in the tables below";
         figure(&mut page, "", label, &chart::misses(findings, policy)?)?;
-        table(&mut page, findings, policy)?;
         writeln!(page, "</section>")?;
     }
     writeln!(page, "</div>")?;
+    for policy in POLICIES {
+        writeln!(page, r#"<h3 class="caption">{} at each capacity</h3>"#, name(policy))?;
+        table(&mut page, findings, policy)?;
+    }
     method(&mut page, findings)?;
     writeln!(page, "</main>\n</body>\n</html>")?;
     Ok(page)
@@ -101,7 +104,7 @@ fn figure(page: &mut String, class: &str, label: &str, svg: &str) -> fmt::Result
 /// What each policy needs for less than enough, for enough and for nearly all.
 fn targets(page: &mut String, findings: &Findings<'_>) -> fmt::Result {
     writeln!(page, r#"<div class="cards">"#)?;
-    for target in [50, ENOUGH_PERCENT, NEARLY_ALL_PERCENT] {
+    for target in TARGETS {
         let class = if target == ENOUGH_PERCENT { "card enough" } else { "card" };
         writeln!(page, r#"<div class="{class}"><h3>For {target}% of the possible hits</h3><dl>"#)?;
         for policy in POLICIES {
@@ -112,7 +115,8 @@ fn targets(page: &mut String, findings: &Findings<'_>) -> fmt::Result {
                     match capacity_bytes {
                         None => write!(page, "<b>{}</b> tokens", Count(tokens))?,
                         Some(bytes) => {
-                            write!(page, "<b>{}</b><br/>{} tokens", gib(bytes), Count(tokens))?;
+                            let (memory, each) = (gib(bytes), per_gpu(findings.setup));
+                            write!(page, "<b>{memory}</b>{each}<br/>{} tokens", Count(tokens))?;
                         }
                     }
                 }

@@ -36,11 +36,6 @@ impl<'a> Runner<'a> {
         self.progress.inc_length(num_replays as u64);
     }
 
-    /// How many sizes keep every thread busy.
-    pub fn sizes_at_once(&self) -> usize {
-        self.threads.current_num_threads().div_ceil(POLICIES.len())
-    }
-
     /// Replays each pool with its host memory under each policy, and gives the reports in that order.
     pub fn run(&self, sizes: impl IntoIterator<Item = (Size, Size)>) -> Result<Vec<Report>> {
         let caches = sizes

@@ -109,9 +109,8 @@ impl Summary<'_> {
                 counted(alone.preemptions as usize, "preemption"),
             ));
         }
-        let num_gpus = setup.model.as_ref().map_or(1, |model| model.num_gpus);
-        sentences
-            .extend((num_gpus > 1).then(|| format!("Host memory is for all {num_gpus} together.")));
+        let total = "Host memory is the total for all the GPUs.";
+        sentences.extend((setup.num_gpus() > 1).then(|| total.to_owned()));
         sentences
     }
 
@@ -179,21 +178,18 @@ pub fn choices(setup: &Setup, sweep: &Sweep, host_tier: &HostTier) -> Vec<String
         ))
     });
     let ceiling = (setup.is_recurrent() && sweep.limit.is_some()).then(|| {
-        "So the infinite cache is an estimate, which lacks the checkpoints that the largest pool did."
+        "So the infinite cache is an estimate: it misses the checkpoints that the largest pool missed."
             .to_owned()
     });
     budget.into_iter().chain([copies]).chain(sparse).chain(limits).chain(ceiling).collect()
 }
 
-/// Such as "3M tokens (45.8 GiB on each of 8 GPUs)".
+/// Such as "3M tokens (45.8 GiB per GPU)".
 fn pool(setup: &Setup, tokens: usize, bytes: Option<u64>) -> String {
     let memory = bytes.map(|bytes| format!(" ({})", memory(setup, bytes)));
     format!("{} tokens{}", Count(tokens), memory.unwrap_or_default())
 }
 
 fn memory(setup: &Setup, bytes: u64) -> String {
-    match setup.model.as_ref().map_or(1, |model| model.num_gpus) {
-        1 => words::gib(bytes),
-        num_gpus => format!("{} on each of {num_gpus} GPUs", words::gib(bytes)),
-    }
+    format!("{}{}", words::gib(bytes), words::per_gpu(setup))
 }

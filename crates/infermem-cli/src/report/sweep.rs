@@ -11,13 +11,14 @@ use crate::replay::{Cache, Capacity, Place, Policy, Report, Size};
 /// The percentage of an infinite cache's hits that counts as enough.
 pub const ENOUGH_PERCENT: u64 = 90;
 /// With this percentage, a larger cache has next to nothing to add.
-pub const NEARLY_ALL_PERCENT: u64 = 99;
-/// The percentages for which the least capacity is sought, the most important first.
-pub const TARGETS: [u64; 3] = [ENOUGH_PERCENT, NEARLY_ALL_PERCENT, 50];
+const NEARLY_ALL_PERCENT: u64 = 99;
+/// The percentages for which the least capacity is sought.
+pub const TARGETS: [u64; 3] = [50, ENOUGH_PERCENT, NEARLY_ALL_PERCENT];
 /// The sizes that span the whole range.
 const NUM_COARSE_SIZES: usize = 8;
-/// The rounds of finer sizes, each of which halves the gap below one target for each policy.
-const NUM_ROUNDS: usize = 3;
+/// The rounds of finer sizes that follow those.
+const NUM_ROUNDS: usize = 4;
+const SIZES_A_ROUND: usize = 2;
 
 pub struct Sweep {
     /// What a pool gives that is so large that nothing is evicted.
@@ -33,11 +34,11 @@ pub struct Sweep {
 impl Sweep {
     /// Tries `sizes`, or if there are none, those that suit the trace.
     pub fn run(runner: &Runner<'_>, mut sizes: Vec<Size>) -> Result<Self> {
-        let num_sizes = NUM_COARSE_SIZES + NUM_ROUNDS * POLICIES.len();
+        let num_sizes = NUM_COARSE_SIZES + NUM_ROUNDS * SIZES_A_ROUND;
         runner.expect(1 + POLICIES.len() * if sizes.is_empty() { num_sizes } else { sizes.len() });
         let mut sweep = Self::probe(runner)?;
         if sizes.is_empty() {
-            sweep.climb(runner)?;
+            sweep.span(runner)?;
             (0..NUM_ROUNDS).try_for_each(|_| sweep.refine(runner))?;
         } else {
             sizes.sort_unstable();
@@ -71,9 +72,8 @@ impl Sweep {
         })
     }
 
-    /// Tries larger and larger pools, from the least that holds any one request, until both policies
-    /// have nearly all the hits.
-    fn climb(&mut self, runner: &Runner<'_>) -> Result<()> {
+    /// Tries pools from the least that holds any one request to one that never evicts.
+    fn span(&mut self, runner: &Runner<'_>) -> Result<()> {
         let (replayer, setup) = (&runner.replayer, runner.replayer.setup);
         let [least, most, fill] = [
             replayer.largest_request_blocks(),
@@ -85,32 +85,29 @@ impl Sweep {
         let sizes = steps.into_iter().map(|step| setup.size(Capacity::Tokens(step), Place::Device));
         let sizes = Vec::from_iter(sizes.filter(|size| size.blocks <= most.blocks || most == fill));
         let sizes = if sizes.is_empty() { vec![least] } else { sizes };
-
-        for sizes in ladder::spread(&sizes, NUM_COARSE_SIZES).chunks(runner.sizes_at_once()) {
-            self.add(runner, sizes.iter().copied())?;
-            if let Some(tokens) = self.nearly_all_tokens() {
-                // More cores have tried more sizes, and the report must not depend on that.
-                self.runs.retain(|run| run.capacity_tokens <= tokens);
-                return Ok(());
-            }
+        self.add(runner, ladder::spread(&sizes, NUM_COARSE_SIZES))?;
+        if most.blocks < fill.blocks && self.nearly_all_tokens().is_none() {
+            self.limit = Some(most);
         }
-        self.limit = (most.blocks < fill.blocks).then_some(most);
         Ok(())
     }
 
-    /// Tries sizes just below the targets' answers, which deserve finer steps than the rest.
+    /// Halves some gaps between the sizes tried: first those below enough, then those below the other
+    /// targets, and otherwise the widest.
     fn refine(&mut self, runner: &Runner<'_>) -> Result<()> {
-        let mut steps = Vec::new();
-        for (target, policy) in TARGETS.into_iter().flat_map(|t| POLICIES.map(|p| (t, p))) {
-            let step = self.smallest_with(target, policy).and_then(|high| {
-                let low =
-                    self.runs.iter().rfind(|run| run.capacity_tokens < high.capacity_tokens)?;
-                ladder::between(low.capacity_tokens, high.capacity_tokens)
-            });
-            steps.extend(step.filter(|step| steps.len() < POLICIES.len() && !steps.contains(step)));
-        }
+        let gap = |pair: &[Report]| {
+            let (low, high) = (pair[0].capacity_tokens, pair[1].capacity_tokens);
+            let is_answer = |target| {
+                let answers = POLICIES.map(|policy| self.smallest_with(target, policy));
+                answers.iter().flatten().any(|run| run.capacity_tokens == high)
+            };
+            let rank = (!is_answer(ENOUGH_PERCENT), !TARGETS.into_iter().any(is_answer));
+            Some((rank, 100 * low / high, ladder::between(low, high)?))
+        };
+        let mut gaps = Vec::from_iter(self.runs.windows(2).filter_map(gap));
+        gaps.sort_unstable();
         let size = |step| runner.replayer.setup.size(Capacity::Tokens(step), Place::Device);
-        self.add(runner, steps.into_iter().map(size))
+        self.add(runner, gaps.into_iter().take(SIZES_A_ROUND).map(|(.., step)| size(step)))
     }
 
     fn add(&mut self, runner: &Runner<'_>, pools: impl IntoIterator<Item = Size>) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    replay::{Policy, Report},
+    replay::{Policy, Report, Setup},
     size::Bytes,
 };
 
@@ -33,6 +33,11 @@ pub fn counted(count: usize, noun: &str) -> String {
 
 pub fn gib(bytes: u64) -> String {
     format!("{} GiB", three_digits(bytes as f64 / f64::from(1 << 30)))
+}
+
+/// What follows bytes on the device.
+pub fn per_gpu(setup: &Setup) -> &'static str {
+    if setup.num_gpus() > 1 { " per GPU" } else { "" }
 }
 
 /// The size of a run's host memory, in bytes if those are known.
