@@ -117,7 +117,7 @@ fn describe_model(model: &Model, trace: &Trace, sentences: &mut Vec<String>) {
             format!(", and keeps one copy for each {share} GPUs that hold the same bytes")
         });
         sentences.push(format!(
-            "Bytes on the device are for each GPU. Host memory is for all {num_gpus} together{}.",
+            "Bytes on the device are for each GPU. Host memory is the total for all of them{}.",
             repeats.unwrap_or_default()
         ));
     }

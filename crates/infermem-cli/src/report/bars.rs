@@ -10,7 +10,7 @@ use super::{
     words::{host_memory, name, percent},
 };
 
-/// The pale part of a bar is the hit rate with no host memory, and the strong part is what it adds.
+/// The faint part of a bar is the hit rate with no host memory, and the strong part is what it adds.
 pub fn host_memory_bars(findings: &Findings<'_>, width: Width) -> Result<String> {
     let (tier, ceiling) = (&findings.host_tier, 100.0 * findings.sweep.ceiling.hit_rate);
     let highest = tier.runs.iter().map(|run| 100.0 * run.hit_rate).fold(ceiling.max(1.0), f64::max);

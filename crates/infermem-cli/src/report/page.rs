@@ -132,7 +132,7 @@ fn targets(page: &mut String, findings: &Findings<'_>) -> fmt::Result {
 fn host_tier(page: &mut String, findings: &Findings<'_>) -> Result<()> {
     writeln!(
         page,
-        "<h2>What host memory adds</h2>\n<p>{} The pale part of a bar is what the device serves \
+        "<h2>What host memory adds</h2>\n<p>{} The faint part of a bar is what the device serves \
          alone.</p>",
         Summary(findings).budget().join(" ")
     )?;
