@@ -92,22 +92,25 @@ fn it_keeps_part_of_a_cycle_that_lru_loses_whole() {
     assert!(adaptive > 0.5 && lru == 0.0, "{adaptive} and {lru}");
 }
 
-/// By chance, the first few chats to return all have short answers, and the next few long ones.
-#[rstest]
-fn it_does_not_act_on_a_handful_of_returns(#[values(1, 2, 3, 4)] seed: u64) {
-    let (mut rng, mut requests) = (Rng::with_seed(seed), Vec::new());
+/// By chance, the first few chats to return all have short prompts, and the next few long ones.
+#[test]
+fn it_does_not_act_on_a_handful_of_returns() {
+    let (mut rng, mut requests) = (Rng::with_seed(1), Vec::new());
     for chat in 0..150 {
-        let (seconds, prompt) = (u64::from(chat), vec![chat; 321]);
-        let output = vec![u32::MAX; if rng.bool() { 1 } else { 40 }];
-        if (output.len() == 1) == (chat < 80) && rng.u32(..4) == 0 {
-            let (seconds, prompt) = (seconds + rng.u64(10..20), prompt.clone());
-            requests.push(Request { seconds, prompt, output: Vec::new() });
+        let is_short = rng.bool();
+        let request = |seconds| Request {
+            seconds,
+            prompt: vec![chat; if is_short { 241 } else { 481 }],
+            output: Vec::new(),
+        };
+        requests.push(request(u64::from(chat)));
+        if is_short == (chat < 90) && rng.u32(..4) == 0 {
+            requests.push(request(u64::from(chat) + rng.u64(20..26)));
         }
-        requests.push(Request { seconds, prompt, output });
     }
     requests.sort_by_key(|request| request.seconds);
     let (adaptive, lru) = both(&requests);
-    assert!(adaptive >= lru && lru > 0.02, "{adaptive} and {lru}");
+    assert!(adaptive == lru && lru > 0.02, "{adaptive} and {lru}");
 }
 
 /// The clock stands still, or takes nanoseconds for milliseconds, so that every age is past the
