@@ -139,6 +139,7 @@ impl Device {
             return Ok(Buffer::new(self, nothing, 0, Owner::Other { _keep_alive: Box::new(()) }));
         }
         let allocation = self.backend().allocate(&AllocRequest { kind, size_bytes, label })?;
+        tracing::debug!(label, size_bytes, ?kind, "allocated memory");
         let len_bytes = match (kind, allocation.pitch_bytes) {
             (AllocKind::Pitched { height, .. }, Some(pitch_bytes)) => pitch_bytes * height,
             _ => size_bytes,

@@ -146,7 +146,9 @@ impl Shard {
     pub(crate) fn unmap(&mut self, num_ids: usize) -> bool {
         let outcomes =
             self.reservations(num_ids).map(|(reservation, end)| reservation.unmap(end..));
-        outcomes.filter(Result::is_err).count() == 0
+        let errors = outcomes.filter_map(Result::err);
+        errors.inspect(|error| tracing::debug!(%error, "KV memory stays mapped for now")).count()
+            == 0
     }
 
     /// Each reservation, with the end of the pages that `num_ids` blocks take in it.

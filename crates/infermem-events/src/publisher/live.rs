@@ -82,6 +82,7 @@ impl LiveSender {
         let server = Server { socket, topic, shared: shared.clone() };
         let run = move || {
             if let Err(error) = server.run(&batches) {
+                tracing::warn!(%error, "the socket for KV events has failed");
                 server.shared.update(|status| status.failure = Some(error));
             }
             drop((server, running));
@@ -107,7 +108,9 @@ impl LiveSender {
 impl Drop for LiveSender {
     fn drop(&mut self) {
         let ended = self.ended.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let _ = ended.recv_timeout(self.linger.saturating_add(GRACE));
+        if ended.recv_timeout(self.linger.saturating_add(GRACE)) == Err(RecvTimeoutError::Timeout) {
+            tracing::warn!("the publisher was dropped before it had sent all KV events");
+        }
     }
 }
 
@@ -118,6 +121,8 @@ impl SendQueue {
             self.shared.queued_bytes.fetch_add(payload.len(), Relaxed);
             // This fails only after a failure, which the status has.
             let _ = self.queue.send((sequence, payload));
+        } else {
+            tracing::warn!(sequence, "dropped a batch of KV events: the socket is too far behind");
         }
     }
 }

@@ -87,11 +87,16 @@ impl Server {
         loop {
             let mut items = [stopped, &self.socket].map(|socket| socket.as_poll_item(zmq::POLLIN));
             let polled = super::uninterrupted(|| zmq::poll(&mut items, timeout_ms));
-            if polled.is_err() || items[0].is_readable() {
+            if let Err(error) = polled {
+                return tracing::warn!(%error, "the socket for replaying KV events has failed");
+            }
+            if items[0].is_readable() {
                 return;
             }
-            if let Ok(frames) = self.socket.recv_multipart(zmq::DONTWAIT) {
-                self.accept(&mut clients, &frames);
+            match self.socket.recv_multipart(zmq::DONTWAIT) {
+                Ok(frames) => self.accept(&mut clients, &frames),
+                Err(zmq::Error::EAGAIN) => {}
+                Err(error) => tracing::debug!(%error, "cannot read a request for replay"),
             }
             let round = Instant::now();
             timeout_ms = -1;
@@ -106,8 +111,11 @@ impl Server {
     }
 
     fn accept(&self, clients: &mut Clients, frames: &[Vec<u8>]) {
-        let [id, delimiter, start] = frames else { return };
-        let (true, Ok(start)) = (delimiter.is_empty(), start[..].try_into()) else { return };
+        let malformed = || tracing::debug!("ignored a malformed request for replay");
+        let [id, delimiter, start] = frames else { return malformed() };
+        let (true, Ok(start)) = (delimiter.is_empty(), start[..].try_into()) else {
+            return malformed();
+        };
         // The reply must have all that was published before the request.
         self.progress.catch_up();
         if clients.len() >= MAX_CLIENTS && !clients.contains_key(id) {
@@ -133,7 +141,11 @@ impl Server {
                 None => self.send(id, topic.and(Some("")), END_SEQUENCE, &[]),
             };
             match (sent, next) {
-                (Err(error), _) => return error == zmq::Error::EAGAIN,
+                (Err(zmq::Error::EAGAIN), _) => return true,
+                (Err(error), _) => {
+                    tracing::debug!(%error, "gave up on a client of replay");
+                    return false;
+                }
                 (Ok(()), Some((sequence, _))) => wanted.start = sequence + 1,
                 (Ok(()), None) => drop(client.requests.pop_front()),
             }

@@ -116,7 +116,9 @@ impl StepQueue {
         let run = move || {
             for step in steps {
                 let len_bytes = step.len_bytes;
-                let outcome = work(step);
+                // Only the first failure is kept for `check`, which may never be called again.
+                let outcome = work(step)
+                    .inspect_err(|error| tracing::warn!(%error, "cannot publish KV events"));
                 running.0.update(|state| {
                     state.num_done += 1;
                     state.len_bytes -= len_bytes;

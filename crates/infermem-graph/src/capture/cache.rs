@@ -232,6 +232,7 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
         self.in_arena = None;
         Snapshot::around(&stream, &saved, || {
             for &bucket in buckets.iter().rev() {
+                let _span = tracing::debug_span!("capture", num_rows = bucket).entered();
                 let mut forward = |pass: &mut Pass| {
                     let result = forward(pass)?;
                     match &self.copier {
@@ -295,10 +296,12 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
         if self.graphs.len() >= self.max_graphs {
             let oldest = self.graphs.values().map(|graph| graph.last_use).min();
             self.graphs.retain(|_, graph| Some(graph.last_use) != oldest);
+            tracing::debug!(max_graphs = self.max_graphs, "evicted the least recently used graph");
         }
         self.num_uses += 1;
         graph.last_use = self.num_uses;
         self.graphs.insert(id, graph);
+        tracing::debug!(num_graphs = self.graphs.len(), "captured a graph");
         self.are_all_mapped = false;
     }
 }

@@ -79,6 +79,7 @@ impl<B: GraphBackend> ExecutorBuilder<B> {
             start = step.launches.end;
             steps.push(step);
         }
+        tracing::debug!(num_launches = start, num_graphs, arena_bytes, "recorded graphs");
         Ok(GraphBatchExecutor { steps, record, arena_bytes, is_checking, backend })
     }
 }

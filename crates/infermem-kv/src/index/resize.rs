@@ -14,6 +14,7 @@ impl Index {
             self.evicted_blocks += (self.blocks.free.len() - before) as u64;
         }
         self.shape.num_blocks = self.blocks.resize(num_blocks);
+        tracing::debug!(num_blocks = self.shape.num_blocks, "resized the pool");
         // Evictions for a resize say nothing about future demand, so the margin must not grow by
         // them.
         self.host.margin.shortfall_blocks = 0;

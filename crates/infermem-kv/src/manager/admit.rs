@@ -21,8 +21,12 @@ impl KvManager {
     /// the whole prompt, since the last token must be computed to get logits. Nothing is allocated
     /// or evicted yet, so the only lack of room that this reports is [`KvError::NeverFits`].
     pub fn admit(&mut self, prompt: Prompt<'_>) -> Result<Sequence, KvError> {
+        let _span = tracing::debug_span!("admit", prompt_tokens = prompt.tokens().len()).entered();
         let keys = prompt.keys(&self.index.shape)?;
-        Ok(self.open(prompt.into(), self.reusable(prompt.tokens(), &keys)?, keys))
+        let sequence = self.open(prompt.into(), self.reusable(prompt.tokens(), &keys)?, keys);
+        let hit_tokens = self.sequences.states[sequence.slot as usize].hit_tokens;
+        tracing::debug!(hit_tokens, "looked up a prompt");
+        Ok(sequence)
     }
 
     /// The tokens of a prompt that a lookup may compare, unless it can never fit.

@@ -360,11 +360,13 @@ pub(super) fn count_prompt(state: &mut SequenceState, block_size: u32, stats: &m
     let outside_window = indexed.saturating_sub(hit);
     let explained = hit + evicted + outside_window;
     let unaligned = if explained >= servable.max(1) { total - explained } else { 0 };
+    let cold = total - explained - unaligned;
+    tracing::debug!(total, hit, cold, evicted, outside_window, unaligned, "counted a prompt");
 
     stats.prompt_tokens += u64::from(total);
     stats.hit_tokens += u64::from(hit);
     stats.evicted_tokens += u64::from(evicted);
     stats.outside_window_tokens += u64::from(outside_window);
     stats.unaligned_tokens += u64::from(unaligned);
-    stats.cold_tokens += u64::from(total - explained - unaligned);
+    stats.cold_tokens += u64::from(cold);
 }

@@ -17,7 +17,7 @@ pub(crate) mod release;
 mod reserve;
 mod truncate;
 
-use std::{fmt, time::Duration};
+use std::{fmt, mem, time::Duration};
 
 pub use self::{builder::KvManagerBuilder, prepare::Step, reserve::Slots};
 use crate::{
@@ -34,6 +34,8 @@ pub struct KvManager {
     pub(crate) sequences: Sequences,
     pub(crate) transfers: Transfers,
     stats: Stats,
+    /// How many of the evicted blocks the log has reported.
+    logged_evictions: u64,
     num_tiers: usize,
     append_only: bool,
     clear_blocks: bool,
@@ -116,9 +118,20 @@ impl KvManager {
     /// Evicts idle blocks, in the usual order, until `max_blocks` more are free or none is idle. It
     /// tells how many it freed, which may be a few more. Sequences, pins and transfers keep theirs.
     pub fn evict_idle(&mut self, max_blocks: usize) -> usize {
+        let _span = tracing::debug_span!("evict", max_blocks).entered();
         let before = self.index.blocks.free.len();
         self.index.make_free(before + max_blocks.min(self.index.num_idle()));
+        self.log_evictions();
         self.index.blocks.free.len() - before
+    }
+
+    /// Logs the evictions since the last call as one line, so that evicting a block costs no more.
+    fn log_evictions(&mut self) {
+        let total = self.index.evicted_blocks;
+        let num_blocks = total - mem::replace(&mut self.logged_evictions, total);
+        if num_blocks > 0 {
+            tracing::debug!(num_blocks, pool = ?self.block_counts(), "evicted blocks");
+        }
     }
 
     /// Whether the sequence with this id is this manager's, and has not been released.
@@ -169,6 +182,7 @@ impl KvManager {
     pub fn advance(&mut self, now: Duration) {
         self.release_dropped();
         self.index.advance(now);
+        self.log_evictions();
     }
 
     /// Whether [`events`](KvManagerBuilder::events) are on.

@@ -39,6 +39,7 @@ impl KvManager {
             for id in self.sequences.take_dropped() {
                 let sequence = id.handle();
                 let is_pin = self.sequences.states[sequence.slot as usize].is_pin;
+                tracing::debug!(is_pin, "released a sequence whose handle was dropped");
                 self.stats.dropped_sequences += u64::from(!is_pin);
                 self.close(sequence, Retention::new());
             }

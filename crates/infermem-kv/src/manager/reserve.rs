@@ -402,6 +402,7 @@ fn refusal(
     if at_once > num_blocks {
         KvError::StepTooLarge { needed_blocks: at_once, num_blocks }
     } else {
+        tracing::debug!(needed_blocks, available_blocks, "refused a reservation");
         KvError::OutOfBlocks { needed_blocks, available_blocks }
     }
 }

@@ -139,17 +139,19 @@ impl Heap {
     /// Takes the start of a new segment, if the heap has segments and there is room for one.
     pub(super) fn take_new(&mut self, len_bytes: usize) -> Result<Option<Extent>> {
         let Memory::Segments { segment_bytes, by_base } = &mut self.memory else { return Ok(None) };
+        let _span = tracing::debug_span!("grow", wanted_bytes = len_bytes).entered();
         let larger = (*segment_bytes > len_bytes).then_some(*segment_bytes);
         let room_bytes = self.capacity_bytes - self.shared_reserved_bytes.load(Relaxed);
         for size_bytes in larger.into_iter().chain([len_bytes]).filter(|&size| size <= room_bytes) {
             let Some(segment) = if_room(self.device.alloc(size_bytes, LABEL))? else { continue };
             let base = segment.address();
             let region = self.offsets.add_region(base as u64..(base + size_bytes) as u64);
+            let region =
+                region.inspect_err(|error| tracing::warn!(%error, "a new segment is unusable"));
             let Ok(region) = region else { break };
             by_base.insert(base, (segment, region));
             self.backed.insert(base..base + size_bytes);
-            self.reserved_bytes += size_bytes;
-            self.shared_reserved_bytes.fetch_add(size_bytes, Relaxed);
+            self.count_growth(size_bytes);
             return Ok(self.take_at(&(base..base + len_bytes)));
         }
         Ok(None)
@@ -187,6 +189,7 @@ impl Heap {
         let new_bytes = self.missing_bytes(range);
         let Memory::Pages(pages) = &mut self.memory else { return Ok(true) };
         if new_bytes > 0 {
+            let _span = tracing::debug_span!("grow", wanted_bytes = range.len()).entered();
             let (base, whole) = (pages.address(), pages_around(pages, range));
             let offsets = whole.start - base..whole.end - base;
             let room_bytes = self.capacity_bytes - self.shared_reserved_bytes.load(Relaxed);
@@ -200,10 +203,15 @@ impl Heap {
                 self.large.add(&whole, &self.backed, large_bytes);
             }
             self.backed.insert(whole);
-            self.reserved_bytes += new_bytes;
-            self.shared_reserved_bytes.fetch_add(new_bytes, Relaxed);
+            self.count_growth(new_bytes);
         }
         Ok(true)
+    }
+
+    fn count_growth(&mut self, new_bytes: usize) {
+        self.reserved_bytes += new_bytes;
+        let reserved_bytes = self.shared_reserved_bytes.fetch_add(new_bytes, Relaxed) + new_bytes;
+        tracing::debug!(new_bytes, reserved_bytes, "a caching allocator grew");
     }
 
     /// A buffer over `range`, which is in one segment or mapped. It keeps the memory from being freed.
@@ -246,7 +254,9 @@ impl Heap {
         self.large.remove(freed);
         self.backed.remove(freed);
         self.reserved_bytes -= freed.len();
-        self.shared_reserved_bytes.fetch_sub(freed.len(), Relaxed);
+        let reserved_bytes =
+            self.shared_reserved_bytes.fetch_sub(freed.len(), Relaxed) - freed.len();
+        tracing::debug!(freed_bytes = freed.len(), reserved_bytes, "a caching allocator shrank");
         Ok(())
     }
 
@@ -286,7 +296,10 @@ fn supported<T>(outcome: Result<T>) -> Result<Option<T>> {
 
 fn if_room<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
-        Err(Error::OutOfMemory { .. } | Error::TooLarge { .. }) => Ok(None),
+        Err(error @ (Error::OutOfMemory { .. } | Error::TooLarge { .. })) => {
+            tracing::debug!(%error, "the device has no room for a caching allocator to grow");
+            Ok(None)
+        }
         other => other.map(Some),
     }
 }

@@ -41,7 +41,10 @@ impl SlotFile {
             }
         };
         let outcome = file.write(0, &name.header()).and_then(|()| file.sync());
-        outcome.and_then(|()| sync_folder(folder)).inspect_err(|_| _ = file.remove())?;
+        outcome.and_then(|()| sync_folder(folder)).inspect_err(|_| {
+            file.remove()
+                .unwrap_or_else(|error| tracing::warn!(%error, "cannot delete a half-made file"));
+        })?;
         Ok(file)
     }
 

@@ -70,7 +70,9 @@ impl LockedFolder {
 impl Drop for LockedFolder {
     fn drop(&mut self) {
         // Closing is not enough while a child that is being spawned shares the descriptor.
-        _ = self.dir.unlock();
+        self.dir
+            .unlock()
+            .unwrap_or_else(|error| tracing::warn!(%error, "cannot unlock a disk store"));
     }
 }
 

@@ -141,7 +141,10 @@ impl Writer<'_> {
             tracing::debug!(count = doubtful.len(), "a sync failed, so its blocks are forgotten");
             // Erase the entries. Otherwise the next process would find the blocks in the page
             // cache, and trust them.
-            _ = doubtful.iter().try_for_each(|record| file.erase_entry(record.slot));
+            if let Err(error) = doubtful.iter().try_for_each(|record| file.erase_entry(record.slot))
+            {
+                tracing::warn!(%error, "cannot erase the blocks whose sync failed");
+            }
             self.state.sync_error.get_or_insert_with(|| error.clone());
         }
         outcome

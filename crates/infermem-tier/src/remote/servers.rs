@@ -88,19 +88,25 @@ impl Servers {
             let servers = Arc::downgrade(self);
             let builder = thread::Builder::new().name("infermem remote watch".into());
             // Without a thread, the next call that passes over a node tries again.
-            *is_watched = builder.spawn(move || watch(&servers)).is_ok();
+            match builder.spawn(move || watch(&servers)) {
+                Ok(_) => *is_watched = true,
+                Err(error) => tracing::warn!(%error, "cannot start watching the remote tier"),
+            }
         }
     }
 
     fn review(&self) {
         let (down, up): (Vec<_>, Vec<_>) = self.known().into_iter().partition(|n| n.is_down());
+        let try_asking = |node: &Arc<Node>| {
+            ask(node).inspect_err(|error| tracing::debug!(%error, "cannot read the slot map")).ok()
+        };
         // A user who may not ask for the slot map learns it from redirections alone.
-        if let Some(Some(slot_map)) = up.iter().find_map(|node| ask(node).ok()) {
+        if let Some(Some(slot_map)) = up.iter().find_map(try_asking) {
             self.adopt(slot_map);
         }
         let primaries = lock(&self.routes).primaries.clone();
         for node in down.iter().filter(|node| primaries.iter().any(|p| Arc::ptr_eq(p, node))) {
-            _ = ask(node);
+            try_asking(node);
         }
     }
 

@@ -206,6 +206,8 @@ fn finish(streams: &Mutex<Vec<Stream>>, queued: Result<Vec<Event>>) -> Result<()
 /// failures, which every later event would otherwise have.
 fn drain(streams: &[Stream]) {
     for stream in streams {
-        (0..MAX_DRAINS).find(|_| stream.synchronize().is_ok());
+        for error in (0..MAX_DRAINS).map_while(|_| stream.synchronize().err()) {
+            tracing::debug!(%error, "a copy failed on a transfer's stream");
+        }
     }
 }
