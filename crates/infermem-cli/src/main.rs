@@ -2,18 +2,29 @@
 
 #![forbid(unsafe_code)]
 
+mod log;
+
 use std::{
     io::{self, Write},
     process::ExitCode,
 };
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{Parser, Subcommand};
 use infermem_cli::{explain, inspect, plan, replay, report};
 
 /// Tools for sizing and checking the memory of an LLM inference engine
 #[derive(Parser)]
 #[command(name = "infermem", version)]
+struct Args {
+    #[command(subcommand)]
+    command: Command,
+    /// Log what infermem decides to standard error; RUST_LOG gives finer control
+    #[arg(short, long, global = true, display_order = 900)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
 enum Command {
     /// Replay a request trace through the KV manager, and report its cache hits
     Replay(replay::Command),
@@ -43,7 +54,9 @@ fn run(command: Command) -> Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    run(Command::parse()).unwrap_or_else(|error| {
+    let Args { command, verbose } = Args::parse();
+    log::to_stderr(verbose);
+    run(command).unwrap_or_else(|error| {
         // There is nowhere left to report a failure to write this.
         let _ = writeln!(io::stderr(), "error: {error:#}");
         ExitCode::FAILURE

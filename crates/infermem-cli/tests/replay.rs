@@ -34,6 +34,18 @@ fn run(command: &mut Command, flags: &str) -> Result<Value, String> {
 }
 
 #[test]
+fn verbose_logs_each_prompt_to_standard_error() {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(TRACE.as_bytes()).unwrap();
+    let lines = [&["replay"][..], &["-v", "replay"], &["replay", "--verbose"]].map(|args| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_infermem"));
+        let output = command.args(args).arg(file.path()).env_remove("RUST_LOG").output().unwrap();
+        String::from_utf8(output.stderr).unwrap().matches("counted a prompt").count()
+    });
+    assert_eq!(lines, [0, 3, 3]);
+}
+
+#[test]
 fn hits_are_the_whole_blocks_of_shared_prefixes() {
     let expected = json!({
         "policy": "adaptive", "capacity_tokens": 3_000_000,

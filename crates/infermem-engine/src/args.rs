@@ -9,7 +9,7 @@ use clap::builder::RangedU64ValueParser;
 ///
 /// With no prompts, it answers a few questions that share a system prompt.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "infermem-engine", bin_name = "infermem-engine", version)]
 pub struct Args {
     /// A folder with config.json, tokenizer.json and safetensors, or a name on the Hugging Face hub
     #[arg(long, value_name = "NAME|DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
@@ -49,6 +49,9 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
+    /// Log what infermem decides to standard error; RUST_LOG gives finer control
+    #[arg(short, long)]
+    pub verbose: bool,
 }
 
 impl Args {

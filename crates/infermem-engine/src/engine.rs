@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use infermem::device::Stream;
 use infermem::dtype::DType;
-use infermem::events::Publisher;
 use infermem::pool::MemoryPool;
 use infermem::wire::{Decoder, Encoder, Message, Tensor};
 use infermem::{KvCache, KvLayout};
@@ -44,7 +43,8 @@ pub struct Engine {
     /// The name of the stream's GPU.
     pub gpu: Option<String>,
     cache: KvCache,
-    publisher: Option<Publisher>,
+    #[cfg(feature = "zmq")]
+    publisher: Option<infermem::events::Publisher>,
     exporter: Option<Exporter>,
     /// What another engine has prefilled, by request.
     imports: HashMap<usize, Message>,
@@ -100,7 +100,10 @@ impl Engine {
         let runner = device::runner(&model, args, &mut pool, &stream)?;
         // The first request's time should not include the end of the uploads.
         stream.synchronize()?;
+        #[cfg(feature = "zmq")]
         let publisher = crate::events::open(&cache, events)?;
+        #[cfg(not(feature = "zmq"))]
+        ensure!(events.kv_events.is_none(), "--kv-events needs a build with `--features zmq`");
         let exporter = args.export_kv.as_deref().map(Exporter::create).transpose()?;
         let imports = args.import_kv.as_deref().map(handoff::receive).transpose()?;
         let (encoder, epoch) = (Encoder::new(), Instant::now());
@@ -111,6 +114,7 @@ impl Engine {
             stream,
             gpu,
             cache,
+            #[cfg(feature = "zmq")]
             publisher,
             exporter,
             imports: imports.unwrap_or_default(),
@@ -198,6 +202,7 @@ impl Engine {
     }
 
     fn publish(&mut self) -> Result<()> {
+        #[cfg(feature = "zmq")]
         if let Some(publisher) = &mut self.publisher {
             publisher.publish(self.cache.drain_events())?;
         }

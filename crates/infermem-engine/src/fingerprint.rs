@@ -9,7 +9,6 @@ use sha2::{Digest, Sha256};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Heads};
-use crate::cuda;
 use crate::kernels::{self, Paged};
 
 /// Tensors are hashed in pieces of this size, on every thread.
@@ -49,7 +48,7 @@ pub fn fingerprint(checkpoint: &Checkpoint, config: &Config, gpu: Option<&str>) 
             hasher.update(Sha256::digest(bytemuck::cast_slice(&probe(config))));
         }
         // Models of GPU may differ in how they approximate an exponential.
-        Some(name) => hasher.update(code_digests(&[cuda::PTX, name])),
+        Some(name) => hasher.update(code_digests(&[include_str!("cuda/operators.ptx"), name])),
     }
 
     let pieces =
@@ -93,7 +92,7 @@ mod tests {
 
     #[test]
     fn every_kernel_is_in_the_fingerprint() {
-        for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/kernels")).unwrap() {
+        for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../src/kernels")).unwrap() {
             let path = file.unwrap().path();
             let source = fs::read_to_string(&path).unwrap();
             assert!(super::CPU_SOURCES.contains(&&*source), "{} is left out", path.display());

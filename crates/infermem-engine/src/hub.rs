@@ -1,67 +1,173 @@
-//! Fetches a model from the Hugging Face hub into the usual cache.
+//! Fetches a model from the Hugging Face hub into the cache that Hugging Face's own tools use:
+//!
+//! ```text
+//! models--OWNER--NAME/refs/main                the commit that was fetched
+//! models--OWNER--NAME/snapshots/COMMIT/FILE
+//! ```
 
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, io};
 
-use anyhow::{Result, anyhow};
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClientSync, HFError, split_id};
+use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use ureq::config::RedirectAuthHeaders;
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, RequestBuilder, typestate::WithoutBody};
 
 use crate::checkpoint::{INDEX_FILE, weight_files};
 use crate::config::Config;
 
+/// The longest wait for a connection, and then for the start of a reply.
+const TIMEOUT: Duration = Duration::from_secs(300);
+
 /// The folder that holds the model `owner/name`. A model in the cache needs no network.
 pub fn fetch(model: &str) -> Result<PathBuf> {
-    fetch_files(model, true).or_else(|_| fetch_files(model, false)).map_err(|error| {
+    Repository::new(model).fetch().map_err(|error| {
         anyhow!(
-            "cannot fetch {model} from the Hugging Face hub: {}\n\
-             To use a model that is on disk, pass --model DIR.",
-            error.root_cause()
+            "cannot fetch {model} from the Hugging Face hub: {error:#}\n\
+             To use a model that is on disk, pass --model DIR."
         )
     })
 }
 
-fn fetch_files(model: &str, cache_only: bool) -> Result<PathBuf> {
-    let (owner, name) = split_id(model);
-    let repository = HFClientSync::new()?.model(owner, name);
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
-    let get = |file: &str| {
-        let bar = ProgressBar::no_length().with_style(style.clone()).with_message(file.to_owned());
-        let bar = Bar(bar.with_finish(ProgressFinish::AndClear));
-        repository.download_file().filename(file).local_files_only(cache_only).progress(bar).send()
-    };
-
-    let mut dir = get("config.json")?;
-    dir.pop();
-    // Refuse an unsupported model before fetching gigabytes of it.
-    Config::load(&dir)?;
-    get("tokenizer.json")?;
-    for optional in ["generation_config.json", INDEX_FILE] {
-        match get(optional) {
-            Ok(_) | Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
-    for file in weight_files(&dir)? {
-        get(&file)?;
-    }
-    Ok(dir)
+struct Repository {
+    agent: Agent,
+    url: String,
+    token: Option<String>,
+    cache: PathBuf,
 }
 
-struct Bar(ProgressBar);
+impl Repository {
+    fn new(model: &str) -> Self {
+        let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
+        let path = |name| variable(name).map(PathBuf::from);
+        let caches = path("XDG_CACHE_HOME").or(env::home_dir().map(|home| home.join(".cache")));
+        let home =
+            path("HF_HOME").unwrap_or(caches.unwrap_or_else(env::temp_dir).join("huggingface"));
+        let cache = path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE"));
+        let token = variable("HF_TOKEN")
+            .or_else(|| {
+                fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token"))).ok()
+            })
+            .map(|token| token.trim().to_owned())
+            .filter(|token| {
+                !token.is_empty() && variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_none()
+            });
+        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+        let origin = variable("HF_HUB_USER_AGENT_ORIGIN").map(|origin| format!("; {origin}"));
 
-impl ProgressHandler for Bar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else { return };
-        match event {
-            DownloadEvent::Start { total_bytes, .. } => self.0.set_length(*total_bytes),
-            DownloadEvent::Progress { files } => {
-                files.iter().for_each(|file| self.0.set_position(file.bytes_completed));
-            }
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => {
-                self.0.set_position(*bytes_completed);
-            }
-            DownloadEvent::Complete => self.0.finish_and_clear(),
+        #[expect(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but is far quicker to build than aws-lc"
+        )]
+        let crypto = rustls::crypto::ring::default_provider();
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(crypto.into());
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .user_agent(format!("infermem-engine{}", origin.unwrap_or_default()))
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .timeout_connect(Some(TIMEOUT))
+            .timeout_recv_response(Some(TIMEOUT));
+        Self {
+            agent: config.build().into(),
+            url: format!("{}/{model}/resolve", endpoint.trim_end_matches('/')),
+            token,
+            cache: cache
+                .unwrap_or(home.join("hub"))
+                .join(format!("models--{}", model.replace('/', "--"))),
         }
+    }
+
+    fn fetch(&self) -> Result<PathBuf> {
+        let (main, snapshots) = (self.cache.join("refs/main"), self.cache.join("snapshots"));
+        if let Ok(commit) = fs::read_to_string(&main) {
+            let dir = snapshots.join(commit.trim());
+            if gather(&dir, |file| Ok(dir.join(file).exists())).is_ok() {
+                return Ok(dir);
+            }
+        }
+        let commit = self.latest_commit()?;
+        let dir = snapshots.join(&commit);
+        for folder in [&dir, &self.cache.join("refs")] {
+            fs::create_dir_all(folder).with_context(|| folder.display().to_string())?;
+        }
+        // Two engines must not write one file at once.
+        let lock = File::open(&dir)?;
+        lock.lock()?;
+        gather(&dir, |file| {
+            Ok(dir.join(file).exists()
+                || self.download(&commit, file, &dir).context(file.to_owned())?)
+        })?;
+        fs::write(main, commit)?;
+        Ok(dir)
+    }
+
+    fn latest_commit(&self) -> Result<String> {
+        // The first reply names the commit, unless it only says that the model has a new name.
+        for max_redirects in [0, 10] {
+            let request =
+                self.authorized(self.agent.head(format!("{}/main/config.json", self.url)));
+            let reply =
+                request.config().max_redirects(max_redirects).build().call().map_err(explain)?;
+            if let Some(commit) = reply.headers().get("x-repo-commit") {
+                let commit = commit.to_str()?;
+                ensure!(
+                    commit.bytes().all(|byte| byte.is_ascii_hexdigit()),
+                    "{commit:?} is no commit"
+                );
+                return Ok(commit.to_owned());
+            }
+        }
+        Err(anyhow!("the server names no commit, so it is not a hub (see HF_ENDPOINT)"))
+    }
+
+    /// Tells whether the model has such a file. The file gets its name only once it is whole.
+    fn download(&self, commit: &str, file: &str, dir: &Path) -> Result<bool> {
+        let request = self.authorized(self.agent.get(format!("{}/{commit}/{file}", self.url)));
+        let body = match request.call() {
+            Err(ureq::Error::StatusCode(404)) => return Ok(false),
+            reply => reply.map_err(explain)?.into_body(),
+        };
+        let bar = body.content_length().map_or_else(ProgressBar::no_length, ProgressBar::new);
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
+        let bar = bar.with_style(style).with_message(file.to_owned());
+        let mut reader = bar.with_finish(ProgressFinish::AndClear).wrap_read(body.into_reader());
+        let partial = self.cache.join(format!("{commit}.incomplete"));
+        io::copy(&mut reader, &mut File::create(&partial)?)?;
+        fs::rename(partial, dir.join(file))?;
+        Ok(true)
+    }
+
+    fn authorized(&self, request: RequestBuilder<WithoutBody>) -> RequestBuilder<WithoutBody> {
+        match &self.token {
+            Some(token) => request.header("authorization", format!("Bearer {token}")),
+            None => request,
+        }
+    }
+}
+
+/// Asks `get` for each file that the engine reads. It tells whether the file is now in `dir`.
+fn gather(dir: &Path, get: impl Fn(&str) -> Result<bool>) -> Result<()> {
+    let require =
+        |file: &str| get(file)?.then_some(()).with_context(|| format!("it has no {file}"));
+    require("config.json")?;
+    // Refuse an unsupported model before fetching gigabytes of it.
+    Config::load(dir)?;
+    require("tokenizer.json")?;
+    get("generation_config.json")?;
+    get(INDEX_FILE)?;
+    weight_files(dir)?.iter().try_for_each(|file| require(file))
+}
+
+fn explain(error: ureq::Error) -> anyhow::Error {
+    match error {
+        ureq::Error::StatusCode(status @ (401 | 403 | 404)) => {
+            anyhow!("there is no such model, or it needs an HF_TOKEN with access (HTTP {status})")
+        }
+        error => error.into(),
     }
 }

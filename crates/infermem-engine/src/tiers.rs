@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 use infermem::KvCacheBuilder;
-use infermem::tier::{DiskStore, HostStore, RemoteStore, TierStats};
+use infermem::tier::{DiskStore, HostStore, TierStats};
 use serde::Serialize;
 
 use crate::args::Tiers;
@@ -18,10 +18,17 @@ pub fn attach(mut builder: KvCacheBuilder, args: &Tiers) -> Result<KvCacheBuilde
         let store = DiskStore::open(dir, (args.disk_tier_mib as u64) << 20);
         builder = builder.tier(store.context("cannot use --disk-tier")?);
     }
+    #[cfg(feature = "redis")]
     if let Some(url) = &args.remote_tier {
         // The URL may have a password, so no message repeats it.
-        builder = builder.tier(RemoteStore::new(url).context("cannot use --remote-tier")?);
+        let store = infermem::tier::RemoteStore::new(url);
+        builder = builder.tier(store.context("cannot use --remote-tier")?);
     }
+    #[cfg(not(feature = "redis"))]
+    anyhow::ensure!(
+        args.remote_tier.is_none(),
+        "--remote-tier needs a build with `--features redis`"
+    );
     Ok(builder)
 }
 

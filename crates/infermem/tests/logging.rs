@@ -25,6 +25,7 @@ fn decisions_are_logged_without_tokens_or_salts() -> Result<()> {
         let sequence = cache.admit(Prompt::new(&tokens).salt(SALT.as_bytes()))?;
         while cache.poll_load(&sequence)?.is_pending() {
             cache.wait(Duration::from_millis(10));
+            cache.advance(Duration::ZERO);
         }
         let new = &tokens[cache.num_committed(&sequence)?..];
         cache.reserve(&sequence, new.len())?;

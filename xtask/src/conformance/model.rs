@@ -104,7 +104,9 @@ fn check_simulated(mut reference: Reference, graphs: &str) -> Result<String> {
     reference.cases.sort_by_key(|case| case["prompt_ids"].as_array().map(Vec::len));
     reference.cases.truncate(SIMULATED_CASES);
     let flags = format!("--device cuda --graphs {graphs} --max-tokens {SIMULATED_TOKENS}");
-    let report = demo::simulated(|it| reference.run_on(it.args(flags.split(' ')), "prompt_ids"))?;
+    let report = demo::simulated(cargo::engine(), |it| {
+        reference.run_on(it.args(flags.split(' ')), "prompt_ids")
+    })?;
     for (index, case) in reference.cases.iter().enumerate() {
         let expected = case["output_ids"].as_array().and_then(|ids| ids.get(..SIMULATED_TOKENS));
         let (found, expected) = (&report["requests"][index]["output_ids"], json!(expected));

@@ -11,7 +11,7 @@ use crate::batch::Variable::{self, Sequences, TableWidth};
 use crate::config::{Config, Heads};
 use crate::operator::{Call, Grid, Kernels, Operator, Scaling};
 
-pub const PTX: &str = include_str!("operators.ptx");
+const PTX: &str = include_str!("operators.ptx");
 
 // As in `operators.cu`.
 const THREADS: usize = 256;

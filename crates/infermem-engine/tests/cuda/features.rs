@@ -105,3 +105,14 @@ fn the_profile_times_a_step() {
     assert_eq!(profile["launches"], 1 + 2 * 9 + 4);
     assert!(profile["infermem_share"].is_null());
 }
+
+#[test]
+fn a_capture_is_logged() {
+    let model = Rig::new(0, json!({})).model;
+    model.write("requests.jsonl", r#"{"prompt_ids": [1, 2], "max_tokens": 2}"#);
+    let flags = "--requests requests.jsonl --kv-blocks 4 --device cuda --graphs capture -v";
+    let log = String::from_utf8(model.command(flags).output().unwrap().stderr).unwrap();
+    let is_capture =
+        |line: &str| line.contains("capture{num_rows=1}") && line.contains("captured a graph");
+    assert!(log.lines().any(is_capture), "{log}");
+}

@@ -3,6 +3,7 @@
 mod events;
 mod handoff;
 mod input;
+mod logging;
 mod models;
 mod reference;
 mod sampling;

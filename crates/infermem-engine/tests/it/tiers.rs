@@ -110,11 +110,12 @@ fn a_dead_remote_tier_costs_only_hits_and_a_warning() {
     let model = Tiny::new();
     let healthy = run_on(&model, &prompts(), "");
     let flags = format!("--requests requests.jsonl --max-tokens 12 --json --remote-tier {url}");
-    let output = model.command(&flags).output().unwrap();
+    let output = model.command(&flags).env("RUST_LOG", "trace").output().unwrap();
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
     assert!(output.status.success(), "{stderr}");
-    assert!(stderr.starts_with("warning: cannot flush the remote tier"), "{stderr}");
+    assert!(stderr.contains("warning: cannot flush the remote tier"), "{stderr}");
+    assert!(stderr.contains("WARN infermem_tier"), "{stderr}");
     assert!(!stdout.contains("hunter2") && !stderr.contains("hunter2"));
 
     let report: Value = serde_json::from_str(&stdout).unwrap();

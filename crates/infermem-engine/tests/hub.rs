@@ -1,0 +1,83 @@
+//! Fetching a model by name, from a hub on this machine.
+
+#[allow(dead_code, reason = "the other targets use the rest")]
+#[path = "it/tiny.rs"]
+mod tiny;
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::{fs, thread};
+
+use tiny::Tiny;
+
+/// Serves a folder as the private model `me/tiny`, whose first download of weights breaks off.
+fn serve(folder: PathBuf) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        let mut has_broken_off = false;
+        for mut stream in listener.incoming().map(Result::unwrap) {
+            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+            let file = request[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
+            let (status, mut body) = match fs::read(folder.join(file)) {
+                _ if !request.iter().any(|line| line.ends_with("Bearer secret")) => (401, vec![]),
+                Ok(body) => (200, body),
+                Err(_) => (404, vec![]),
+            };
+            let headers = format!("x-repo-commit: abc1\r\ncontent-length: {}", body.len());
+            write!(stream, "HTTP/1.1 {status} -\r\nconnection: close\r\n{headers}\r\n\r\n")
+                .unwrap();
+            if request[0].starts_with("HEAD") {
+                continue;
+            }
+            if file == "model.safetensors" && !has_broken_off {
+                has_broken_off = true;
+                body.pop();
+            }
+            stream.write_all(&body).unwrap();
+        }
+    });
+    endpoint
+}
+
+fn run(home: &Path, variables: &[(&str, &str)]) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_infermem-engine"));
+    command.args(["--model", "me/tiny", "--requests", "requests.jsonl", "--kv-blocks", "8"]);
+    command.current_dir(home).env_clear().env("HOME", home).envs(variables.iter().copied());
+    command.output().unwrap()
+}
+
+#[test]
+fn a_model_is_fetched_whole_and_then_needs_no_hub() {
+    let (model, home) = (Tiny::new(), tempfile::tempdir().unwrap());
+    let (endpoint, home) = (serve(model.path("")), home.path());
+    fs::write(home.join("requests.jsonl"), r#"{"prompt_ids": [1], "max_tokens": 1}"#).unwrap();
+    let failure = |variables: &[(&str, &str)]| {
+        let output = run(home, variables);
+        assert_eq!(output.status.code(), Some(1));
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let (hub, token) = (("HF_ENDPOINT", &*endpoint), ("HF_TOKEN", "secret"));
+    assert!(failure(&[hub]).contains("needs an HF_TOKEN"));
+    assert!(failure(&[hub, token, ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).contains("HTTP 401"));
+    assert!(failure(&[hub, token]).contains("model.safetensors"));
+
+    let weights = "models--me--tiny/snapshots/abc1/model.safetensors";
+    assert!(!home.join(".cache/huggingface/hub").join(weights).exists());
+    fs::write(home.join("token"), "secret\n").unwrap();
+    for (variables, cache) in [
+        ([token, token], ".cache/huggingface/hub"),
+        ([("HF_HOME", "."), ("XDG_CACHE_HOME", "unused")], "hub"),
+        ([("XDG_CACHE_HOME", "xdg"), ("HF_TOKEN_PATH", "token")], "xdg/huggingface/hub"),
+        ([("HF_HUB_CACHE", "own"), token], "own"),
+    ] {
+        let output = run(home, &[hub, variables[0], variables[1]]);
+        assert!(output.status.success(), "{output:?}");
+        assert!(home.join(cache).join(weights).exists(), "{cache}");
+    }
+    // Without the token, any request to the hub would fail.
+    assert!(run(home, &[hub]).status.success());
+}
