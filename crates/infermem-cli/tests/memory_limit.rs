@@ -16,6 +16,11 @@ const OTHER_MIB: usize = 60;
 
 /// Runs in a capped address space, on 100 prompts of `num_tokens` that each come twice, far apart.
 fn run(num_tokens: usize, limit_mib: usize, arguments: &str) -> Output {
+    let arguments = format!("{arguments} --memory-limit {limit_mib}MiB");
+    run_capped(num_tokens, limit_mib + OTHER_MIB, &arguments)
+}
+
+fn run_capped(num_tokens: usize, cap_mib: usize, arguments: &str) -> Output {
     let line = |index: usize| {
         let line = json!({
             "timestamp": 1000 * index, "input_length": num_tokens, "output_length": 1,
@@ -25,10 +30,7 @@ fn run(num_tokens: usize, limit_mib: usize, arguments: &str) -> Output {
     };
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("t.jsonl"), String::from_iter((0..200).map(line))).unwrap();
-    let script = format!(
-        r#"ulimit -v {}; exec "$0" {arguments} t.jsonl --json --memory-limit {limit_mib}MiB"#,
-        1024 * (limit_mib + OTHER_MIB)
-    );
+    let script = format!(r#"ulimit -v {}; exec "$0" {arguments} t.jsonl --json"#, 1024 * cap_mib);
     Command::new("sh")
         .args(["-c", &script, env!("CARGO_BIN_EXE_infermem")])
         .current_dir(&folder)
@@ -66,6 +68,13 @@ fn a_cache_that_would_pass_the_limit_is_refused(#[case] arguments: &str) {
         output.status.code() == Some(1) && error.contains("--memory-limit is 40.0 MiB"),
         "{error}"
     );
+}
+
+#[test]
+fn with_no_flag_the_limit_follows_the_address_space() {
+    let output = run_capped(1_000_000, 200, "replay --capacity-tokens 1G");
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert!(error.contains("--memory-limit is 160.0 MiB"), "{error}");
 }
 
 #[test]

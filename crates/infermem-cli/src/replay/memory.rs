@@ -5,7 +5,7 @@
 //! which is what `ulimit -v` counts, and they err on the high side: a vector that has just doubled
 //! has twice the room that it uses.
 
-use infermem::kv::Group;
+use infermem::{Device, kv::Group};
 
 use super::{Setup, groups};
 use crate::trace::Request;
@@ -21,6 +21,33 @@ const HISTORY_TOKENS: usize = 28_000_000;
 const HISTORY_BYTES_PER_RUN: usize = 128;
 /// A request's entry in the trace, and what is worked out for it once.
 const REQUEST_BYTES: usize = 128;
+
+const DEFAULT_LIMIT_BYTES: usize = 3 << 30;
+
+/// `--memory-limit`, or its defaults.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryLimit {
+    /// For the sizes that a report chooses, and the replays that it runs at once.
+    pub usual_bytes: usize,
+    /// For one replay at a size that the user gave.
+    pub most_bytes: usize,
+}
+
+impl MemoryLimit {
+    pub(super) fn new(flag: Option<u64>) -> Self {
+        if let Some(bytes) = flag {
+            let bytes = bytes.try_into().unwrap_or(usize::MAX);
+            return Self { usual_bytes: bytes, most_bytes: bytes };
+        }
+        let free = Device::host().memory_info().map_or(usize::MAX, |info| info.free_bytes);
+        #[cfg(target_os = "linux")]
+        let free = (rustix::process::getrlimit(rustix::process::Resource::As).current)
+            .map_or(free, |limit| free.min(limit as usize));
+        // The rest is for the program, its threads and their allocators.
+        let most_bytes = free / 5 * 4;
+        Self { usual_bytes: most_bytes.min(DEFAULT_LIMIT_BYTES), most_bytes }
+    }
+}
 
 /// What a trace can put in a cache.
 #[derive(Debug)]

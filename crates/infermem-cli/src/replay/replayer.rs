@@ -45,7 +45,7 @@ impl<'a> Replayer<'a> {
 
     /// What `--memory-limit` leaves for the replays that run at one time.
     pub fn spare_bytes(&self) -> usize {
-        self.setup.memory_limit_bytes.saturating_sub(self.demand.trace_bytes)
+        self.setup.memory_limit.usual_bytes.saturating_sub(self.demand.trace_bytes)
     }
 
     /// The most memory that a replay takes.
@@ -76,17 +76,22 @@ impl<'a> Replayer<'a> {
         low
     }
 
-    /// Refuses a replay that would pass the memory limit.
+    /// Whether a report may choose to try this.
+    pub fn fits(&self, pool: Size, host: Size) -> bool {
+        self.bytes(pool.blocks, host.blocks) <= self.spare_bytes()
+    }
+
+    /// Refuses a replay that would pass the memory limit even alone.
     pub fn check(&self, pool: Size, host: Size) -> Result<()> {
-        let bytes = self.bytes(pool.blocks, host.blocks);
-        if bytes > self.spare_bytes() {
+        let bytes = self.bytes(pool.blocks, host.blocks) + self.demand.trace_bytes;
+        if bytes > self.setup.memory_limit.most_bytes {
             bail!(
                 "replaying this trace in a cache of {} tokens may take {} of memory, and \
                  --memory-limit is {}: raise the limit, or use a smaller cache or a larger \
                  --block-size",
                 pool.tokens.saturating_add(host.tokens),
-                Bytes((bytes + self.demand.trace_bytes) as u64),
-                Bytes(self.setup.memory_limit_bytes as u64),
+                Bytes(bytes as u64),
+                Bytes(self.setup.memory_limit.most_bytes as u64),
             );
         }
         Ok(())

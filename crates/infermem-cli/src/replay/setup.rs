@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use infermem::kv::{self, Group};
 
-use super::{Schedule, groups};
+use super::{Schedule, groups, memory::MemoryLimit};
 use crate::{
     model::{Model, Serving},
     output,
@@ -44,9 +44,10 @@ pub struct Traffic {
     /// Run the prompts and skip decoding
     #[arg(long)]
     prompts_only: bool,
-    /// The most of this machine's memory that the trace and its replays may take
-    #[arg(long, default_value = "3GiB", value_parser = parse_bytes, value_name = "BYTES")]
-    memory_limit: u64,
+    /// The most of this machine's memory that the trace and its replays may take [default: 3GiB,
+    /// or what a size that you give needs, if the machine has that]
+    #[arg(long, value_parser = parse_bytes, value_name = "BYTES")]
+    memory_limit: Option<u64>,
 }
 
 impl Traffic {
@@ -107,8 +108,8 @@ impl Traffic {
             step_tokens: if has_windows { whole_blocks } else { usize::MAX },
             copy_steps: 0,
         };
-        let memory_limit_bytes = self.memory_limit.try_into().unwrap_or(usize::MAX);
-        Ok(Setup { model, groups, block_size, schedule, memory_limit_bytes })
+        let memory_limit = MemoryLimit::new(self.memory_limit);
+        Ok(Setup { model, groups, block_size, schedule, memory_limit })
     }
 }
 
@@ -119,7 +120,7 @@ pub struct Setup {
     pub groups: Vec<Group>,
     pub block_size: usize,
     pub schedule: Schedule,
-    pub memory_limit_bytes: usize,
+    pub memory_limit: MemoryLimit,
 }
 
 /// The size of a cache, as a flag gives it.

@@ -33,7 +33,7 @@ impl Budget {
             (None, None) => {
                 let twice = 2 * in_flight.blocks;
                 let round = round_sizes(replayer.setup, Place::Device, twice, twice).pop();
-                match round.filter(|&size| replayer.check(size, size).is_ok()) {
+                match round.filter(|&size| replayer.fits(size, size)) {
                     Some(size) => (size, "about twice what the requests in flight need"),
                     None => (in_flight, "what the requests in flight need"),
                 }
@@ -70,7 +70,7 @@ impl HostTier {
             if most < ample.min(replayer.fill_blocks()) {
                 limit = Some(setup.size_of_blocks(most, Place::Host));
             }
-            sizes.retain(|&size| replayer.check(pool, size).is_ok());
+            sizes.retain(|&size| replayer.fits(pool, size));
             sizes = ladder::spread(&sizes, NUM_SIZES);
         }
         sizes.retain(|size| size.blocks > 0);

@@ -174,7 +174,7 @@ pub fn choices(setup: &Setup, sweep: &Sweep, host_tier: &HostTier) -> Vec<String
             "{subject} of over {} tokens was not tried, since its replay would pass the \
              --memory-limit of {}.",
             Count(size?.tokens),
-            Bytes(setup.memory_limit_bytes as u64)
+            Bytes(setup.memory_limit.usual_bytes as u64)
         ))
     });
     let ceiling = (setup.is_recurrent() && sweep.limit.is_some()).then(|| {
