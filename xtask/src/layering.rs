@@ -1,6 +1,11 @@
-//! Holds the crate map in `docs/architecture.md` against what cargo sees.
+//! Holds the crate map in `docs/architecture.md` against what cargo sees, and the layers in the
+//! headers of `infermem-device` against what its files import.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
 
 use crate::cargo::{Run, cargo, root};
 
@@ -9,7 +14,7 @@ type Layers = BTreeMap<String, Vec<String>>;
 
 /// The first and third columns of the table's rows.
 fn documented() -> Layers {
-    let page = std::fs::read_to_string(root().join("docs/architecture.md")).unwrap();
+    let page = fs::read_to_string(root().join("docs/architecture.md")).unwrap();
     let names =
         |cell: &str| cell.split('`').skip(1).step_by(2).map(String::from).collect::<Vec<_>>();
     let full_name =
@@ -75,4 +80,91 @@ fn a_dependency_against_the_map_is_caught() {
         violations(&documented(), &layers),
         ["infermem-kv must not depend on infermem-device"]
     );
+}
+
+/// The modules in the table of a file's header, each with its rank. Those joined by `+` share one.
+fn module_ranks(header: &str) -> BTreeMap<&str, usize> {
+    let cells = header.lines().filter_map(|line| line.strip_prefix("//! | `")?.split('|').next());
+    let groups = cells.flat_map(|cell| cell.split(',')).enumerate();
+    groups.flat_map(|(rank, group)| words(group).map(move |name| (name, rank))).collect()
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
+}
+
+/// The first name of each path that follows `prefix` in `code`: `a` and `B` for `{a::{x, y}, B}`.
+fn imports<'a>(code: &'a str, prefix: &str) -> Vec<&'a str> {
+    let mut names = Vec::new();
+    for path in code.split(prefix).skip(1) {
+        names.extend(words(path).next());
+        let mut depth = 0;
+        for (at, c) in path.char_indices() {
+            depth += i32::from(c == '{') - i32::from(c == '}');
+            match (depth, c) {
+                (0, _) => break,
+                (1, ',') if !path[at + 1..].trim_start().starts_with('}') => {
+                    names.extend(words(&path[at..]).next());
+                }
+                _ => {}
+            }
+        }
+    }
+    names
+}
+
+/// The Rust files at or under `path`, without their comments.
+fn code_of(path: &Path) -> String {
+    if path.is_dir() {
+        let paths = fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
+        let is_rust = |path: &PathBuf| path.extension().is_none_or(|extension| extension == "rs");
+        return paths.filter(is_rust).map(|path| code_of(&path)).collect();
+    }
+    let text = fs::read_to_string(path.with_extension("rs")).unwrap();
+    text.lines().flat_map(|line| [line.split("//").next().unwrap(), "\n"]).collect()
+}
+
+/// The imports of later modules, among those that `parent` declares and reaches by `prefix`.
+fn upward_imports(parent: &Path, prefix: &str) -> Vec<String> {
+    let text = fs::read_to_string(parent).unwrap();
+    let ranks = module_ranks(&text);
+    // A name is a module, or is re-exported from one.
+    let rank_of = |name: &str| {
+        let mut exports =
+            text.split("\npub use ").skip(1).filter_map(|rest| rest.split(';').next());
+        let export = exports.find(|export| words(export).any(|word| word == name));
+        let origin = export.and_then(|export| words(export).find_map(|word| ranks.get(word)));
+        ranks.get(name).or(origin).copied()
+    };
+    let modules = text
+        .lines()
+        .filter_map(|line| line.trim_start_matches("pub ").strip_prefix("mod ")?.strip_suffix(';'));
+    let mut found = Vec::new();
+    for module in modules {
+        let rank = *ranks.get(module).unwrap_or_else(|| panic!("{module} is in no layer"));
+        let code = code_of(&parent.with_file_name(module));
+        let later = imports(&code, prefix).into_iter().filter(|name| rank_of(name) > Some(rank));
+        found.extend(later.map(|name| format!("{module} -> {name}")));
+    }
+    found.dedup();
+    found
+}
+
+#[test]
+fn the_device_crate_imports_in_one_direction() {
+    let source = root().join("crates/infermem-device/src");
+    // The released `Backend::as_cuda` and `Op::Cuda` need this one.
+    assert_eq!(upward_imports(&source.join("lib.rs"), "crate::"), ["backend -> cuda"]);
+    assert_eq!(upward_imports(&source.join("cuda/mod.rs"), "super::"), [""; 0]);
+}
+
+#[test]
+fn the_cuda_back_end_imports_no_private_module() {
+    let source = root().join("crates/infermem-device/src");
+    let (header, code) =
+        (fs::read_to_string(source.join("lib.rs")).unwrap(), code_of(&source.join("cuda")));
+    let (modules, mut names) = (module_ranks(&header), imports(&code, "crate::"));
+    names.retain(|name| modules.contains_key(name));
+    names.dedup();
+    assert_eq!(names, ["backend"]);
 }

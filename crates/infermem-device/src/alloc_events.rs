@@ -30,7 +30,7 @@ pub enum AllocEventFilter {
     Both,
 }
 
-/// An allocation or a free. The plain fields follow UCX, and `allocation` has the fuller truth.
+/// An allocation or a free. The plain fields follow UCX, and `allocation` is the full record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AllocEvent {

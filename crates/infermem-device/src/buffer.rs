@@ -1,30 +1,73 @@
 //! Shared handles to untyped memory.
 
+#![allow(unsafe_code)]
+
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
-use std::{fmt, ptr};
+use std::{fmt, mem, ptr};
 
 use infermem_dtype::Element;
+use smallvec::SmallVec;
 
-use crate::claim::Users;
-use crate::reservation::Lease;
-use crate::{Access, Allocation, Device, Error, MemoryType, Result, TypedBuffer, with_views};
+use crate::backend::deferred;
+use crate::claim::Claims;
+use crate::{Allocation, Device, Error, MemoryType, Result};
 
 /// Who releases a region when its last buffer is dropped.
 pub(crate) enum Owner {
+    /// The back end allocated the region, and frees it.
     Backend,
+    /// The region was adopted. Dropping this value releases it.
     Other { _keep_alive: Box<dyn Send + Sync> },
-    Pages(Lease),
+    /// The region is part of a reservation, and keeps the pages under it mapped. They are dropped
+    /// before the addresses.
+    Pages { _pages: SmallVec<[Buffer; 1]>, addresses: Arc<AddressRange> },
 }
 
-pub(crate) struct Region {
-    // Before the device, which keeps alive the context that an engine's owner frees its memory in.
-    pub(crate) owner: Owner,
+/// The addresses of a reservation, which are given back once it and all its buffers are gone.
+pub(crate) struct AddressRange {
     pub(crate) device: Device,
-    pub(crate) allocation: Allocation,
+    pub(crate) start: usize,
+    pub(crate) len_bytes: usize,
+    pub(crate) claims: Claims,
+}
+
+impl Drop for AddressRange {
+    fn drop(&mut self) {
+        if self.len_bytes > 0 {
+            // SAFETY: this back end reserved the range. Its pages have been freed, because every
+            // owner of a page also owns this range, and drops the page first.
+            unsafe { self.device.backend().unreserve(self.start, self.len_bytes) };
+        }
+    }
+}
+
+/// The memory that a buffer shares with its clones and slices.
+struct Region {
+    // Dropped before the device, because an adopted region is freed in the device's context.
+    owner: Owner,
+    device: Device,
+    allocation: Allocation,
     is_mappable: bool,
-    users: Users,
+    claims: Claims,
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Owner::Backend = self.owner {
+            self.device.alloc_events().emit_free(&self.allocation);
+            // SAFETY: this device's back end made the allocation, and its last buffer is gone,
+            // including the clones that queued work had.
+            unsafe { self.device.backend().free(&self.allocation) };
+        } else if deferred::is_in_host_function()
+            && let Owner::Other { _keep_alive } = mem::replace(&mut self.owner, Owner::Backend)
+        {
+            // The owner's destructor may call the driver, which a host function must not do.
+            let owner_then_device = (_keep_alive, self.device.clone());
+            deferred::release(move || drop(owner_then_device));
+        }
+    }
 }
 
 // The owner is only ever dropped, and a panic cannot leave plain bytes invalid.
@@ -55,9 +98,9 @@ impl Buffer {
         len_bytes: usize,
         owner: Owner,
     ) -> Self {
-        let (address, users) = (allocation.address, Users::default());
+        let (address, claims) = (allocation.address, Claims::default());
         let is_mappable = device.backend().is_mappable(allocation.memory_type);
-        let region = Region { device: device.clone(), allocation, owner, is_mappable, users };
+        let region = Region { device: device.clone(), allocation, owner, is_mappable, claims };
         Self { region: Arc::new(region), address, len_bytes }
     }
 
@@ -116,6 +159,13 @@ impl Buffer {
         is_unique
     }
 
+    /// Whether the two are clones or slices of one buffer, so that each keeps the other's memory
+    /// alive.
+    #[inline]
+    pub fn shares_allocation(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.region, &other.region)
+    }
+
     /// Whether the two have a byte in common.
     #[inline]
     pub fn overlaps(&self, other: &Self) -> bool {
@@ -130,26 +180,6 @@ impl Buffer {
         Ok(Self { region, address: self.address + range.start, len_bytes: range.len() })
     }
 
-    /// The same memory as elements of `T`, if it is aligned and holds a whole number of them.
-    pub fn typed<T: Element>(&self) -> Result<TypedBuffer<T>> {
-        TypedBuffer::new(self.clone())
-    }
-
-    /// Lends it to `work` as a slice, now and without a copy. See [`with_views`].
-    pub fn map<T: Element, R>(&self, work: impl FnOnce(&[T]) -> R) -> Result<R> {
-        with_views(&[(self, Access::Read)], |views| views.read(0).map(work))?
-    }
-
-    /// Lends it to `work` as a mutable slice, now and without a copy. See [`with_views`].
-    pub fn map_mut<T: Element, R>(&self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
-        with_views(&[(self, Access::Write)], |views| views.write(0).map(work))?
-    }
-
-    #[inline]
-    pub(crate) fn len_as<T: Element>(&self) -> Result<usize> {
-        len_as::<T>(self.address, self.len_bytes)
-    }
-
     #[inline]
     pub(crate) fn check_span(&self, start: usize, len_bytes: usize) -> Result<()> {
         // No buffer is `usize::MAX` long, so saturating cannot let a bad span through.
@@ -161,17 +191,12 @@ impl Buffer {
     }
 
     #[inline]
-    pub(crate) fn users(&self) -> &Users {
+    pub(crate) fn claims(&self) -> &Claims {
         match &self.region.owner {
-            // Buffers of one reservation may overlap, so they take turns as one allocation.
-            Owner::Pages(lease) => lease.users(),
-            _ => &self.region.users,
+            // Buffers of one reservation may overlap, so they are claimed as one allocation.
+            Owner::Pages { addresses, .. } => &addresses.claims,
+            _ => &self.region.claims,
         }
-    }
-
-    #[inline]
-    pub(crate) fn keeps_alive(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.region, &other.region)
     }
 }
 

@@ -1,56 +1,59 @@
-//! Keeps the host from touching one allocation on two threads at once.
+//! Claims, which keep two threads from racing on one allocation of host memory.
 //!
-//! An operation claims its allocations while it runs, like `RefCell` borrows: one atomic exchange
-//! each, all or nothing. Only a real conflict reaches the mutex below.
+//! Each allocation has a reader-writer lock in one atomic integer, [`Claims`]. A view or a host
+//! operation claims all its allocations or none, so it holds nothing while it waits, and there is
+//! no lock order to get wrong. A thread that already has a claim never waits for another: it gets
+//! `WouldDeadlock`.
+//!
+//! Without a conflict, a claim is one atomic exchange for each allocation. Threads that meet a
+//! conflict all sleep on one condition variable, and each release wakes them to try again.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use crate::transfer::Transfers;
-use crate::{Access, Buffer, Error, Result, lock};
-
-/// The most buffers in one claim: the width of its masks.
-pub(crate) const MAX_BUFFERS: usize = u64::BITS as usize;
+use crate::transfer::{Timeline, Transfer, Transfers};
+use crate::{Error, Result, lock};
 
 const WRITER: usize = usize::MAX;
 
 // A waiter counts itself and then retries; a releaser releases and then reads the count. With
 // `SeqCst` on both sides, one of them sees the other, so no wake-up is lost.
 static NUM_WAITERS: AtomicUsize = AtomicUsize::new(0);
-static WAITING_ROOM: Mutex<Round> = Mutex::new(Round { number: 0, num_untried: 0 });
+static ROUND: Mutex<Round> = Mutex::new(Round { number: 0, num_untried: 0 });
 static RELEASED: Condvar = Condvar::new();
 static ALL_TRIED: Condvar = Condvar::new();
 
-/// The latest call of [`give_way`].
+/// Lets [`yield_to_waiters`] tell when every waiter has had another try.
 struct Round {
+    /// Counts the calls of `yield_to_waiters`.
     number: u64,
-    /// Those who were waiting then, and have not tried again since.
+    /// The threads that were waiting at the latest call, and have not tried again since.
     num_untried: usize,
 }
 
 thread_local! {
-    static NUM_HELD: Cell<usize> = const { Cell::new(0) };
+    static NUM_CLAIMS: Cell<usize> = const { Cell::new(0) };
 }
 
-/// The number of readers of an allocation, or `WRITER`.
+/// Who is using one allocation.
 #[derive(Debug, Default)]
-pub(crate) struct Users {
+pub(crate) struct Claims {
+    /// The number of readers, or `WRITER`.
     count: AtomicUsize,
-    /// What a device has been told to do with the allocation, which no claim covers.
-    pub(crate) transfers: Transfers,
+    transfers: Transfers,
 }
 
-impl Users {
+impl Claims {
     /// Whether a claim that is held now excludes a reader or, with `writes`, a writer.
-    pub(crate) fn conflicts_with(&self, writes: bool) -> bool {
+    fn conflicts_with(&self, writes: bool) -> bool {
         let count = self.count.load(SeqCst);
         if writes { count > 0 } else { count == WRITER }
     }
 
     /// Waits for a moment at which no claim conflicts.
-    pub(crate) fn wait_for_turn(&self, writes: bool) -> Result<()> {
-        Wanted(std::iter::once((self, writes))).enter()?;
+    fn wait_for_turn(&self, writes: bool) -> Result<()> {
+        ClaimSet(std::iter::once((self, writes))).enter()?;
         self.leave(writes);
         wake_waiters();
         Ok(())
@@ -70,12 +73,12 @@ impl Users {
 }
 
 /// Distinct allocations, each with whether it is written.
-struct Wanted<I>(I);
+struct ClaimSet<I>(I);
 
-impl<'a, I: Iterator<Item = (&'a Users, bool)> + Clone> Wanted<I> {
+impl<'a, I: Iterator<Item = (&'a Claims, bool)> + Clone> ClaimSet<I> {
     fn try_enter(&self) -> bool {
-        for (index, (users, writes)) in self.0.clone().enumerate() {
-            if !users.try_enter(writes) {
+        for (index, (claims, writes)) in self.0.clone().enumerate() {
+            if !claims.try_enter(writes) {
                 self.leave(index);
                 return false;
             }
@@ -84,18 +87,18 @@ impl<'a, I: Iterator<Item = (&'a Users, bool)> + Clone> Wanted<I> {
     }
 
     fn leave(&self, count: usize) {
-        self.0.clone().take(count).for_each(|(users, writes)| users.leave(writes));
+        self.0.clone().take(count).for_each(|(claims, writes)| claims.leave(writes));
     }
 
     fn enter(&self) -> Result<()> {
         if self.try_enter() { Ok(()) } else { self.wait_and_enter() }
     }
 
-    /// Enters once no transfer of a device conflicts either. None that does can start afterwards.
+    /// As `enter`, but also waits for conflicting transfers. The claim then keeps new ones out.
     fn enter_between_transfers(&self) -> Result<()> {
         loop {
             self.enter()?;
-            let conflict = |(users, writes): (&Users, _)| users.transfers.conflict(writes);
+            let conflict = |(claims, writes): (&Claims, _)| claims.transfers.conflict(writes);
             let Some(transfer) = self.0.clone().find_map(conflict) else { return Ok(()) };
             self.leave(usize::MAX);
             wake_waiters();
@@ -105,18 +108,18 @@ impl<'a, I: Iterator<Item = (&'a Users, bool)> + Clone> Wanted<I> {
 
     #[cold]
     fn wait_and_enter(&self) -> Result<()> {
-        // The failed attempt may have turned a waiter away before it was undone.
+        // The failed attempt briefly claimed some allocations, which may have put a waiter to sleep.
         wake_waiters();
         if is_inside_claim() {
             return Err(Error::WouldDeadlock);
         }
-        let mut room = lock(&WAITING_ROOM);
+        let mut round = lock(&ROUND);
         NUM_WAITERS.fetch_add(1, SeqCst);
         while !self.try_enter() {
-            let number = room.number;
-            room = RELEASED.wait(room).unwrap_or_else(PoisonError::into_inner);
-            if room.number != number {
-                room.num_untried -= 1;
+            let number = round.number;
+            round = RELEASED.wait(round).unwrap_or_else(PoisonError::into_inner);
+            if round.number != number {
+                round.num_untried -= 1;
                 ALL_TRIED.notify_all();
             }
         }
@@ -127,12 +130,12 @@ impl<'a, I: Iterator<Item = (&'a Users, bool)> + Clone> Wanted<I> {
 
 /// Whether this thread holds a claim. It must then not block: what it waits for may need the claim.
 pub(crate) fn is_inside_claim() -> bool {
-    NUM_HELD.get() > 0
+    NUM_CLAIMS.get() > 0
 }
 
 fn wake_waiters() {
     if NUM_WAITERS.load(SeqCst) > 0 {
-        let _room = lock(&WAITING_ROOM);
+        let _round = lock(&ROUND);
         RELEASED.notify_all();
     }
 }
@@ -141,61 +144,78 @@ fn wake_waiters() {
 /// run of short ones would keep out, to its end, a waiter that needs all their allocations at once.
 ///
 /// A try never blocks, so this cannot deadlock.
-pub(crate) fn give_way() {
+pub(crate) fn yield_to_waiters() {
     if NUM_WAITERS.load(SeqCst) > 0 {
-        let mut room = lock(&WAITING_ROOM);
-        let number = room.number + 1;
-        *room = Round { number, num_untried: NUM_WAITERS.load(SeqCst) };
+        let mut round = lock(&ROUND);
+        let number = round.number + 1;
+        *round = Round { number, num_untried: NUM_WAITERS.load(SeqCst) };
         RELEASED.notify_all();
-        drop(ALL_TRIED.wait_while(room, |room| room.number == number && room.num_untried > 0));
+        drop(ALL_TRIED.wait_while(round, |round| round.number == number && round.num_untried > 0));
     }
 }
 
-/// The allocations of any number of buffers, once each: as written, if any of their buffers is.
-pub(crate) fn distinct<'a>(
-    touched: impl Iterator<Item = (&'a Buffer, bool)>,
-) -> Vec<(&'a Users, bool)> {
-    let mut all = Vec::from_iter(touched.map(|(buffer, writes)| (buffer.users(), writes)));
-    all.sort_unstable_by_key(|&(users, writes)| (std::ptr::from_ref(users), !writes));
-    all.dedup_by_key(|(users, _)| std::ptr::from_ref(*users));
-    all
-}
-
-/// Runs `work` while nothing else writes the buffers' allocations or reads the written ones.
-pub(crate) fn with_claim<R>(buffers: &[(&Buffer, Access)], work: impl FnOnce() -> R) -> Result<R> {
-    if buffers.len() > MAX_BUFFERS {
-        return Err(Error::TooManyViews { count: buffers.len(), max: MAX_BUFFERS });
-    }
-    // Each allocation is named by the first buffer that is in it.
-    let (mut distinct, mut written) = (0u64, 0u64);
-    for (index, (buffer, access)) in buffers.iter().enumerate() {
-        let same = |(other, _): &(&Buffer, _)| std::ptr::eq(other.users(), buffer.users());
-        let first = buffers[..index].iter().position(same).unwrap_or(index);
-        distinct |= 1 << first;
-        written |= u64::from(*access == Access::Write) << first;
-    }
-    let firsts = (0..buffers.len()).filter(|index| distinct >> index & 1 == 1);
-    hold(firsts.map(|index| (buffers[index].0.users(), written >> index & 1 == 1)), work)
-}
-
-/// As [`with_claim`], for allocations that are known to be distinct.
-pub(crate) fn hold<'a, R>(
-    allocations: impl Iterator<Item = (&'a Users, bool)> + Clone,
+/// Runs `work` with a claim on each of these distinct allocations: exclusive where the flag is set.
+pub(crate) fn with_distinct<'a, R>(
+    allocations: impl Iterator<Item = (&'a Claims, bool)> + Clone,
     work: impl FnOnce() -> R,
 ) -> Result<R> {
-    struct Held<F: Fn()>(F);
+    struct Release<F: Fn()>(F);
 
-    impl<F: Fn()> Drop for Held<F> {
+    impl<F: Fn()> Drop for Release<F> {
         fn drop(&mut self) {
             self.0();
-            NUM_HELD.set(NUM_HELD.get() - 1);
+            NUM_CLAIMS.set(NUM_CLAIMS.get() - 1);
             wake_waiters();
         }
     }
 
-    let wanted = Wanted(allocations);
-    wanted.enter_between_transfers()?;
-    NUM_HELD.set(NUM_HELD.get() + 1);
-    let _held = Held(|| wanted.leave(usize::MAX));
+    let set = ClaimSet(allocations);
+    set.enter_between_transfers()?;
+    NUM_CLAIMS.set(NUM_CLAIMS.get() + 1);
+    let _release = Release(|| set.leave(usize::MAX));
     Ok(work())
+}
+
+/// The work of [`start_transfer`](crate::backend::start_transfer), given the allocations.
+pub(crate) fn record_transfer<G>(
+    allocations: &[(&Claims, bool)],
+    timeline: &Arc<impl Timeline>,
+    mut lock_queue: impl FnMut() -> Result<(G, u64)>,
+) -> Result<G> {
+    loop {
+        let (guard, number) = lock_queue()?;
+        let starting = Starting::new(allocations);
+        match allocations.iter().find(|(claims, writes)| claims.conflicts_with(*writes)) {
+            None => {
+                for &(claims, writes) in allocations {
+                    let timeline = Arc::clone(timeline);
+                    claims.transfers.add(Transfer { timeline, number, writes });
+                }
+                return Ok(guard);
+            }
+            Some(&(claims, writes)) => {
+                // The thread that has the claim may be about to queue work on this stream.
+                drop((starting, guard));
+                claims.wait_for_turn(writes)?;
+            }
+        }
+    }
+}
+
+/// Makes new claims on these allocations spin while a transfer is being recorded.
+struct Starting<'a>(&'a [(&'a Claims, bool)]);
+
+impl<'a> Starting<'a> {
+    fn new(all: &'a [(&'a Claims, bool)]) -> Self {
+        all.iter().for_each(|(claims, _)| _ = claims.transfers.num_starting.fetch_add(1, SeqCst));
+        Self(all)
+    }
+}
+
+impl Drop for Starting<'_> {
+    fn drop(&mut self) {
+        self.0
+            .iter()
+            .for_each(|(claims, _)| _ = claims.transfers.num_starting.fetch_sub(1, SeqCst));
+    }
 }

@@ -38,7 +38,7 @@ impl<'a> CopyPiece<'a> {
         Self { src, dst, range }
     }
 
-    /// `index` is its place in its batch.
+    /// Fails if the piece is out of bounds or overlaps itself. `index` is its place in its batch.
     #[inline]
     pub(crate) fn check(&self, index: usize) -> Result<()> {
         let CopyRange { src_offset_bytes, dst_offset_bytes, len_bytes } = self.range;
@@ -51,16 +51,11 @@ impl<'a> CopyPiece<'a> {
         Ok(())
     }
 
-    /// Of its source and its destination, once it is known to be in bounds.
+    /// The addresses of its source and its destination, for a piece that is in bounds.
     #[inline]
-    pub(crate) fn addresses(&self) -> (usize, usize) {
+    pub fn addresses(&self) -> (usize, usize) {
         let Self { src, dst, range } = self;
         (src.address() + range.src_offset_bytes, dst.address() + range.dst_offset_bytes)
-    }
-
-    /// Its buffers, each with whether it is written.
-    pub(crate) fn touched(self) -> [(&'a Buffer, bool); 2] {
-        [(self.src, false), (self.dst, true)]
     }
 }
 

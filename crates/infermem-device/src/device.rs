@@ -1,17 +1,16 @@
-//! The handle that allocates memory and creates streams.
+//! The handle that owns a back end, and allocates its memory.
 
 #![allow(unsafe_code)]
 
 use std::fmt;
 use std::sync::Arc;
 
-use infermem_dtype::Element;
-
-use crate::backend::{AllocKind, AllocRequest, Backend};
-use crate::buffer::{Owner, Region};
+use crate::backend::{AllocKind, AllocRequest, Backend, Native};
+use crate::buffer::Owner;
+use crate::error::checked_size;
 use crate::{
-    ALIGNMENT_BYTES, AllocEvents, Allocation, Buffer, DeviceKind, Error, HostBackend, MemoryInfo,
-    MemoryType, PitchedBuffer, Reservation, Result, Stream, StreamMode, TypedBuffer,
+    ALIGNMENT_BYTES, AllocEvents, Allocation, Buffer, DeviceKind, Error, MemoryInfo, MemoryType,
+    PitchedBuffer, Result,
 };
 
 struct Shared {
@@ -30,11 +29,6 @@ struct Shared {
 pub struct Device(Arc<Shared>);
 
 impl Device {
-    /// A new device on the CPU.
-    pub fn host() -> Self {
-        Self::new(HostBackend::new())
-    }
-
     /// A new device on any back end or wrapper.
     pub fn new(backend: impl Backend) -> Self {
         Self(Arc::new(Shared { backend: Box::new(backend), events: AllocEvents::new() }))
@@ -50,24 +44,21 @@ impl Device {
         self.backend().memory_info()
     }
 
+    /// The driver's handle to its context, if it has a driver. [`kind`](Self::kind) tells which. The
+    /// handle lives as long as the device.
+    pub fn native_handle(&self) -> Option<usize> {
+        // SAFETY: this names no stream or event.
+        unsafe { self.backend().native_handle(Native::Context) }
+    }
+
     /// Where handlers register to see this device's allocations and frees.
     pub fn alloc_events(&self) -> &AllocEvents {
         &self.0.events
     }
 
-    /// Creates a stream.
-    pub fn stream(&self, mode: StreamMode) -> Result<Stream> {
-        Stream::new(self, mode)
-    }
-
     /// Allocates the device's own memory.
     pub fn alloc(&self, len_bytes: usize, label: &str) -> Result<Buffer> {
         self.allocate(AllocKind::Ordinary, len_bytes, label)
-    }
-
-    /// Allocates `len` elements of the device's own memory.
-    pub fn alloc_typed<T: Element>(&self, len: usize, label: &str) -> Result<TypedBuffer<T>> {
-        TypedBuffer::new(self.alloc(checked_size(len, size_of::<T>())?, label)?)
     }
 
     /// Allocates host memory that the device copies to and from directly.
@@ -92,16 +83,6 @@ impl Device {
         Ok(PitchedBuffer { buffer, width_bytes, height })
     }
 
-    /// Reserves addresses, rounded up to whole pages, for memory to be mapped into later.
-    pub fn reserve(&self, len_bytes: usize, label: &str) -> Result<Reservation> {
-        Reservation::new(self, len_bytes, label)
-    }
-
-    /// The size of a [`Reservation`]'s pages, or [`Error::Unsupported`] without virtual memory.
-    pub fn page_bytes(&self) -> Result<usize> {
-        self.backend().page_bytes()
-    }
-
     /// Wraps memory that something else allocated. It gives no events and is never freed here:
     /// `owner` is dropped once no buffer or queued work uses the region, or at once on an error.
     ///
@@ -109,9 +90,10 @@ impl Device {
     ///
     /// - The region is initialised, readable and writable memory of this device and of that type,
     ///   and stays so until `owner` is dropped.
-    /// - While an operation or a view uses the returned buffer, nothing reaches the same bytes by
-    ///   another way, unless both only read. Another adoption or a buffer from `alloc` counts as
-    ///   another way. On the host, the owner can take its turn with [`with_claims`](crate::with_claims).
+    /// - While an operation or a view uses the returned buffer, no other pointer is used to reach
+    ///   the same bytes, unless both only read. That includes a second adoption of them, and a buffer
+    ///   from `alloc`. On the host, the owner can ensure this with
+    ///   [`with_claims`](crate::with_claims).
     pub unsafe fn adopt(
         &self,
         address: usize,
@@ -162,25 +144,6 @@ impl Device {
     }
 }
 
-impl Drop for Region {
-    fn drop(&mut self) {
-        if let Owner::Backend = self.owner {
-            self.device.alloc_events().emit_free(&self.allocation);
-            // SAFETY: this device's back end made the allocation, and its last buffer is gone,
-            // those held by queued work included.
-            unsafe { self.device.backend().free(&self.allocation) };
-        }
-        #[cfg(feature = "cuda")]
-        if crate::cuda::is_in_host_function()
-            && let Owner::Other { _keep_alive } = std::mem::replace(&mut self.owner, Owner::Backend)
-        {
-            // Dropping an engine's owner may call the driver.
-            let in_order = (_keep_alive, self.device.clone());
-            crate::cuda::release(move || drop(in_order));
-        }
-    }
-}
-
 impl PartialEq for Device {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
@@ -194,8 +157,4 @@ impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Device").field(&self.0.backend).finish()
     }
-}
-
-pub(crate) fn checked_size(count: usize, item_bytes: usize) -> Result<usize> {
-    count.checked_mul(item_bytes).ok_or(Error::SizeOverflow { count, item_bytes })
 }

@@ -1,3 +1,4 @@
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use infermem_dtype::DType;
@@ -282,4 +283,13 @@ impl Error {
         let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
         Self::Panicked { message: text.unwrap_or("no message").to_owned() }
     }
+}
+
+pub(crate) fn checked_size(count: usize, item_bytes: usize) -> Result<usize> {
+    count.checked_mul(item_bytes).ok_or(Error::SizeOverflow { count, item_bytes })
+}
+
+/// Turns a panic into an error. What `work` owns is dropped inside, since that can panic too.
+pub(crate) fn catch_panic(work: impl FnOnce() -> Result<()>) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
 }

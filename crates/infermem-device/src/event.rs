@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::RawEvent;
+use crate::backend::{Native, RawEvent};
 use crate::{Device, Result};
 
 #[derive(Debug)]
@@ -42,8 +42,19 @@ impl Event {
         self.poll(true).map(drop)
     }
 
-    pub(crate) fn parts(&self) -> (&Device, RawEvent) {
-        (&self.0.device, self.0.raw)
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The driver's handle to it, if there is a driver. The handle lives as long as the event.
+    pub fn native_handle(&self) -> Option<usize> {
+        // SAFETY: the event is live and is this back end's.
+        unsafe { self.0.device.backend().native_handle(Native::Event(self.0.raw)) }
+    }
+
+    pub(crate) fn raw(&self) -> RawEvent {
+        self.0.raw
     }
 
     fn poll(&self, block: bool) -> Result<bool> {

@@ -3,7 +3,51 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::AllocKind;
+/// Every allocation starts at a multiple of this.
+pub const ALIGNMENT_BYTES: usize = 256;
+
+/// How an operation uses a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// It only reads.
+    Read,
+    /// It writes, and may read too.
+    Write,
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Read => "read",
+            Self::Write => "write",
+        })
+    }
+}
+
+/// Which allocator of the device serves a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AllocKind {
+    /// The device's own memory.
+    Ordinary,
+    /// Host memory that the device copies to and from directly.
+    Pinned,
+    /// Memory that migrates between the device and the host.
+    Managed,
+    /// The device's own memory, in rows that the back end pads to a pitch of its choice.
+    Pitched {
+        /// The useful bytes of a row.
+        width_bytes: usize,
+        /// The number of rows.
+        height: usize,
+    },
+    /// One page of the device's own memory, mapped into a
+    /// [reserved](crate::backend::Backend::reserve) range. Freeing it unmaps it.
+    Page {
+        /// Where it goes: the start of a page that is reserved and not mapped.
+        address: usize,
+    },
+}
 
 /// What kind of hardware a device is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

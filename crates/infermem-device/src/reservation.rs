@@ -7,45 +7,25 @@ use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use smallvec::SmallVec;
-
 use crate::backend::AllocKind;
-use crate::buffer::{Owner, resolve};
-use crate::claim::Users;
-use crate::device::checked_size;
+use crate::buffer::{AddressRange, Owner, resolve};
+use crate::claim::Claims;
+use crate::error::checked_size;
 use crate::{Allocation, Buffer, Device, Error, Result};
 
-/// By default a long range is this many mappings, which makes a GiB some 35 calls of CUDA's driver.
+/// By default a long range is split into this many mappings. Each costs a GPU's driver a few calls.
 const NUM_MAPPINGS: usize = 8;
 const MAX_MAPPING_BYTES: usize = 128 << 20;
 
-struct Addresses {
-    device: Device,
-    start: usize,
-    len_bytes: usize,
-    users: Users,
-}
-
-impl Drop for Addresses {
-    fn drop(&mut self) {
-        if self.len_bytes > 0 {
-            // SAFETY: this back end reserved the range. Whatever holds a page holds this too, and
-            // drops the page first.
-            unsafe { self.device.backend().unreserve(self.start, self.len_bytes) };
-        }
+impl Device {
+    /// Reserves addresses, rounded up to whole pages, for memory to be mapped into later.
+    pub fn reserve(&self, len_bytes: usize, label: &str) -> Result<Reservation> {
+        Reservation::new(self, len_bytes, label)
     }
-}
 
-/// Keeps the pages under a buffer mapped.
-pub(crate) struct Lease {
-    _pages: SmallVec<[Buffer; 1]>,
-    addresses: Arc<Addresses>,
-}
-
-impl Lease {
-    #[inline]
-    pub(crate) fn users(&self) -> &Users {
-        &self.addresses.users
+    /// The size of a [`Reservation`]'s pages, or [`Error::Unsupported`] without virtual memory.
+    pub fn page_bytes(&self) -> Result<usize> {
+        self.backend().page_bytes()
     }
 }
 
@@ -70,9 +50,9 @@ impl Lease {
 /// # Ok::<_, infermem_device::Error>(())
 /// ```
 pub struct Reservation {
-    /// By their index.
+    /// The mapped pages, by their index. They are dropped before the addresses.
     pages: BTreeMap<usize, Buffer>,
-    addresses: Arc<Addresses>,
+    addresses: Arc<AddressRange>,
     page_bytes: usize,
     /// All the memory that the device has.
     capacity_bytes: usize,
@@ -80,7 +60,7 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    pub(crate) fn new(device: &Device, len_bytes: usize, label: &str) -> Result<Self> {
+    fn new(device: &Device, len_bytes: usize, label: &str) -> Result<Self> {
         let page_bytes = device.page_bytes()?;
         let len_bytes = checked_size(len_bytes.div_ceil(page_bytes), page_bytes)?;
         let capacity_bytes = isize::MAX as usize;
@@ -89,8 +69,8 @@ impl Reservation {
             _ if len_bytes <= capacity_bytes => device.backend().reserve(len_bytes)?,
             _ => return Err(Error::TooLarge { requested_bytes: len_bytes, capacity_bytes }),
         };
-        let (device, users) = (device.clone(), Users::default());
-        let addresses = Arc::new(Addresses { device, start, len_bytes, users });
+        let (device, claims) = (device.clone(), Claims::default());
+        let addresses = Arc::new(AddressRange { device, start, len_bytes, claims });
         let capacity_bytes = match addresses.device.memory_info() {
             Err(Error::Unsupported { .. }) => usize::MAX,
             info => info?.total_bytes,
@@ -169,7 +149,7 @@ impl Reservation {
                     device.allocate(kind, page_bytes, &self.label).map(|it| new.push((index, it)))
                 })
             };
-            // SAFETY: the run is of this reservation's pages, and none of them is allocated.
+            // SAFETY: the run consists of whole pages of this reservation, and none is mapped.
             unsafe {
                 device.backend().map_pages(address, len_bytes, mapping_bytes, &mut allocate_each)
             }?;
@@ -202,7 +182,7 @@ impl Reservation {
         };
         let end = if range.is_empty() { 0 } else { range.end.div_ceil(self.page_bytes) };
         let _pages = (range.start / self.page_bytes..end).map(page).collect::<Result<_>>()?;
-        let owner = Owner::Pages(Lease { _pages, addresses: Arc::clone(&self.addresses) });
+        let owner = Owner::Pages { _pages, addresses: Arc::clone(&self.addresses) };
         let (device, address) = (&self.addresses.device, self.address() + range.start);
         let memory_type = device.kind().memory_type(AllocKind::Ordinary);
         let allocation = Allocation::new(address, range.len(), memory_type, &self.label);

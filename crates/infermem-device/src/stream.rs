@@ -2,34 +2,37 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::sync::{Arc, Mutex, mpsc};
 
 use infermem_dtype::Element;
 
-use crate::backend::{MergedRanges, Op, RawStream};
-use crate::{BoxError, Buffer, CopyPiece, CopyRange, Device, Error, Event, Result, lock};
+use crate::backend::{self, MergedRanges, Native, Op, RawStream, deferred};
+use crate::{
+    BoxError, Buffer, CopyPiece, CopyRange, Device, Error, Event, HostTask, Result, StreamMode,
+    lock,
+};
 
-/// When a stream's work runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum StreamMode {
-    /// Each operation is done, and has reported its error, when its call returns. The host runs it
-    /// on the calling thread.
-    Inline,
-    /// Operations are queued and run in order. The host gives the stream a thread of its own.
-    Queued,
-}
+impl Device {
+    /// Creates a stream.
+    pub fn stream(&self, mode: StreamMode) -> Result<Stream> {
+        Ok(Stream::owning(self, self.backend().create_stream(mode)?, mode))
+    }
 
-/// A host function that can be [enqueued](Stream::enqueue_task) many times without allocating.
-pub trait HostTask: Send + Sync + 'static {
-    /// Does the work.
-    fn run(&self) -> Result<(), BoxError>;
-}
-
-impl fmt::Debug for dyn HostTask {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("HostTask")
+    /// A stream that queues its work on one of the driver's, which is never destroyed here. `owner`
+    /// is dropped once the returned stream has been, and its work is done.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is a stream of this device's context until `owner` is dropped.
+    pub unsafe fn adopt_stream(
+        &self,
+        handle: usize,
+        mode: StreamMode,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Stream> {
+        // SAFETY: as the caller promises.
+        let raw = unsafe { self.backend().adopt_stream(handle, mode, Box::new(owner)) }?;
+        Ok(Stream::owning(self, raw, mode))
     }
 }
 
@@ -77,18 +80,9 @@ impl Drop for OwnedStream {
 pub struct Stream(Arc<OwnedStream>);
 
 impl Stream {
-    pub(crate) fn new(device: &Device, mode: StreamMode) -> Result<Self> {
-        let raw = device.backend().create_stream(mode)?;
-        Ok(Self::owning(device, raw, mode))
-    }
-
     /// `raw` is a new stream of the device's back end.
-    pub(crate) fn owning(device: &Device, raw: RawStream, mode: StreamMode) -> Self {
+    fn owning(device: &Device, raw: RawStream, mode: StreamMode) -> Self {
         Self(Arc::new(OwnedStream { device: device.clone(), raw, mode }))
-    }
-
-    pub(crate) fn raw(&self) -> RawStream {
-        self.0.raw
     }
 
     /// The device that it belongs to.
@@ -101,14 +95,18 @@ impl Stream {
         self.0.mode
     }
 
+    /// The driver's handle to it, if there is a driver. The handle lives as long as the stream.
+    pub fn native_handle(&self) -> Option<usize> {
+        // SAFETY: the stream is live and is this back end's.
+        unsafe { self.device().backend().native_handle(Native::Stream(self.0.raw)) }
+    }
+
     /// Whether work put on it by this thread is now recorded as a graph, and not run. Only a GPU's
     /// stream can be, through `begin_capture`. This calls no driver.
     #[inline]
     pub fn is_capturing(&self) -> bool {
-        #[cfg(feature = "cuda")]
-        return self.is_captured_by_cuda();
-        #[cfg(not(feature = "cuda"))]
-        false
+        // SAFETY: the stream is live and is this back end's.
+        unsafe { backend::is_capturing(self.device().backend(), self.0.raw) }
     }
 
     /// Copies `src` to the start of `dst`, which may be longer. `src` can be reused at once.
@@ -204,11 +202,7 @@ impl Stream {
             let _ = receiver.recv();
             Ok(())
         })?;
-        Ok(Hold {
-            _sender: sender,
-            #[cfg(feature = "cuda")]
-            _pause: crate::cuda::Pause::new(),
-        })
+        Ok(Hold { _sender: sender, _pause: deferred::pause() })
     }
 
     /// An event that completes with the work submitted so far.
@@ -222,11 +216,10 @@ impl Stream {
     /// Holds up later work until `event` completes. A failure before the event becomes a failure
     /// of this stream too.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        let (device, raw) = event.parts();
-        if device != self.device() {
+        if event.device() != self.device() {
             return Err(Error::ForeignEvent);
         }
-        self.submit(Op::Wait(raw))
+        self.submit(Op::Wait(event.raw()))
     }
 
     /// Waits for the work submitted so far, and returns its first failure not yet returned.
@@ -261,7 +254,6 @@ impl Eq for Stream {}
 #[must_use = "the stream goes on as soon as this is dropped"]
 pub struct Hold {
     _sender: mpsc::Sender<()>,
-    // After the sender, so that the stream is moving again when this is dropped.
-    #[cfg(feature = "cuda")]
-    _pause: crate::cuda::Pause,
+    // Dropped after the sender: the deferred releases that then run may wait for the stream.
+    _pause: deferred::Pause,
 }

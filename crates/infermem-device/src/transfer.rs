@@ -1,30 +1,25 @@
-//! Keeps views away from memory that a device reads or writes by itself.
+//! The queued device operations that touch an allocation which the host can also view.
 //!
-//! A view or a host operation [claims](crate::claim) its allocations while it runs. A device's work
-//! cannot, since no code of ours runs when it starts or ends. So that work is noted on each
-//! allocation when it is queued, as a number on its stream's [`Timeline`]. A view waits for the
-//! notes that conflict with it, and no note is made while a conflicting view exists.
+//! Host code claims an allocation while it uses it (see `claim`). A GPU's copy or kernel cannot,
+//! since no code of ours runs when it starts or ends. Instead it is recorded on the allocation when
+//! it is queued, as a number on its stream's [`Timeline`]. A new claim waits for the recorded
+//! transfers that conflict with it, and no transfer is recorded while a conflicting claim exists.
 //!
-//! The two sides meet without a lock. A back end counts itself in `num_starting` and then looks for
-//! claims; a view claims and then reads `num_starting`. With `SeqCst` on both sides, at least one
-//! of them sees the other.
+//! The two sides meet without a lock. A back end increments `num_starting` and then looks for
+//! claims; host code takes its claim and then reads `num_starting`. With `SeqCst` on both sides, at
+//! least one of them sees the other.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::{fmt, thread};
 
-use smallvec::SmallVec;
-
-use crate::claim::Users;
-use crate::{Access, Buffer, Result, lock};
-
-/// A transfer with up to this many mappable buffers starts with no heap allocation.
-const INLINE_BUFFERS: usize = 64;
+use crate::{Result, lock};
 
 /// How far a back end's stream has come. Its operations have rising numbers, and end in order.
 ///
-/// Views ask it about the operations that were announced with [`start_transfer`]. It may outlive
-/// its stream. Only `wait` may block, or use a buffer or a stream.
+/// Views ask it about the operations that were announced with
+/// [`start_transfer`](crate::backend::start_transfer). It may outlive its stream.
+/// Only `wait` may block, or use a buffer or a stream.
 pub trait Timeline: Send + Sync + 'static {
     /// Whether the operation is known to have ended. The answer may lag behind the device.
     fn is_done(&self, number: u64) -> bool;
@@ -40,71 +35,12 @@ pub trait Timeline: Send + Sync + 'static {
     fn is_behind_this_thread(&self, number: u64) -> bool;
 }
 
-/// Announces an operation that will touch `buffers` without [`with_views`](crate::with_views), such
-/// as an asynchronous copy or a kernel. Call it before the device is given the operation.
-///
-/// From then until `timeline` says that the operation is done, conflicting views of the buffers'
-/// allocations wait. Buffers may repeat, and those that are not mappable are ignored. Up to 64
-/// mappable ones cost no heap allocation in steady state.
-///
-/// `lock_queue` locks the stream's queue, and gives the guard and the number that the operation
-/// will have. The guard is returned, so that the operation is queued under it. If a conflicting view
-/// exists now, the guard is dropped until that view has ended and `lock_queue` is called again.
-/// Inside a view, such a conflict is [`Error::WouldDeadlock`](crate::Error::WouldDeadlock).
-///
-/// After an error nothing has been announced. After success the number must become done, even if
-/// the device refuses the operation.
-pub fn start_transfer<'a, G>(
-    buffers: impl IntoIterator<Item = (&'a Buffer, Access)>,
-    timeline: &Arc<impl Timeline>,
-    mut lock_queue: impl FnMut() -> Result<(G, u64)>,
-) -> Result<G> {
-    let mut touched = SmallVec::<[_; INLINE_BUFFERS]>::new();
-    for (buffer, access) in buffers.into_iter().filter(|(buffer, _)| buffer.is_mappable()) {
-        touched.push((buffer.users(), access == Access::Write));
-    }
-    loop {
-        let (guard, number) = lock_queue()?;
-        let starting = Starting::new(&touched);
-        match touched.iter().find(|(users, writes)| users.conflicts_with(*writes)) {
-            None => {
-                for &(users, writes) in &touched {
-                    let timeline = Arc::clone(timeline);
-                    users.transfers.add(Transfer { timeline, number, writes });
-                }
-                return Ok(guard);
-            }
-            Some(&(users, writes)) => {
-                // The view may itself be about to queue work on this stream.
-                drop((starting, guard));
-                users.wait_for_turn(writes)?;
-            }
-        }
-    }
-}
-
-/// Holds new views of these allocations back for as long as it exists, which is never long.
-struct Starting<'a>(&'a [(&'a Users, bool)]);
-
-impl<'a> Starting<'a> {
-    fn new(touched: &'a [(&'a Users, bool)]) -> Self {
-        touched.iter().for_each(|(users, _)| _ = users.transfers.num_starting.fetch_add(1, SeqCst));
-        Self(touched)
-    }
-}
-
-impl Drop for Starting<'_> {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|(users, _)| _ = users.transfers.num_starting.fetch_sub(1, SeqCst));
-    }
-}
-
-/// The note of one operation on one allocation.
+/// One queued operation on one allocation.
 #[derive(Clone)]
 pub(crate) struct Transfer {
-    timeline: Arc<dyn Timeline>,
-    number: u64,
-    writes: bool,
+    pub(crate) timeline: Arc<dyn Timeline>,
+    pub(crate) number: u64,
+    pub(crate) writes: bool,
 }
 
 impl Transfer {
@@ -120,16 +56,17 @@ impl Transfer {
 /// The transfers of one allocation that may not be done.
 #[derive(Default)]
 pub(crate) struct Transfers {
-    num_starting: AtomicUsize,
-    /// Spares all other memory the lock.
+    /// The threads that are between looking for claims and adding their transfer.
+    pub(crate) num_starting: AtomicUsize,
+    /// Whether `list` may have entries. Memory that no device touches never takes the lock.
     is_used: AtomicBool,
     list: Mutex<Vec<Transfer>>,
 }
 
 impl Transfers {
-    fn add(&self, transfer: Transfer) {
+    pub(crate) fn add(&self, transfer: Transfer) {
         let mut list = lock(&self.list);
-        // Many slices of one allocation make one note.
+        // One operation on many slices of the allocation needs only one entry.
         if let Some(last) = list.last_mut()
             && last.number == transfer.number
             && Arc::ptr_eq(&last.timeline, &transfer.timeline)
@@ -144,10 +81,10 @@ impl Transfers {
         self.is_used.store(true, SeqCst);
     }
 
-    /// A transfer that this thread has to wait for. It has just claimed the allocation.
+    /// A transfer that the caller, which has just claimed the allocation, has to wait for.
     #[inline]
     pub(crate) fn conflict(&self, writes: bool) -> Option<Transfer> {
-        // Whoever is starting a transfer may have missed the claim, and is about to make a note.
+        // A thread that is starting a transfer may have missed the claim, so wait for its entry.
         while self.num_starting.load(SeqCst) > 0 {
             thread::yield_now();
         }

@@ -5,8 +5,23 @@ use std::ops::{Deref, RangeBounds};
 
 use infermem_dtype::Element;
 
-use crate::buffer::resolve;
-use crate::{Buffer, Result, Stream};
+use crate::buffer::{len_as, resolve};
+use crate::error::checked_size;
+use crate::{Buffer, Device, Result, Stream};
+
+impl Device {
+    /// Allocates `len` elements of the device's own memory.
+    pub fn alloc_typed<T: Element>(&self, len: usize, label: &str) -> Result<TypedBuffer<T>> {
+        TypedBuffer::new(self.alloc(checked_size(len, size_of::<T>())?, label)?)
+    }
+}
+
+impl Buffer {
+    /// The same memory as elements of `T`, if it is aligned and holds a whole number of them.
+    pub fn typed<T: Element>(&self) -> Result<TypedBuffer<T>> {
+        TypedBuffer::new(self.clone())
+    }
+}
 
 /// A [`Buffer`] of whole, aligned elements. It dereferences to that buffer.
 ///
@@ -27,8 +42,8 @@ pub struct TypedBuffer<T> {
 }
 
 impl<T: Element> TypedBuffer<T> {
-    pub(crate) fn new(buffer: Buffer) -> Result<Self> {
-        buffer.len_as::<T>()?;
+    fn new(buffer: Buffer) -> Result<Self> {
+        len_as::<T>(buffer.address(), buffer.len_bytes())?;
         Ok(Self { buffer, element: PhantomData })
     }
 

@@ -4,12 +4,12 @@
 
 use std::{hint::black_box, ptr};
 
-use crate::claim::{self, MAX_BUFFERS};
-use crate::views::{self, Span};
+use crate::claim;
+use crate::views::{self, MAX_BUFFERS, Span};
 use crate::{Access, Buffer, Error, Result, Views};
 
-/// How many lists are brought into the cache together.
-const WARM_LISTS: usize = 16;
+/// How many lists are prefetched into the CPU's cache together.
+const PREFETCHED_LISTS: usize = 16;
 
 /// What a run of [`with_views`](crate::with_views) calls would borrow, worked out ahead.
 ///
@@ -34,10 +34,12 @@ pub struct ViewPlan {
     spans: Vec<Span>,
     /// How many of the spans each list has.
     lens: Vec<u8>,
-    /// A buffer of each allocation, and whether any list writes to it, in order of identity.
+    /// A buffer of each allocation, and whether any list writes to it, sorted by the
+    /// address of its `Claims`.
     allocations: Vec<(Buffer, bool)>,
-    /// Buffers of a reservation that `allocations` claims, but whose pages it may not hold.
-    leases: Vec<Buffer>,
+    /// A reservation is claimed as one allocation, but each of its buffers keeps only its own pages
+    /// mapped. These are the buffers that `allocations` leaves out.
+    page_owners: Vec<Buffer>,
 }
 
 impl ViewPlan {
@@ -64,12 +66,12 @@ impl ViewPlan {
         // With room for every span, planning as many again never allocates.
         self.allocations.reserve(self.spans.len() - self.allocations.len());
         for (buffer, access) in buffers {
-            let (identity, writes) = (ptr::from_ref(buffer.users()), access == Access::Write);
-            match self.allocations.binary_search_by_key(&identity, |(known, _)| known.users()) {
+            let (identity, writes) = (ptr::from_ref(buffer.claims()), access == Access::Write);
+            match self.allocations.binary_search_by_key(&identity, |(known, _)| known.claims()) {
                 Ok(index) => {
                     self.allocations[index].1 |= writes;
-                    if !self.allocations[index].0.keeps_alive(buffer) {
-                        self.leases.push(buffer.clone());
+                    if !self.allocations[index].0.shares_allocation(buffer) {
+                        self.page_owners.push(buffer.clone());
                     }
                 }
                 Err(index) => self.allocations.insert(index, (buffer.clone(), writes)),
@@ -88,7 +90,7 @@ impl ViewPlan {
         self.lens.clear();
         self.spans.clear();
         self.allocations.clear();
-        self.leases.clear();
+        self.page_owners.clear();
     }
 
     /// Lends each list to `work` in turn, with its index, until `work` fails. The rules of
@@ -100,15 +102,16 @@ impl ViewPlan {
         &self,
         mut work: impl FnMut(usize, &Views<'_>) -> Result<(), E>,
     ) -> Result<Result<(), E>> {
-        let wanted = self.allocations.iter().map(|(buffer, writes)| (buffer.users(), *writes));
-        claim::hold(wanted, || {
+        let allocations =
+            self.allocations.iter().map(|(buffer, writes)| (buffer.claims(), *writes));
+        claim::with_distinct(allocations, || {
             let mut rest = &self.spans[..];
             self.lens.iter().enumerate().try_for_each(|(index, &len)| {
-                if index.is_multiple_of(WARM_LISTS) {
+                if index.is_multiple_of(PREFETCHED_LISTS) {
                     // Read in one go, so that the cache misses overlap.
                     let count = self.lens[index..]
                         .iter()
-                        .take(WARM_LISTS)
+                        .take(PREFETCHED_LISTS)
                         .map(|&len| usize::from(len))
                         .sum();
                     black_box(
@@ -117,7 +120,8 @@ impl ViewPlan {
                 }
                 let spans;
                 (spans, rest) = rest.split_at(len.into());
-                // SAFETY: `push` checked this list, `allocations` is claimed, and the plan keeps it alive.
+                // SAFETY: `push` checked this list. Its allocations are claimed until the run ends,
+                // and the plan keeps its buffers alive.
                 work(index, &unsafe { Views::of_spans(spans) })
             })
         })

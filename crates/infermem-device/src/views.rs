@@ -1,31 +1,31 @@
-//! Borrowing buffers as slices.
+//! Views: borrowing buffers as slices.
+//!
+//! A view is sound because of two checks. Its claim keeps other threads and queued device work away
+//! from the allocations, and [`check`] keeps a written buffer from overlapping another of the view.
 
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::{fmt, ptr, slice};
+use std::{ptr, slice};
 
 use infermem_dtype::Element;
 
 use crate::buffer::len_as;
-use crate::claim::{distinct, hold, with_claim};
-use crate::{Buffer, Error, Result};
+use crate::claim::{self, Claims};
+use crate::{Access, Buffer, Error, Result};
 
-/// How an operation uses a buffer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Access {
-    /// It only reads.
-    Read,
-    /// It writes, and may read too.
-    Write,
-}
+/// The most buffers in one view: the width of the bit masks that track them.
+pub(crate) const MAX_BUFFERS: usize = u64::BITS as usize;
 
-impl fmt::Display for Access {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Read => "read",
-            Self::Write => "write",
-        })
+impl Buffer {
+    /// Lends it to `work` as a slice, now and without a copy. See [`with_views`].
+    pub fn map<T: Element, R>(&self, work: impl FnOnce(&[T]) -> R) -> Result<R> {
+        with_views(&[(self, Access::Read)], |views| views.read(0).map(work))?
+    }
+
+    /// Lends it to `work` as a mutable slice, now and without a copy. See [`with_views`].
+    pub fn map_mut<T: Element, R>(&self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        with_views(&[(self, Access::Write)], |views| views.write(0).map(work))?
     }
 }
 
@@ -60,17 +60,18 @@ pub fn with_views<R>(
     buffers: &[(&Buffer, Access)],
     work: impl FnOnce(&Views<'_>) -> R,
 ) -> Result<R> {
-    with_claim(buffers, || {
+    claim_buffers(buffers, || {
         check(buffers.iter().copied())?;
         Ok(work(&Views { source: Source::Buffers(buffers), taken: Cell::new(0) }))
     })?
 }
 
 /// Runs `work` while no operation or view on another thread uses these buffers' allocations in a way
-/// that conflicts. It is for [adopted](crate::Device::adopt) memory, which its owner reaches by its own way.
+/// that conflicts. It is for [adopted](crate::Device::adopt) memory, whose owner uses its own
+/// pointer.
 ///
 /// It waits as [`with_views`] does, and the same holds inside `work`. But it makes no slices, which
-/// would alias the owner's, and it takes any number of buffers. It passes over those that are not
+/// would alias the owner's, and it takes any number of buffers. It skips those that are not
 /// [mappable](Buffer::is_mappable): only streams order the work on a GPU's memory.
 ///
 /// ```
@@ -88,7 +89,38 @@ pub fn with_claims<'a, R>(
 ) -> Result<R> {
     let mappable = buffers.into_iter().filter(|(buffer, _)| buffer.is_mappable());
     let allocations = distinct(mappable.map(|(buffer, access)| (buffer, access == Access::Write)));
-    hold(allocations.iter().copied(), work)
+    claim::with_distinct(allocations.iter().copied(), work)
+}
+
+/// The allocations of any number of buffers, once each: as written, if any of their buffers is.
+pub(crate) fn distinct<'a>(
+    touched: impl Iterator<Item = (&'a Buffer, bool)>,
+) -> Vec<(&'a Claims, bool)> {
+    let mut all = Vec::from_iter(touched.map(|(buffer, writes)| (buffer.claims(), writes)));
+    all.sort_unstable_by_key(|&(claims, writes)| (ptr::from_ref(claims), !writes));
+    all.dedup_by_key(|(claims, _)| ptr::from_ref(*claims));
+    all
+}
+
+/// Runs `work` with a claim on the allocations of a few buffers. This makes no heap allocation.
+pub(crate) fn claim_buffers<R>(
+    buffers: &[(&Buffer, Access)],
+    work: impl FnOnce() -> R,
+) -> Result<R> {
+    if buffers.len() > MAX_BUFFERS {
+        return Err(Error::TooManyViews { count: buffers.len(), max: MAX_BUFFERS });
+    }
+    // An allocation's bit is the index of the first buffer that is in it.
+    let (mut distinct, mut written) = (0u64, 0u64);
+    for (index, (buffer, access)) in buffers.iter().enumerate() {
+        let same = |(other, _): &(&Buffer, _)| ptr::eq(other.claims(), buffer.claims());
+        let first = buffers[..index].iter().position(same).unwrap_or(index);
+        distinct |= 1 << first;
+        written |= u64::from(*access == Access::Write) << first;
+    }
+    let firsts = (0..buffers.len()).filter(|index| distinct >> index & 1 == 1);
+    let allocations = firsts.map(|index| (buffers[index].0.claims(), written >> index & 1 == 1));
+    claim::with_distinct(allocations, work)
 }
 
 /// Fails unless all these can be borrowed at once.
@@ -132,6 +164,7 @@ enum Source<'a> {
 #[derive(Debug)]
 pub struct Views<'a> {
     source: Source<'a>,
+    /// A bit for each buffer that `write` has handed out.
     taken: Cell<u64>,
 }
 

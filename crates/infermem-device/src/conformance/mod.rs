@@ -10,7 +10,7 @@ mod pages;
 mod pieces;
 mod transfers;
 
-use crate::host::work::contain;
+use crate::error::catch_panic;
 use crate::{Device, Error, Result, Stream, StreamMode};
 
 type Check<T> = (&'static str, fn(&T) -> Result<()>);
@@ -41,13 +41,13 @@ pub fn run(new_device: impl Fn() -> Device) {
 /// times under faults. A check returns its failed assertion as [`Error::Panicked`].
 pub fn for_each(mut visit: impl FnMut(&str, &dyn Fn(&Device) -> Result<()>)) {
     for (name, check) in memory::CHECKS.iter().chain(ordering::CHECKS).chain(pages::CHECKS) {
-        visit(name, &|device| contain(|| check(device)));
+        visit(name, &|device| catch_panic(|| check(device)));
     }
     for (name, check) in transfers::CHECKS.iter().chain(pieces::CHECKS) {
         for mode in [StreamMode::Inline, StreamMode::Queued] {
             visit(&format!("{name} ({mode:?})"), &|device| {
                 let stream = device.stream(mode)?;
-                contain(|| check(&stream)).and(stream.synchronize())
+                catch_panic(|| check(&stream)).and(stream.synchronize())
             });
         }
     }

@@ -10,8 +10,10 @@ use cudarc::driver::sys::{
     CUmemorytype,
 };
 
-use super::driver::Handle;
 use crate::{Buffer, MemoryType};
+
+/// A context, stream, event or other object of the driver. cudarc's are pointers, and not `Send`.
+pub(super) type Handle = usize;
 
 /// `CUDA_KERNEL_NODE_PARAMS_v2`, which bindings before 12.0 lack. It serves as the first version too.
 #[repr(C)]
@@ -42,7 +44,7 @@ const _: () = assert!(size_of::<KernelParams>() == 72 && size_of::<CopyAttribute
 
 /// The field `id` cannot be named, since bindings from 13.2 have it inside a union.
 fn location(kind: CUmemLocationType, id: i32) -> sys::CUmemLocation {
-    // SAFETY: in every version the structure is this enum and then a 32-bit id.
+    // SAFETY: in every version of CUDA the structure consists of this enum and a 32-bit id.
     unsafe { mem::transmute([kind as i32, id]) }
 }
 
@@ -53,7 +55,7 @@ pub(super) fn page_properties(device: i32) -> sys::CUmemAllocationProp {
         requestedHandleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
         location: location(CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, device),
         win32HandleMetaData: ptr::null_mut(),
-        // SAFETY: the flags are plain integers.
+        // SAFETY: the flags are plain integers, for which zero is valid.
         allocFlags: unsafe { mem::zeroed() },
     }
 }

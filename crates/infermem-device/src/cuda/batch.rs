@@ -5,12 +5,13 @@
 //! kernel nor the batch keeps an order, so a list is halved until its parts are independent.
 
 use std::ops::Range;
-use std::{env, mem};
+use std::{env, mem, slice};
 
 use super::abi::CopyAttributes;
 use super::driver::{self, Driver, Handle, LEGACY_STREAMS, call, code_of};
-use super::gather::Piece;
-use super::lane::{Lane, Order};
+use super::gather::{GatherKernel, Piece};
+use super::staging::CHUNK_BYTES;
+use super::stream::{GpuStream, Queue};
 use crate::MemoryType::{Cuda, HostPinned};
 use crate::{CopyPiece, Result};
 
@@ -29,7 +30,8 @@ pub(super) struct CopyOptions {
 impl CopyOptions {
     pub(super) fn from_env() -> Self {
         let is_off = env::var_os("INFERMEM_CUDA_BATCH_COPIES").is_some_and(|value| value == "0");
-        // Reports have the batch call near the bus's rate at this size, and at a tenth of it at 8 KiB.
+        // The batch call is reported to be near the bus's rate at this size, and a tenth of it at 8
+        // KiB.
         Self { kernel_below_bytes: 64 << 10, has_batch_call: !is_off }
     }
 
@@ -57,11 +59,12 @@ pub(super) struct Batch {
     dsts: Vec<u64>,
     srcs: Vec<u64>,
     lens: Vec<usize>,
+    /// Whether the driver's batch call is missing, turned off, or has been refused on this stream.
     is_refused: bool,
 }
 
-impl Lane {
-    /// Loads the kernel if these are the first pieces that want it. No lock of the stream is held.
+impl GpuStream {
+    /// Loads the kernel if these are the first pieces that want it. The caller holds no lock.
     pub(super) fn prepare_copies<'a>(&self, pieces: impl Iterator<Item = CopyPiece<'a>>) {
         let mut small = pieces.filter(|piece| self.copy_options.suits_kernel(piece));
         if self.context.gather.get().is_none() && small.nth(MIN_KERNEL_PIECES - 1).is_some() {
@@ -69,7 +72,7 @@ impl Lane {
         }
     }
 
-    /// Queues `pieces` as if one after another. With no `order` the stream is being captured, and
+    /// Queues `pieces` as if one after another. With no `queue` the stream is being captured, and
     /// each piece becomes a node.
     ///
     /// # Safety
@@ -78,23 +81,48 @@ impl Lane {
     pub(super) unsafe fn queue_copies<'a>(
         &self,
         driver: &Driver,
-        order: Option<&mut Order>,
+        queue: Option<&mut Queue>,
         pieces: impl Iterator<Item = CopyPiece<'a>>,
     ) -> Result<()> {
         let mut pieces = pieces.filter(|piece| piece.range.len_bytes > 0);
-        let Some(order) = order else {
-            // SAFETY: as the caller promises.
+        let Some(queue) = queue else {
+            // SAFETY: the caller has made the context current, and keeps the pieces alive.
             return pieces.try_for_each(|it| unsafe { copy(driver, self.handle, Piece::new(&it)) });
         };
-        let mut batch = mem::take(&mut order.batch);
+        let mut batch = mem::take(&mut queue.batch);
         batch.fill(pieces, self.copy_options);
         let exists = driver.cuMemcpyBatchAsync.is_some() || driver.cuMemcpyBatchAsync_v2.is_some();
         batch.is_refused |=
             !exists || !self.copy_options.has_batch_call || LEGACY_STREAMS.contains(&self.handle);
-        // SAFETY: as the caller promises.
-        let outcome = unsafe { batch.submit(self, driver, order, 0..batch.pieces.len()) };
-        order.batch = batch;
+        // SAFETY: the caller has made the context current, and keeps the pieces alive.
+        let outcome = unsafe { batch.submit(self, driver, queue, 0..batch.pieces.len()) };
+        queue.batch = batch;
         outcome
+    }
+
+    /// Queues launches of the copy kernel, as a part of the operation `queue.last + 1`.
+    ///
+    /// # Safety
+    ///
+    /// The kernel's context is current. The pieces are independent, are in memory that the GPU can
+    /// reach, and stay alive until they are copied.
+    unsafe fn gather(
+        &self,
+        driver: &Driver,
+        queue: &mut Queue,
+        kernel: GatherKernel,
+        pieces: &[Piece],
+    ) -> Result<()> {
+        for pieces in pieces.chunks(CHUNK_BYTES / size_of::<Piece>()) {
+            // SAFETY: a piece is three integers with no padding, so all its bytes are initialised.
+            let bytes =
+                unsafe { slice::from_raw_parts(pieces.as_ptr().cast(), size_of_val(pieces)) };
+            let table = self.stage(driver, queue, bytes)?;
+            // SAFETY: the caller vouches for the pieces. The table stays staged until the operation
+            // is done, and until then the stream keeps the context and its kernel alive.
+            unsafe { kernel.launch(driver, self.handle, table, pieces.len()) }?;
+        }
+        Ok(())
     }
 }
 
@@ -113,35 +141,36 @@ impl Batch {
 
     /// # Safety
     ///
-    /// As for [`Lane::queue_copies`].
+    /// As for [`GpuStream::queue_copies`].
     unsafe fn submit(
         &mut self,
-        lane: &Lane,
+        stream: &GpuStream,
         driver: &Driver,
-        order: &mut Order,
+        queue: &mut Queue,
         part: Range<usize>,
     ) -> Result<()> {
         let num_small = self.pieces[part.clone()].iter().filter(|(_, is_small)| *is_small).count();
-        let kernel = lane.context.gather.get().copied().flatten();
+        let kernel = stream.context.gather.get().copied().flatten();
         let kernel = kernel.filter(|_| num_small >= MIN_KERNEL_PIECES);
         let is_unordered = kernel.is_some() || !self.is_refused;
         if part.len() > 1 && is_unordered && !self.is_independent(part.clone()) {
             let middle = part.start.midpoint(part.end);
-            // SAFETY: as the caller promises.
+            // SAFETY: the caller has made the context current, and keeps the pieces alive.
             return unsafe {
-                self.submit(lane, driver, order, part.start..middle)?;
-                self.submit(lane, driver, order, middle..part.end)
+                self.submit(stream, driver, queue, part.start..middle)?;
+                self.submit(stream, driver, queue, middle..part.end)
             };
         }
         self.divide(part, kernel.is_some());
-        // SAFETY: as the caller promises. Pieces change their order only if they are independent.
+        // SAFETY: the caller vouches for the pieces. The kernel and the batch call are used only
+        // if the pieces were found independent above.
         unsafe {
             if let Some(kernel) = kernel {
-                lane.gather(driver, order, kernel, &self.table)?;
+                stream.gather(driver, queue, kernel, &self.table)?;
             }
             (0..self.lens.len()).step_by(MAX_COPIES).try_for_each(|first| {
                 let end = self.lens.len().min(first + MAX_COPIES);
-                self.submit_to_driver(driver, lane.handle, first..end)
+                self.submit_to_driver(driver, stream.handle, first..end)
             })
         }
     }
@@ -186,7 +215,8 @@ impl Batch {
 
     /// # Safety
     ///
-    /// As for [`Lane::queue_copies`]. Unless the batch call is refused, the pieces are independent.
+    /// As for [`GpuStream::queue_copies`]. Unless the batch call is refused, the pieces are
+    /// independent.
     unsafe fn submit_to_driver(
         &mut self,
         driver: &Driver,
@@ -203,7 +233,7 @@ impl Batch {
         }
         part.try_for_each(|at| {
             let (src, dst, len_bytes) = (self.srcs[at], self.dsts[at], self.lens[at] as u64);
-            // SAFETY: as the caller promises.
+            // SAFETY: the caller has made the context current, and keeps the pieces alive.
             unsafe { copy(driver, stream, Piece { src, dst, len_bytes }) }
         })
     }
@@ -218,8 +248,8 @@ impl Batch {
             (self.dsts[part.clone()].as_mut_ptr(), self.srcs[part.clone()].as_mut_ptr());
         let (count, lens) = (part.len(), self.lens[part].as_mut_ptr());
         let how = &mut CopyAttributes::in_stream_order();
-        // SAFETY: as the caller of `queue_copies` promises. Each array has `count` entries, and one set of
-        // attributes covers them from index 0.
+        // SAFETY: the caller of `queue_copies` vouches for the pieces. Each array has `count`
+        // entries, and one set of attributes covers them from index 0.
         let code = unsafe {
             match (driver.cuMemcpyBatchAsync_v2, driver.cuMemcpyBatchAsync) {
                 (Some(batch), _) => batch(dsts, srcs, lens, count, how, &mut 0, 1, stream),
@@ -233,8 +263,8 @@ impl Batch {
 
 /// # Safety
 ///
-/// As for [`Lane::queue_copies`].
+/// As for [`GpuStream::queue_copies`].
 unsafe fn copy(driver: &Driver, stream: Handle, piece: Piece) -> Result<()> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the caller has made the context current, and keeps the pieces alive.
     unsafe { call!(driver, cuMemcpyAsync(piece.dst, piece.src, piece.len_bytes as usize, stream)) }
 }

@@ -3,48 +3,53 @@
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use super::context::insist;
-use super::deferred::{self, is_in_host_function};
-use super::lane::Lane;
+use super::driver::retry_once;
+use super::stream::GpuStream;
+use crate::backend::deferred::{self, is_in_host_function};
 use crate::lock;
 
-static CLOSERS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
+static CLEANUP_THREADS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
-/// Releases a stream without waiting. If it is busy, a thread lets go of its buffers afterwards.
-pub(super) fn close(lane: Arc<Lane>) {
+/// Releases a stream without waiting. If it is busy, a new thread waits and then retires its work.
+pub(super) fn close(stream: Arc<GpuStream>) {
     if is_in_host_function() {
-        return deferred::release(move || close(lane));
+        return deferred::release(move || close(stream));
     }
-    let last = lock(&lane.order).last;
-    lane.reclaim();
-    if lane.progress.has_done(last) {
-        return lane.retire(true);
+    let last = lock(&stream.queue).last;
+    stream.reclaim();
+    if stream.progress.has_done(last) {
+        return stream.retire(true);
     }
-    let finish = move |lane: &Lane| {
-        insist(|| lane.wait_for(last));
-        lane.progress.advance(last);
-        lane.retire(true);
+    let finish = move |stream: &GpuStream| {
+        retry_once(|| stream.wait_for(last));
+        stream.progress.advance(last);
+        stream.retire(true);
     };
-    // The thread gets the only count, so that nothing is left once it has been joined.
-    let slot = Arc::new(Mutex::new(Some(lane)));
-    let take = |slot: &Mutex<Option<Arc<Lane>>>| lock(slot).take();
+    // The thread takes the only reference, so the stream is gone once the thread has been joined.
+    // The slot gives the stream back to us if the thread cannot be started.
+    let slot = Arc::new(Mutex::new(Some(stream)));
+    let take = |slot: &Mutex<Option<Arc<GpuStream>>>| lock(slot).take();
     let shared = Arc::clone(&slot);
     let spawned = thread::Builder::new()
         .name("infermem-close".to_owned())
-        .spawn(move || take(&shared).into_iter().for_each(|lane| finish(&lane)));
+        .spawn(move || take(&shared).into_iter().for_each(|stream| finish(&stream)));
     match spawned {
-        Ok(closer) => {
-            let mut closers = lock(&CLOSERS);
-            closers.retain(|closer| !closer.is_finished());
-            closers.push(closer);
+        Ok(handle) => {
+            let mut threads = lock(&CLEANUP_THREADS);
+            threads.retain(|handle| !handle.is_finished());
+            threads.push(handle);
             #[cfg(unix)]
             wait_at_exit();
         }
-        Err(_) => take(&slot).into_iter().for_each(|lane| finish(&lane)),
+        Err(error) => {
+            tracing::warn!(%error, "no thread could be started, so dropping a stream waits for it");
+            take(&slot).into_iter().for_each(|stream| finish(&stream));
+        }
     }
 }
 
-/// Keeps those threads out of the driver while it shuts down. Exit handlers run in reverse order,
+/// Waits at exit for the clean-up threads, which must not be in the driver when it shuts down.
+/// Exit handlers run in reverse order,
 /// so this one comes before the driver's own.
 #[cfg(unix)]
 fn wait_at_exit() {
@@ -52,8 +57,8 @@ fn wait_at_exit() {
     use std::sync::OnceLock;
     use std::time::{Duration, Instant};
 
-    /// The work may be waiting for the thread that is exiting.
-    const PATIENCE: Duration = Duration::from_secs(5);
+    /// The wait has a limit, as a stream's work may be waiting for the thread that is exiting.
+    const TIMEOUT: Duration = Duration::from_secs(5);
     /// A forked child has the handler, but not the threads.
     static PROCESS: OnceLock<u32> = OnceLock::new();
 
@@ -61,8 +66,8 @@ fn wait_at_exit() {
         let start = Instant::now();
         while PROCESS.get() == Some(&process::id())
             && deferred::may_block()
-            && start.elapsed() < PATIENCE
-            && !lock(&CLOSERS).iter().all(JoinHandle::is_finished)
+            && start.elapsed() < TIMEOUT
+            && !lock(&CLEANUP_THREADS).iter().all(JoinHandle::is_finished)
         {
             thread::sleep(Duration::from_millis(1));
         }
@@ -74,16 +79,19 @@ fn wait_at_exit() {
     }
 }
 
-/// Waits until every dropped stream has finished its work and let go of what it held.
+/// Waits until every dropped stream has finished its work and dropped its buffers.
 ///
 /// Call it before looking for leaks, or before destroying a context that was lent as a raw handle.
 pub fn wait_for_dropped_streams() {
     deferred::catch_up();
-    let next = || lock(&CLOSERS).pop_if(|closer| closer.thread().id() != thread::current().id());
+    let next =
+        || lock(&CLEANUP_THREADS).pop_if(|handle| handle.thread().id() != thread::current().id());
     while !is_in_host_function()
-        && let Some(closer) = next()
+        && let Some(handle) = next()
     {
-        _ = closer.join();
+        if handle.join().is_err() {
+            tracing::warn!("the thread that cleans up a dropped stream panicked");
+        }
         deferred::catch_up();
     }
 }

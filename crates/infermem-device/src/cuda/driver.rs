@@ -10,11 +10,9 @@ use std::{fmt, mem, ptr};
 use cudarc::driver::sys::{self, CUresult};
 use libloading::Library;
 
+pub(super) use super::abi::Handle;
 use super::abi::{CopyAttributes, KernelParams};
 use crate::{Error, Result};
-
-/// A context, stream, event or other object of the driver. cudarc's are pointers, and not `Send`.
-pub(super) type Handle = usize;
 
 /// The null stream and `CU_STREAM_LEGACY`. cudarc has neither that macro nor the next.
 pub(super) const LEGACY_STREAMS: [Handle; 2] = [0, 1];
@@ -193,7 +191,8 @@ pub(super) use call;
 ///
 /// `T` is the type of the function `name`.
 unsafe fn symbol<T: Copy>(library: &Library, name: &str) -> Result<T> {
-    // SAFETY: as the caller promises. The pointer stays valid, as the driver is never unloaded.
+    // SAFETY: the caller vouches for the type. The pointer stays valid, as the driver is never
+    // unloaded.
     unsafe { library.get::<T>(name) }.map(|symbol| *symbol).map_err(no_driver)
 }
 
@@ -208,14 +207,14 @@ impl Driver {
         // The versioned name comes first: where a toolkit is installed, the other may be a stub.
         let [first, second] =
             if cfg!(windows) { ["nvcuda.dll"; 2] } else { ["libcuda.so.1", "libcuda.so"] };
-        // SAFETY: the driver's initialisers may run at any time.
+        // SAFETY: loading runs the driver's initialisers, which have no preconditions.
         let library =
             unsafe { Library::new(first).or_else(|error| Library::new(second).or(Err(error))) };
         let library = mem::ManuallyDrop::new(library.map_err(no_driver)?);
 
         // An old driver lacks other symbols, so its version is read first.
         let mut version = 0;
-        // SAFETY: this is its type, and it works before `cuInit`.
+        // SAFETY: this is the type of `cuDriverGetVersion`, which may be called before `cuInit`.
         let code = unsafe {
             symbol::<unsafe extern "C" fn(*mut i32) -> u32>(&library, "cuDriverGetVersion")?(
                 &mut version,
@@ -229,7 +228,7 @@ impl Driver {
         driver.check("cuDriverGetVersion", code)?;
 
         let mut count = 0;
-        // SAFETY: these take no handle.
+        // SAFETY: these calls need no context, and `count` is a local.
         let started = unsafe {
             call!(driver, cuInit(0)).and_then(|()| call!(driver, cuDeviceGetCount(&mut count)))
         };
@@ -259,6 +258,22 @@ impl Driver {
         };
         let name = name.and_then(|name| name.to_str().ok()).unwrap_or("CUDA error");
         Error::Backend { operation, cause: Arc::new(DriverError { code, name }) }
+    }
+}
+
+/// Runs a clean-up call whose failure no caller can be told of, and tries once more if it fails. A
+/// second failure means that the context is lost, and with it whatever was to be cleaned up.
+pub(super) fn retry_once(mut work: impl FnMut() -> Result<()>) {
+    if let Err(error) = work().or_else(|_| work()) {
+        tracing::warn!(%error, "the CUDA driver refused to clean up");
+    }
+}
+
+/// Logs the failure of a call that the caller can do without. If it lasts, a later wait returns it.
+#[inline]
+pub(super) fn log_failure<T>(what: &'static str, outcome: Result<T>) {
+    if let Err(error) = outcome {
+        tracing::debug!(%error, "{what} failed");
     }
 }
 

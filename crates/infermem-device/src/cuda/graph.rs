@@ -1,79 +1,80 @@
 //! Graphs: building, updating and launching them.
+//!
+//! A graph keeps alive what its nodes use, so a launch clones nothing. It only notes its place in
+//! the stream. If the graph is then dropped, or a node is given other buffers, what the launch still
+//! needs is handed to that stream, which drops it when the launch is done.
 
 use std::sync::Arc;
 use std::{fmt, iter, mem};
 
-use super::capture::Filter;
 use super::context::Context;
-use super::deferred;
 use super::driver::{Handle, call};
-use super::held::{Held, Viewable};
-use super::node::{Bound, Node};
-use super::progress::Point;
+use super::keep_alive::{KeepAlive, MappableBuffers};
+use super::node::{BoundNode, Node};
+use super::progress::SyncPoint;
+use crate::backend::deferred;
 use crate::{Device, Error, Result, Stream};
 
 /// All that a launch needs until it is done.
-pub(super) struct Parts {
+pub(super) struct GraphResources {
     pub(super) graph: Handle,
     exec: Handle,
     /// What each launch allocates and does not free.
     pub(super) leftovers: Vec<u64>,
     pub(super) is_launched: bool,
-    nodes: Vec<Bound>,
-    pub(super) viewable: Viewable,
-    pub(super) held: Vec<Held>,
-    /// Present only while it is being captured.
-    pub(super) left_out: Option<Filter>,
-    // Last, as the rest is released in it.
+    nodes: Vec<BoundNode>,
+    pub(super) mappable: MappableBuffers,
+    pub(super) keep_alive: Vec<KeepAlive>,
+    // Dropped last, because the other fields are released in this context.
     pub(super) context: Arc<Context>,
 }
 
-impl Parts {
+impl GraphResources {
     pub(super) fn new(context: &Arc<Context>) -> Self {
-        let (graph, exec, leftovers, is_launched, nodes, viewable, held, left_out) =
-            Default::default();
+        let (graph, exec, leftovers, is_launched, nodes, mappable, keep_alive) = Default::default();
         let context = Arc::clone(context);
-        Self { graph, exec, leftovers, is_launched, nodes, viewable, held, left_out, context }
+        Self { graph, exec, leftovers, is_launched, nodes, mappable, keep_alive, context }
     }
 
     pub(super) fn instantiate(mut self, device: Device, flags: u64) -> Result<Graph> {
         let mut exec = 0;
         // SAFETY: the graph is live.
-        self.context.api.enter(|driver| unsafe {
+        self.context.raw.enter(|driver| unsafe {
             call!(driver, cuGraphInstantiateWithFlags?(&mut exec, self.graph, flags))
         })?;
         self.exec = exec;
-        Ok(Graph { parts: self, last: None, device })
+        Ok(Graph { resources: self, last: None, device })
     }
 }
 
-impl Drop for Parts {
+impl Drop for GraphResources {
     fn drop(&mut self) {
         if self.graph == 0 {
             return;
         }
         let (context, graph, exec) = (Arc::clone(&self.context), self.graph, self.exec);
         let leftovers = if self.is_launched { mem::take(&mut self.leftovers) } else { Vec::new() };
-        // SAFETY: all of these are ours, and every launch is done.
+        // SAFETY: the graph owns these handles and addresses. Its stream kept it alive until its
+        // last launch was done.
         deferred::release(move || unsafe {
-            // An engine's later work may still read them, and freeing these does not wait.
+            // An engine's later work may still read the leftovers, and freeing them does not wait.
             if !leftovers.is_empty() {
-                context.api.undo(|driver| call!(driver, cuCtxSynchronize()));
+                context.raw.clean_up(|driver| call!(driver, cuCtxSynchronize()));
             }
             for address in leftovers {
-                context.api.undo(|driver| call!(driver, cuMemFree_v2(address)));
+                context.raw.clean_up(|driver| call!(driver, cuMemFree_v2(address)));
             }
             if exec != 0 {
-                context.api.undo(|driver| call!(driver, cuGraphExecDestroy?(exec)));
+                context.raw.clean_up(|driver| call!(driver, cuGraphExecDestroy?(exec)));
             }
-            context.api.undo(|driver| call!(driver, cuGraphDestroy?(graph)));
+            context.raw.clean_up(|driver| call!(driver, cuGraphDestroy?(graph)));
         });
     }
 }
 
 /// A [`Graph`] that is being built from nodes and edges.
 pub struct GraphBuilder {
-    parts: Parts,
+    resources: GraphResources,
     device: Device,
 }
 
@@ -90,20 +91,20 @@ impl GraphBuilder {
         before: impl IntoIterator<Item = usize>,
     ) -> Result<usize> {
         node.check(&self.device)?;
-        let parts = &mut self.parts;
-        let handles = before.into_iter().map(|index| Ok(find(&mut parts.nodes, index)?.handle));
+        let resources = &mut self.resources;
+        let handles = before.into_iter().map(|index| Ok(find(&mut resources.nodes, index)?.handle));
         let mut before = handles.collect::<Result<Vec<_>>>()?;
         before.sort_unstable();
         before.dedup();
         // SAFETY: the node is checked, and the handles are distinct nodes of this graph.
-        let handle = unsafe { node.add(&parts.context.api, parts.graph, &before) }?;
-        parts.nodes.push(Bound::new(handle, &node, &mut parts.viewable));
-        Ok(parts.nodes.len() - 1)
+        let handle = unsafe { node.add(&resources.context.raw, resources.graph, &before) }?;
+        resources.nodes.push(BoundNode::new(handle, &node, &mut resources.mappable));
+        Ok(resources.nodes.len() - 1)
     }
 
     /// Makes it ready to launch.
     pub fn build(self) -> Result<Graph> {
-        self.parts.instantiate(self.device, 0)
+        self.resources.instantiate(self.device, 0)
     }
 }
 
@@ -133,21 +134,21 @@ impl GraphBuilder {
 /// # Ok::<_, infermem_device::Error>(())
 /// ```
 pub struct Graph {
-    pub(super) parts: Parts,
+    pub(super) resources: GraphResources,
     /// The latest launch. The driver runs it after all the earlier ones, whatever their streams.
-    last: Option<Point>,
+    last: Option<SyncPoint>,
     device: Device,
 }
 
 impl Graph {
     /// Starts an empty graph on a GPU.
     pub fn builder(device: &Device) -> Result<GraphBuilder> {
-        let (mut parts, mut graph) = (Parts::new(device.driver_context()?), 0);
-        let api = &parts.context.api;
+        let (mut resources, mut graph) = (GraphResources::new(device.driver_context()?), 0);
+        let raw_context = &resources.context.raw;
         // SAFETY: the pointer is to a local.
-        api.enter(|driver| unsafe { call!(driver, cuGraphCreate?(&mut graph, 0)) })?;
-        parts.graph = graph;
-        Ok(GraphBuilder { parts, device: device.clone() })
+        raw_context.enter(|driver| unsafe { call!(driver, cuGraphCreate?(&mut graph, 0)) })?;
+        resources.graph = graph;
+        Ok(GraphBuilder { resources, device: device.clone() })
     }
 
     /// Puts it on a stream, behind its own earlier launches. The cost in our code follows the
@@ -156,17 +157,18 @@ impl Graph {
         if *stream.device() != self.device {
             return Err(Error::ForeignGraph);
         }
-        let Parts { exec, viewable, is_launched, .. } = &mut self.parts;
-        stream.on_lane(|lane| {
-            lane.refuse_capture("launching a graph")?;
+        let GraphResources { exec, mappable, is_launched, .. } = &mut self.resources;
+        stream.with_gpu_stream(|gpu_stream| {
+            gpu_stream.refuse_capture("launching a graph")?;
             let outcome =
-                lane.run_using(viewable.iter(), iter::empty(), 1, false, |driver, order| {
-                    // SAFETY: both are live. What the graph holds is dropped only after `last`.
-                    unsafe { call!(driver, cuGraphLaunch?(*exec, lane.handle)) }?;
-                    (self.last, *is_launched) = (Some(lane.point(order.last + 1)), true);
+                gpu_stream.run_using(mappable.iter(), iter::empty(), 1, false, |driver, queue| {
+                    // SAFETY: the graph and the stream are live. Whatever the graph uses is kept
+                    // alive until the launch in `self.last` is done.
+                    unsafe { call!(driver, cuGraphLaunch?(*exec, gpu_stream.handle)) }?;
+                    (self.last, *is_launched) = (Some(gpu_stream.point(queue.last + 1)), true);
                     Ok(())
                 });
-            lane.retire(false);
+            gpu_stream.retire(false);
             outcome
         })
     }
@@ -181,34 +183,34 @@ impl Graph {
     ///
     /// For a kernel, as for [`Stream::launch_kernel`], at every later launch of the graph.
     pub unsafe fn update(&mut self, index: usize, node: Node<'_>) -> Result<()> {
-        let parts = &mut self.parts;
-        let bound = find(&mut parts.nodes, index)?;
+        let resources = &mut self.resources;
+        let bound = find(&mut resources.nodes, index)?;
         node.check(&self.device)?;
         if node.kind() != bound.kind {
             let operation = "changing a node's kind, its type of memory or whether it is empty";
             return Err(Error::Unsupported { operation });
         }
-        // SAFETY: the node is checked, and is of the same kind.
-        unsafe { node.set(&parts.context.api, parts.exec, bound.handle) }?;
-        bound.rebind(&node, &mut parts.viewable, self.last.as_ref());
+        // SAFETY: the node was checked above, and has the kind of the one that it replaces.
+        unsafe { node.set(&resources.context.raw, resources.exec, bound.handle) }?;
+        bound.rebind(&node, &mut resources.mappable, self.last.as_ref());
         Ok(())
     }
 
     /// The addresses that captured code allocated in stream order and did not free. Each launch
     /// allocates them afresh, and dropping the graph waits for the GPU and frees them.
     pub fn leftover_addresses(&self) -> impl ExactSizeIterator<Item = usize> {
-        self.parts.leftovers.iter().map(|&address| address as usize)
+        self.resources.leftovers.iter().map(|&address| address as usize)
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        let none = Parts::new(&self.parts.context);
-        Held::other(mem::replace(&mut self.parts, none)).drop_after(self.last.as_ref());
+        let none = GraphResources::new(&self.resources.context);
+        KeepAlive::other(mem::replace(&mut self.resources, none)).drop_after(self.last.as_ref());
     }
 }
 
-fn find(nodes: &mut [Bound], index: usize) -> Result<&mut Bound> {
+fn find(nodes: &mut [BoundNode], index: usize) -> Result<&mut BoundNode> {
     let num_nodes = nodes.len();
     nodes.get_mut(index).ok_or(Error::NoSuchNode { index, num_nodes })
 }

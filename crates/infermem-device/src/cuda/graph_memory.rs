@@ -22,7 +22,7 @@ impl Device {
     /// What the driver holds for the memory nodes of graphs.
     pub fn cuda_graph_memory(&self) -> Result<GraphMemory> {
         let memory = &self.cuda_backend()?.memory;
-        memory.context.api.enter(|driver| {
+        memory.context.raw.enter(|driver| {
             let read = |attribute| {
                 let mut bytes = 0;
                 // SAFETY: both attributes have 64 bits.
@@ -50,7 +50,7 @@ impl Device {
         backend
             .memory
             .context
-            .api
+            .raw
             .enter(|driver| unsafe { call!(driver, cuDeviceGraphMemTrim?(backend.memory.device)) })
     }
 }

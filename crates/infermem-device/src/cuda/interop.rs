@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 
-use super::CudaBackend;
-use super::context::{Api, Context, Keeper, Lent, refuse_host_function};
+use super::backend::CudaBackend;
+use super::context::{Context, ContextOwner};
 use super::driver::{Driver, call};
+use super::raw_context::{EngineOwned, RawContext, refuse_host_function};
 use crate::{
     Device, DeviceKind, Element, Error, Event, MemoryType, Result, Stream, StreamMode, TypedBuffer,
 };
@@ -34,8 +35,8 @@ impl CudaBackend {
         if context.is_null() {
             return Err(Error::Unsupported { operation: "borrowing a null context" });
         }
-        let keeper = Keeper::Engine(Box::new(owner));
-        Self::on(Context::new(Driver::load()?.0, context.expose_provenance(), keeper))
+        let owner = ContextOwner::Engine(Box::new(owner));
+        Self::on(Context::new(Driver::load()?.0, context.expose_provenance(), owner))
     }
 }
 
@@ -85,13 +86,15 @@ impl Device {
         label: &str,
     ) -> Result<TypedBuffer<T>> {
         refuse_host_function()?;
-        let api =
-            Api { driver: Driver::load()?.0, handle: slice.context().cu_ctx().expose_provenance() };
+        let raw_context = RawContext {
+            driver: Driver::load()?.0,
+            handle: slice.context().cu_ctx().expose_provenance(),
+        };
         let (len_bytes, mut address) = (slice.num_bytes(), 0);
         let ready = self.check_context(slice.context()).and_then(|()| {
             let captures = &self.driver_context()?.captures;
             captures.refuse(slice.stream().cu_stream().addr(), "adopting the stream's memory")?;
-            api.enter(|driver| {
+            raw_context.enter(|driver| {
                 let stream = Arc::clone(slice.stream());
                 address = slice.device_ptr_mut(&stream).0 as usize;
                 // SAFETY: the stream is live.
@@ -100,7 +103,7 @@ impl Device {
                 }
             })
         });
-        let owner = Lent(api, Some(slice));
+        let owner = EngineOwned(raw_context, Some(slice));
         ready?;
         if len_bytes == 0 {
             return self.alloc_typed(0, label);
@@ -133,6 +136,6 @@ impl Stream {
 impl Event {
     /// Its `CUevent`, if it is a GPU's, to wait for or query. The handle lives as long as the event.
     pub fn cuda_event(&self) -> Option<*mut c_void> {
-        self.parts().0.if_cuda(self.native_handle())
+        self.device().if_cuda(self.native_handle())
     }
 }

@@ -9,9 +9,9 @@ use cudarc::driver::{CudaFunction, sys};
 use smallvec::SmallVec;
 
 use super::abi::KernelParams;
-use super::context::Lent;
 use super::driver::{self, Driver, Handle, call};
-use super::held::Held;
+use super::keep_alive::KeepAlive;
+use super::raw_context::EngineOwned;
 use crate::{Access, Buffer, Device, Element, Error, Result, Stream};
 
 /// The limits of every GPU that CUDA 11.4 supports, and of all since.
@@ -26,7 +26,7 @@ const MAX_THREADS: u32 = 1024;
 pub const INLINE_ARGS: usize = 64;
 
 struct Function {
-    // Before the device, which keeps alive the context that the module is unloaded in.
+    // Dropped before the device, because the module is unloaded in the device's context.
     _owner: Box<dyn Send + Sync>,
     device: Device,
     handle: Handle,
@@ -82,7 +82,7 @@ impl Kernel {
         function: *mut c_void,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        let owner = Lent(device.driver_context()?.api, Some(owner));
+        let owner = EngineOwned(device.driver_context()?.raw, Some(owner));
         if function.is_null() {
             return Err(Error::Unsupported { operation: "borrowing a null function" });
         }
@@ -99,7 +99,7 @@ impl Kernel {
         handle: Handle,
         owner: Box<dyn Send + Sync>,
     ) -> Result<Self> {
-        let params_bytes = device.driver_context()?.api.enter(|driver| {
+        let params_bytes = device.driver_context()?.raw.enter(|driver| {
             let Some(query) = driver.cuFuncGetParamInfo else { return Ok(None) };
             let (mut sizes, mut size) = (Vec::new(), 0);
             loop {
@@ -121,8 +121,8 @@ impl Kernel {
         &self.0.name
     }
 
-    pub(super) fn held(&self) -> Held {
-        Held::Other { _keep_alive: Arc::clone(&self.0) as _ }
+    pub(super) fn keep_alive(&self) -> KeepAlive {
+        KeepAlive::Other { _keep_alive: Arc::clone(&self.0) as _ }
     }
 }
 
@@ -291,10 +291,11 @@ impl Stream {
         call.check(self.device())?;
         let mut touched = SmallVec::<[_; INLINE_ARGS]>::new();
         touched.extend(call.buffers());
-        self.on_lane(|lane| {
-            // SAFETY: as the caller promises. The lane holds the kernel and the buffers.
-            lane.run_or_capture(&touched, Some(call.kernel), |driver, _| unsafe {
-                call.launch(driver, lane.handle)
+        self.with_gpu_stream(|stream| {
+            // SAFETY: the caller vouches for the arguments. The stream, or the graph that it is
+            // captured into, keeps the kernel and the buffers alive.
+            stream.run_or_capture(&touched, Some(call.kernel.keep_alive()), |driver, _| unsafe {
+                call.launch(driver, stream.handle)
             })
         })
     }

@@ -12,20 +12,16 @@ use cudarc::driver::sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULAR
 use cudarc::driver::sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL;
 
 use super::abi::page_properties;
-use super::context::{Context, insist};
-use super::deferred;
-use super::driver::{self, Driver, Handle, call, code_of};
-use super::event::Waiter;
+use super::context::{Context, Waiter};
+use super::driver::{self, Driver, Handle, call, code_of, retry_once};
 use super::pages::Pages;
-use crate::backend::{AllocKind, AllocRequest};
-use crate::device::checked_size;
-use crate::host::info;
+use crate::backend::{AllocKind, AllocRequest, deferred, host_memory};
 use crate::{ALIGNMENT_BYTES, Allocation, DeviceKind, Error, MemoryInfo, MemoryType, Result};
 
 /// The widest access that kernels may make to pitched rows.
 const PITCH_ELEMENT_BYTES: u32 = 16;
-/// Zeroing less than this is over too soon for the wait to sleep, or for the GPU to zero pinned memory
-/// sooner than the CPU.
+/// From this size on, the thread sleeps while the GPU zeroes, and the GPU zeroes pinned memory too.
+/// Below it the thread spins, and the CPU is quicker for pinned memory.
 const MIN_LONG_ZERO_BYTES: usize = 64 << 20;
 
 pub(super) struct Memory {
@@ -42,7 +38,7 @@ impl Memory {
     pub(super) fn new(context: Arc<Context>) -> Result<Arc<Self>> {
         let (mut device, mut total_bytes, mut page_bytes) = (0, 0, 0);
         // SAFETY: the context is current, and the pointers are to locals.
-        context.api.enter(|driver| unsafe {
+        context.raw.enter(|driver| unsafe {
             call!(driver, cuCtxGetDevice(&mut device))?;
             call!(driver, cuMemGetInfo_v2(&mut 0, &mut total_bytes))?;
             let has = |attribute| {
@@ -68,23 +64,18 @@ impl Memory {
     pub(super) fn info(&self) -> Result<MemoryInfo> {
         let mut info = MemoryInfo::new(0, 0);
         // SAFETY: the context is current.
-        self.context.api.enter(|driver| unsafe {
+        self.context.raw.enter(|driver| unsafe {
             call!(driver, cuMemGetInfo_v2(&mut info.free_bytes, &mut info.total_bytes))
         })?;
         Ok(info)
     }
 
     pub(super) fn allocate(self: &Arc<Self>, request: &AllocRequest<'_>) -> Result<Allocation> {
-        let (requested_bytes, capacity_bytes) = match request.kind {
-            AllocKind::Pinned => (request.size_bytes, info::capacity_bytes()),
-            AllocKind::Managed => {
-                (request.size_bytes, info::capacity_bytes().saturating_add(self.total_bytes))
-            }
-            AllocKind::Pitched { width_bytes, height } => {
-                let pitch = checked_size(width_bytes.div_ceil(ALIGNMENT_BYTES), ALIGNMENT_BYTES)?;
-                (checked_size(height, pitch)?, self.total_bytes)
-            }
-            _ => (request.size_bytes, self.total_bytes),
+        let requested_bytes = request.padded_bytes()?;
+        let capacity_bytes = match request.kind {
+            AllocKind::Pinned => host_memory::capacity_bytes(),
+            AllocKind::Managed => host_memory::capacity_bytes().saturating_add(self.total_bytes),
+            _ => self.total_bytes,
         };
         if requested_bytes > capacity_bytes {
             return Err(Error::TooLarge { requested_bytes, capacity_bytes });
@@ -98,19 +89,19 @@ impl Memory {
             return Ok(Allocation { is_page: true, ..page });
         }
         let allocate = |driver: &Driver| {
-            let allocation = self.obtain(driver, request)?;
-            self.prepare(driver, &allocation).inspect_err(|_| self.free(&allocation))?;
+            let allocation = self.allocate_raw(driver, request)?;
+            self.check_and_zero(driver, &allocation).inspect_err(|_| self.free(&allocation))?;
             Ok(allocation)
         };
-        self.context.api.enter(allocate).map_err(|error| match (code_of(&error), request.kind) {
+        self.context.raw.enter(allocate).map_err(|error| match (code_of(&error), request.kind) {
             (Some(driver::OUT_OF_MEMORY), AllocKind::Pinned) => {
-                info::out_of_memory(requested_bytes)
+                host_memory::out_of_memory(requested_bytes)
             }
             _ => self.explain_shortage(error, requested_bytes),
         })
     }
 
-    /// Gives the driver's "out of memory" its numbers. Any other error stays as it is.
+    /// Turns the driver's "out of memory" into an error with sizes. Any other error stays as it is.
     pub(super) fn explain_shortage(&self, error: Error, requested_bytes: usize) -> Error {
         if code_of(&error) != Some(driver::OUT_OF_MEMORY) {
             return error;
@@ -119,7 +110,7 @@ impl Memory {
         Error::OutOfMemory { requested_bytes, free_bytes }
     }
 
-    fn obtain(&self, driver: &Driver, request: &AllocRequest<'_>) -> Result<Allocation> {
+    fn allocate_raw(&self, driver: &Driver, request: &AllocRequest<'_>) -> Result<Allocation> {
         let &AllocRequest { kind, size_bytes, label } = request;
         let mut allocation =
             Allocation::new(0, size_bytes, DeviceKind::Cuda.memory_type(kind), label);
@@ -149,7 +140,7 @@ impl Memory {
     }
 
     /// Checks new memory's alignment, and zeroes it.
-    fn prepare(&self, driver: &Driver, allocation: &Allocation) -> Result<()> {
+    fn check_and_zero(&self, driver: &Driver, allocation: &Allocation) -> Result<()> {
         let &Allocation { address, reserved_bytes: len_bytes, .. } = allocation;
         if !address.is_multiple_of(ALIGNMENT_BYTES) {
             return Err(Error::BadRegion { address, len_bytes });
@@ -174,7 +165,7 @@ impl Memory {
                 call!(driver, cuStreamSynchronize(self.stream))
             };
             // The memory is freed after an error, so the memset must be over even then.
-            synchronize().inspect_err(|_| insist(synchronize))
+            synchronize().inspect_err(|_| retry_once(synchronize))
         }
     }
 
@@ -190,8 +181,8 @@ impl Memory {
                 // SAFETY: the driver allocated it, and nothing uses it any more.
                 memory
                     .context
-                    .api
-                    .undo(|driver| unsafe { call!(driver, cuMemFree_v2(address as u64)) });
+                    .raw
+                    .clean_up(|driver| unsafe { call!(driver, cuMemFree_v2(address as u64)) });
             });
         }
     }
@@ -203,7 +194,7 @@ impl Memory {
     pub(super) fn reserve(&self, len_bytes: usize) -> Result<usize> {
         let (mut address, alignment) = (0, self.page_bytes()?);
         // SAFETY: the context is current.
-        self.context.api.enter(|driver| unsafe {
+        self.context.raw.enter(|driver| unsafe {
             call!(driver, cuMemAddressReserve(&mut address, len_bytes, alignment, 0, 0))
         })?;
         Ok(address as usize)
@@ -214,7 +205,7 @@ impl Memory {
         deferred::release(move || {
             memory.unmap_unused(address..address + len_bytes);
             // SAFETY: the range was reserved, and none of it is mapped now.
-            memory.context.api.undo(|driver| unsafe {
+            memory.context.raw.clean_up(|driver| unsafe {
                 call!(driver, cuMemAddressFree(address as u64, len_bytes))
             });
         });
@@ -227,12 +218,13 @@ impl Drop for Memory {
         let (context, stream) = (Arc::clone(&self.context), mem::take(&mut self.stream));
         deferred::release(move || {
             // SAFETY: the stream is ours, and idle.
-            context.api.undo(|driver| unsafe { call!(driver, cuStreamDestroy_v2(stream)) });
+            context.raw.clean_up(|driver| unsafe { call!(driver, cuStreamDestroy_v2(stream)) });
         });
     }
 }
 
-/// Exactly `len_bytes`, cached and so fast to read. A context must be current.
+/// Pins exactly `len_bytes`. They are not write-combined, so the host reads them fast. A context
+/// must be current.
 pub(super) fn allocate_pinned(driver: &Driver, len_bytes: usize) -> Result<usize> {
     let (mut start, _relaxed) = (ptr::null_mut(), driver.relax()?);
     // SAFETY: the pointer is to a local.
@@ -245,7 +237,7 @@ pub(super) fn free_pinned(context: &Arc<Context>, address: usize) {
     let context = Arc::clone(context);
     deferred::release(move || {
         let start = ptr::with_exposed_provenance_mut(address);
-        // SAFETY: as above.
-        context.api.undo(|driver| unsafe { call!(driver, cuMemFreeHost(start)) });
+        // SAFETY: the caller passes pinned memory of ours that nothing uses any more.
+        context.raw.clean_up(|driver| unsafe { call!(driver, cuMemFreeHost(start)) });
     });
 }

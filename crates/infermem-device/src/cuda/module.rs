@@ -4,9 +4,9 @@ use std::ffi::CString;
 use std::sync::Arc;
 
 use super::context::Context;
-use super::deferred;
 use super::driver::{Handle, call};
 use super::kernel::Kernel;
+use crate::backend::deferred;
 use crate::{Device, Error, Result};
 
 struct Loaded {
@@ -19,7 +19,7 @@ impl Drop for Loaded {
         let (context, module) = (Arc::clone(&self.context), self.handle);
         deferred::release(move || {
             // SAFETY: the module is ours, and its kernels and their launches are gone.
-            context.api.undo(|driver| unsafe { call!(driver, cuModuleUnload?(module)) });
+            context.raw.clean_up(|driver| unsafe { call!(driver, cuModuleUnload?(module)) });
         });
     }
 }
@@ -36,7 +36,7 @@ impl Module {
     pub fn from_ptx(device: &Device, ptx: &str) -> Result<Self> {
         let (context, ptx, mut handle) = (device.driver_context()?, c_string(ptx)?, 0);
         // SAFETY: the context is current, and the text ends with a NUL.
-        context.api.enter(|driver| unsafe {
+        context.raw.enter(|driver| unsafe {
             call!(driver, cuModuleLoadData?(&mut handle, ptx.as_ptr().cast()))
         })?;
         let loaded = Arc::new(Loaded { context: Arc::clone(context), handle });
@@ -47,7 +47,7 @@ impl Module {
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let (c_name, mut function) = (c_string(name)?, 0);
         // SAFETY: the module is live, and the name ends with a NUL.
-        self.loaded.context.api.enter(|driver| unsafe {
+        self.loaded.context.raw.enter(|driver| unsafe {
             call!(driver, cuModuleGetFunction?(&mut function, self.loaded.handle, c_name.as_ptr()))
         })?;
         // SAFETY: the function is of this device's context while its module is loaded.

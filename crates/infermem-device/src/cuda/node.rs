@@ -3,11 +3,11 @@
 use smallvec::SmallVec;
 
 use super::abi::{copy_params, memset_params};
-use super::context::Api;
 use super::driver::{Handle, call};
-use super::held::{Held, Viewable};
+use super::keep_alive::{KeepAlive, MappableBuffers};
 use super::kernel::{Kernel, KernelCall};
-use super::progress::Point;
+use super::progress::SyncPoint;
+use super::raw_context::RawContext;
 use crate::backend::MergedRanges;
 use crate::{Buffer, CopyRange, Device, MemoryType, Result};
 
@@ -49,8 +49,8 @@ impl<'a> Node<'a> {
         match *self {
             Self::Kernel(call) => {
                 call.check(device)?;
-                // SAFETY: the call is checked.
-                call.check_resources(|| unsafe { self.try_out(&device.driver_context()?.api) })
+                // SAFETY: the line above checked the call.
+                call.check_resources(|| unsafe { self.try_out(&device.driver_context()?.raw) })
             }
             Self::Copy { src, dst } => {
                 device.check_buffer(src)?;
@@ -61,18 +61,18 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Has the driver judge it, in a graph that never runs.
+    /// Has the driver validate the node, by adding it to a graph that never runs.
     ///
     /// # Safety
     ///
     /// The node has been checked.
-    unsafe fn try_out(&self, api: &Api) -> Result<()> {
+    unsafe fn try_out(&self, raw_context: &RawContext) -> Result<()> {
         let mut graph = 0;
-        // SAFETY: as the caller promises. The graph is live until it is destroyed here.
+        // SAFETY: the caller has checked the node. The graph is live until it is destroyed here.
         unsafe {
-            api.enter(|driver| call!(driver, cuGraphCreate?(&mut graph, 0)))?;
-            let added = self.add(api, graph, &[]);
-            api.undo(|driver| call!(driver, cuGraphDestroy?(graph)));
+            raw_context.enter(|driver| call!(driver, cuGraphCreate?(&mut graph, 0)))?;
+            let added = self.add(raw_context, graph, &[]);
+            raw_context.clean_up(|driver| call!(driver, cuGraphDestroy?(graph)));
             added.map(drop)
         }
     }
@@ -100,12 +100,18 @@ impl<'a> Node<'a> {
     /// # Safety
     ///
     /// The node has been checked, `graph` is live, and `before` are distinct nodes of it.
-    pub(super) unsafe fn add(&self, api: &Api, graph: Handle, before: &[Handle]) -> Result<Handle> {
-        let (mut handle, count, context) = (0, before.len(), api.handle);
+    pub(super) unsafe fn add(
+        &self,
+        raw_context: &RawContext,
+        graph: Handle,
+        before: &[Handle],
+    ) -> Result<Handle> {
+        let (mut handle, count, context) = (0, before.len(), raw_context.handle);
         let (node, before) =
             (&mut handle, if count == 0 { std::ptr::null() } else { before.as_ptr() });
-        // SAFETY: as the caller promises. The driver copies the parameters.
-        api.enter(|driver| unsafe {
+        // SAFETY: the caller vouches for the node and the handles. The driver copies the parameters
+        // before it returns.
+        raw_context.enter(|driver| unsafe {
             match *self {
                 _ if self.kind() == Kind::Empty => {
                     call!(driver, cuGraphAddEmptyNode?(node, graph, before, count))
@@ -133,9 +139,15 @@ impl<'a> Node<'a> {
     /// # Safety
     ///
     /// The node has been checked, and `node` is one of its kind in the graph that `exec` came from.
-    pub(super) unsafe fn set(&self, api: &Api, exec: Handle, node: Handle) -> Result<()> {
-        // SAFETY: as the caller promises. The driver copies the parameters.
-        api.enter_to_queue(|driver| unsafe {
+    pub(super) unsafe fn set(
+        &self,
+        raw_context: &RawContext,
+        exec: Handle,
+        node: Handle,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the node and the handles. The driver copies the parameters
+        // before it returns.
+        raw_context.enter_to_queue(|driver| unsafe {
             match *self {
                 _ if self.kind() == Kind::Empty => Ok(()),
                 Self::Kernel(call) => call.with_params(|params| {
@@ -147,67 +159,73 @@ impl<'a> Node<'a> {
                 }),
                 Self::Copy { src, dst } => {
                     let copy = &copy_params(src, dst);
-                    call!(driver, cuGraphExecMemcpyNodeSetParams?(exec, node, copy, api.handle))
+                    call!(
+                        driver,
+                        cuGraphExecMemcpyNodeSetParams?(exec, node, copy, raw_context.handle)
+                    )
                 }
                 Self::Memset { dst, value } => {
                     let set = &memset_params(dst, value);
-                    call!(driver, cuGraphExecMemsetNodeSetParams?(exec, node, set, api.handle))
+                    call!(
+                        driver,
+                        cuGraphExecMemsetNodeSetParams?(exec, node, set, raw_context.handle)
+                    )
                 }
             }
         })
     }
 }
 
-/// A node of the driver, and what it uses now.
-pub(super) struct Bound {
+/// A node of a graph, and the kernel and buffers that are bound to it now.
+pub(super) struct BoundNode {
     pub(super) handle: Handle,
     pub(super) kind: Kind,
     kernel: Option<Kernel>,
-    /// The kernel of the source graph's node, which updates leave as it is.
+    /// Updates change only the executable graph. The graph that it was made from keeps this kernel.
     _first_kernel: Option<Kernel>,
     buffers: SmallVec<[(Buffer, bool); 2]>,
 }
 
-impl Bound {
-    pub(super) fn new(handle: Handle, node: &Node<'_>, viewable: &mut Viewable) -> Self {
+impl BoundNode {
+    pub(super) fn new(handle: Handle, node: &Node<'_>, mappable: &mut MappableBuffers) -> Self {
         let kernel = if let Node::Kernel(call) = node { Some(call.kernel.clone()) } else { None };
         let (kind, _first_kernel, buffers) = (node.kind(), kernel.clone(), SmallVec::new());
         let mut bound = Self { handle, kind, kernel, _first_kernel, buffers };
-        bound.rebind(node, viewable, None);
+        bound.rebind(node, mappable, None);
         bound
     }
 
-    /// Holds what `node` uses. What that replaces lives until the launch `last` is done.
+    /// Keeps alive what `node` uses. What that replaces lives until the launch `last` is done.
     pub(super) fn rebind(
         &mut self,
         node: &Node<'_>,
-        viewable: &mut Viewable,
-        last: Option<&Point>,
+        mappable: &mut MappableBuffers,
+        last: Option<&SyncPoint>,
     ) {
         if let (Node::Kernel(call), Some(kernel)) = (node, &mut self.kernel)
             && kernel != call.kernel
         {
-            std::mem::replace(kernel, call.kernel.clone()).held().drop_after(last);
+            std::mem::replace(kernel, call.kernel.clone()).keep_alive().drop_after(last);
         }
-        let let_go = |(buffer, writes): (Buffer, bool), viewable: &mut Viewable| {
-            viewable.remove(&buffer, writes);
-            Held::from(buffer).drop_after(last);
+        let let_go = |(buffer, writes): (Buffer, bool), mappable: &mut MappableBuffers| {
+            mappable.remove(&buffer, writes);
+            KeepAlive::from(buffer).drop_after(last);
         };
         let mut count = 0;
         for (buffer, writes) in node.buffers() {
             match self.buffers.get_mut(count) {
-                Some(old) if old.0.keeps_alive(buffer) && old.1 == writes => {}
+                Some(old) if old.0.shares_allocation(buffer) && old.1 == writes => {}
                 Some(old) => {
-                    viewable.add(buffer, writes);
-                    let_go(std::mem::replace(old, (buffer.clone(), writes)), viewable);
+                    mappable.add(buffer, writes);
+                    let_go(std::mem::replace(old, (buffer.clone(), writes)), mappable);
                 }
                 None => {
-                    viewable.add(buffer, writes);
+                    mappable.add(buffer, writes);
                     self.buffers.push((buffer.clone(), writes));
                 }
             }
             count += 1;
         }
-        self.buffers.drain(count..).for_each(|old| let_go(old, viewable));
+        self.buffers.drain(count..).for_each(|old| let_go(old, mappable));
     }
 }

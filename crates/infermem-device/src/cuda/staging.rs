@@ -1,15 +1,17 @@
 //! Pinned chunks that queued uploads pass through, so that their source can be reused at once.
+//!
+//! Each stream has a ring of chunks. Uploads fill the newest, and a chunk is reused once the last
+//! operation that reads it is done.
 
 use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Arc;
 
 use super::context::Context;
-use super::deferred;
 use super::driver::{self, Driver, call, code_of};
-use super::lane::{Lane, Order};
 use super::memory::{allocate_pinned, free_pinned};
-use crate::host::info;
+use super::stream::{GpuStream, Queue};
+use crate::backend::{deferred, host_memory};
 use crate::{ALIGNMENT_BYTES, Result};
 
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
@@ -34,8 +36,8 @@ impl Drop for Chunk {
 #[derive(Default)]
 pub(super) struct Staging(VecDeque<Chunk>);
 
-impl Lane {
-    /// Queues `src` piece by piece, each as an operation, of which the first is `order.last + 1`.
+impl GpuStream {
+    /// Queues `src` piece by piece, each as an operation, of which the first is `queue.last + 1`.
     ///
     /// # Safety
     ///
@@ -43,14 +45,15 @@ impl Lane {
     pub(super) unsafe fn upload_staged(
         &self,
         driver: &Driver,
-        order: &mut Order,
+        queue: &mut Queue,
         src: &[u8],
         dst: usize,
     ) -> Result<()> {
         for (index, piece) in src.chunks(CHUNK_BYTES).enumerate() {
-            let (from, to) = (self.stage(driver, order, piece)?, dst + index * CHUNK_BYTES);
-            order.last += 1;
-            // SAFETY: as the caller promises, and the piece stays staged until it is copied.
+            let (from, to) = (self.stage(driver, queue, piece)?, dst + index * CHUNK_BYTES);
+            queue.last += 1;
+            // SAFETY: the caller vouches for `dst`, and the chunk is not reused until this copy is
+            // done.
             unsafe {
                 call!(driver, cuMemcpyAsync(to as u64, from as u64, piece.len(), self.handle))
             }?;
@@ -59,14 +62,14 @@ impl Lane {
     }
 
     /// Copies at most a chunk of bytes to pinned memory, and gives their address. They stay there
-    /// until the operation `order.last + 1` is done.
-    pub(super) fn stage(&self, driver: &Driver, order: &mut Order, bytes: &[u8]) -> Result<usize> {
+    /// until the operation `queue.last + 1` is done.
+    pub(super) fn stage(&self, driver: &Driver, queue: &mut Queue, bytes: &[u8]) -> Result<usize> {
         assert!(bytes.len() <= CHUNK_BYTES);
-        let mut chunk = self.take_chunk(driver, order, bytes.len())?;
+        let mut chunk = self.take_chunk(driver, queue, bytes.len())?;
         let address = chunk.address + chunk.used_bytes;
-        chunk.number = order.last + 1;
+        chunk.number = queue.last + 1;
         chunk.used_bytes += bytes.len().next_multiple_of(ALIGNMENT_BYTES);
-        order.staging.0.push_back(chunk);
+        queue.staging.0.push_back(chunk);
         // SAFETY: the chunk has room, and no queued work reads this part of it.
         unsafe {
             ptr::with_exposed_provenance_mut::<u8>(address)
@@ -75,23 +78,23 @@ impl Lane {
         Ok(address)
     }
 
-    /// Makes sure that there is a chunk, before a host function is queued. The driver may wait for
-    /// that function before it pins memory, and the function for whoever is uploading.
-    pub(super) fn prime_staging(&self, driver: &Driver, order: &mut Order) -> Result<()> {
-        if order.staging.0.is_empty() && deferred::may_block() {
-            order.staging.0.push_back(self.new_chunk(driver)?);
+    /// Allocates the first chunk before a host function is queued. Doing so afterwards could
+    /// deadlock: pinning memory may wait for the function, which may wait for the uploading thread.
+    pub(super) fn prime_staging(&self, driver: &Driver, queue: &mut Queue) -> Result<()> {
+        if queue.staging.0.is_empty() && deferred::may_block() {
+            queue.staging.0.push_back(self.new_chunk(driver)?);
         }
         Ok(())
     }
 
     /// Takes a chunk with room for `len_bytes` off the list. The caller must put it back.
-    fn take_chunk(&self, driver: &Driver, order: &mut Order, len_bytes: usize) -> Result<Chunk> {
+    fn take_chunk(&self, driver: &Driver, queue: &mut Queue, len_bytes: usize) -> Result<Chunk> {
         let is_idle = |chunk: &mut Chunk| self.progress.has_done(chunk.number);
         let emptied = |mut chunk: Chunk| {
             chunk.used_bytes = 0;
             chunk
         };
-        let chunks = &mut order.staging.0;
+        let chunks = &mut queue.staging.0;
         let has_room = |chunk: &mut Chunk| chunk.used_bytes + len_bytes <= CHUNK_BYTES;
         if let Some(chunk) =
             chunks.pop_back_if(is_idle).map(emptied).or_else(|| chunks.pop_back_if(has_room))
@@ -101,12 +104,12 @@ impl Lane {
         if chunks.is_empty() {
             return self.new_chunk(driver);
         }
-        self.mark(order)?;
+        self.record_marker(queue)?;
         self.poll()?;
-        let chunks = &mut order.staging.0;
+        let chunks = &mut queue.staging.0;
         // Where waiting might never end, the list grows instead, and is cut back here later.
         if chunks.len() >= MAX_CHUNKS && deferred::may_block() {
-            self.wait_for_mark(chunks[chunks.len() - MAX_CHUNKS].number)?;
+            self.wait_for_marker(chunks[chunks.len() - MAX_CHUNKS].number)?;
             while chunks.len() > MAX_CHUNKS && chunks.pop_front_if(is_idle).is_some() {}
         }
         if let Some(chunk) = chunks.pop_front_if(is_idle) {
@@ -118,7 +121,7 @@ impl Lane {
     fn new_chunk(&self, driver: &Driver) -> Result<Chunk> {
         let address =
             allocate_pinned(driver, CHUNK_BYTES).map_err(|error| match code_of(&error) {
-                Some(driver::OUT_OF_MEMORY) => info::out_of_memory(CHUNK_BYTES),
+                Some(driver::OUT_OF_MEMORY) => host_memory::out_of_memory(CHUNK_BYTES),
                 _ => error,
             })?;
         Ok(Chunk { context: Arc::clone(&self.context), address, used_bytes: 0, number: 0 })

@@ -3,7 +3,7 @@
 use std::alloc::{self, Layout};
 use std::ptr;
 
-use super::info;
+use crate::backend::host_memory;
 use crate::{ALIGNMENT_BYTES, Error, Result};
 
 /// From this size on, memory is mapped, so that zeroing it touches nothing.
@@ -13,20 +13,20 @@ const MAPPED_FROM_BYTES: usize = 256 << 10;
 /// Returns the address and the bytes reserved.
 pub(super) fn allocate(len_bytes: usize) -> Result<(usize, usize)> {
     // With overcommit, the system would accept sizes that could only end with the process killed.
-    let capacity_bytes = info::capacity_bytes();
+    let capacity_bytes = host_memory::capacity_bytes();
     if len_bytes > capacity_bytes {
         return Err(Error::TooLarge { requested_bytes: len_bytes, capacity_bytes });
     }
     let padded_bytes = len_bytes.max(1).next_multiple_of(ALIGNMENT_BYTES);
     #[cfg(unix)]
     if padded_bytes >= MAPPED_FROM_BYTES {
-        return mapped::allocate(padded_bytes).ok_or_else(|| info::out_of_memory(len_bytes));
+        return mapped::allocate(padded_bytes).ok_or_else(|| host_memory::out_of_memory(len_bytes));
     }
     let layout = Layout::from_size_align(padded_bytes, ALIGNMENT_BYTES);
     // SAFETY: the size is not zero.
     match layout.map(|layout| unsafe { alloc::alloc_zeroed(layout) }) {
         Ok(start) if !start.is_null() => Ok((start.expose_provenance(), padded_bytes)),
-        _ => Err(info::out_of_memory(len_bytes)),
+        _ => Err(host_memory::out_of_memory(len_bytes)),
     }
 }
 
@@ -36,10 +36,10 @@ pub(super) fn allocate(len_bytes: usize) -> Result<(usize, usize)> {
 pub(super) unsafe fn free(address: usize, reserved_bytes: usize) {
     #[cfg(unix)]
     if reserved_bytes >= MAPPED_FROM_BYTES {
-        // SAFETY: a size this large was mapped, and exactly this range was kept.
+        // SAFETY: `allocate` maps every size this large, and returned exactly this range.
         return unsafe { mapped::unmap(address, reserved_bytes) };
     }
-    // SAFETY: it came from the heap, with this layout.
+    // SAFETY: `allocate` took a size this small from the heap, with this layout.
     unsafe {
         let layout = Layout::from_size_align_unchecked(reserved_bytes, ALIGNMENT_BYTES);
         alloc::dealloc(ptr::with_exposed_provenance_mut(address), layout);

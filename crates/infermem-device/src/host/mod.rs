@@ -1,23 +1,27 @@
 //! The back end for the CPU.
+//!
+//! `work` has what each operation does. An inline stream calls it at once, and needs no state. A
+//! queued stream is a `Queue`, whose thread calls it for one job after another.
 
 #![allow(unsafe_code)]
 
-pub(crate) mod info;
 mod memory;
 #[cfg(unix)]
 mod pages;
 mod queue;
 mod streaming;
-pub(crate) mod work;
+mod work;
 
 use std::ptr;
 use std::sync::Arc;
 
-use self::queue::{Job, Queue, Signal};
-use crate::backend::{AllocKind, AllocRequest, Backend, Op, RawEvent, RawStream};
-use crate::device::checked_size;
+use self::queue::{HostEvent, Job, Queue};
+use crate::backend::{
+    AllocKind, AllocRequest, Backend, Op, RawEvent, RawStream, host_memory, run_host_task,
+};
 use crate::{
-    ALIGNMENT_BYTES, Allocation, DeviceKind, Error, MemoryInfo, MemoryType, Result, StreamMode,
+    ALIGNMENT_BYTES, Allocation, Device, DeviceKind, Error, MemoryInfo, MemoryType, Result,
+    StreamMode,
 };
 
 /// The back end for the CPU and its memory.
@@ -30,16 +34,23 @@ use crate::{
 pub struct HostBackend;
 
 impl HostBackend {
-    /// The back end, to pass to a wrapper or to [`Device::new`](crate::Device::new).
+    /// The back end, to pass to a wrapper or to [`Device::new`].
     pub fn new() -> Self {
         Self
+    }
+}
+
+impl Device {
+    /// A new device on the CPU.
+    pub fn host() -> Self {
+        Self::new(HostBackend::new())
     }
 }
 
 /// The handle of every inline stream and of its events, which are complete from the start.
 const INLINE: usize = 0;
 
-pub(crate) fn into_handle<T>(shared: Arc<T>) -> usize {
+fn into_handle<T>(shared: Arc<T>) -> usize {
     Arc::into_raw(shared).expose_provenance()
 }
 
@@ -48,7 +59,7 @@ pub(crate) fn into_handle<T>(shared: Arc<T>) -> usize {
 /// `handle` is `INLINE`, or came from `into_handle::<T>` and has not been released.
 unsafe fn from_handle<T>(handle: usize) -> Option<Arc<T>> {
     let pointer = ptr::with_exposed_provenance::<T>(handle);
-    // SAFETY: the handle owns a count, so the `Arc` is live; the new `Arc` gets its own count.
+    // SAFETY: the handle owns a strong reference, so the `Arc` is live. The new `Arc` gets its own.
     (handle != INLINE).then(|| unsafe {
         Arc::increment_strong_count(pointer);
         Arc::from_raw(pointer)
@@ -58,8 +69,8 @@ unsafe fn from_handle<T>(handle: usize) -> Option<Arc<T>> {
 /// # Safety
 ///
 /// As for `from_handle`, and the handle is never used again.
-pub(crate) unsafe fn release_handle<T>(handle: usize) -> Option<Arc<T>> {
-    // SAFETY: this takes over the count that the handle owned.
+unsafe fn release_handle<T>(handle: usize) -> Option<Arc<T>> {
+    // SAFETY: this takes over the strong reference that the handle owned.
     (handle != INLINE).then(|| unsafe { Arc::from_raw(ptr::with_exposed_provenance(handle)) })
 }
 
@@ -72,7 +83,7 @@ unsafe impl Backend for HostBackend {
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {
-        info::read()
+        host_memory::read()
     }
 
     fn is_mappable(&self, memory_type: MemoryType) -> bool {
@@ -89,9 +100,8 @@ unsafe impl Backend for HostBackend {
                     Allocation::new(address, pages::PAGE_BYTES, MemoryType::Host, request.label);
                 return Ok(Allocation { is_page: true, ..plain });
             }
-            AllocKind::Pitched { width_bytes, height } => {
-                let pitch = checked_size(width_bytes.div_ceil(ALIGNMENT_BYTES), ALIGNMENT_BYTES)?;
-                (checked_size(height, pitch)?, Some(pitch))
+            AllocKind::Pitched { width_bytes, .. } => {
+                (request.padded_bytes()?, Some(width_bytes.next_multiple_of(ALIGNMENT_BYTES)))
             }
             _ => (request.size_bytes, None),
         };
@@ -154,10 +164,11 @@ unsafe impl Backend for HostBackend {
                 work::download(src, dst)
             }
             // SAFETY: the caller passes a live event.
-            (queue, Op::Wait(event)) => match (queue, unsafe { from_handle::<Signal>(event.0) }) {
+            (queue, Op::Wait(event)) => match (queue, unsafe { from_handle::<HostEvent>(event.0) })
+            {
                 (_, None) => Ok(()),
-                (None, Some(signal)) => signal.wait(),
-                (Some(queue), Some(signal)) => push(queue, Job::Wait(signal)),
+                (None, Some(event)) => event.wait(),
+                (Some(queue), Some(event)) => push(queue, Job::Wait(event)),
             },
             #[cfg(feature = "cuda")]
             (_, Op::Cuda(_)) => Err(Error::Unsupported { operation: "CUDA on this device" }),
@@ -165,7 +176,7 @@ unsafe impl Backend for HostBackend {
             (None, Op::Copy { src, dst, ranges }) => work::copy(src, dst, ranges),
             (None, Op::CopyPieces(pieces)) => work::copy_pieces(pieces.iter().copied()),
             (None, Op::Memset { dst, value }) => work::memset(dst, value),
-            (None, Op::Call(task)) => work::call(task),
+            (None, Op::Call(task)) => run_host_task(task),
             (Some(queue), Op::Upload { src, dst }) => {
                 push(queue, Job::Upload(stage(src)?, dst.clone()))
             }
@@ -197,23 +208,23 @@ unsafe impl Backend for HostBackend {
 
     unsafe fn poll_event(&self, event: RawEvent, block: bool) -> Result<bool> {
         // SAFETY: the caller passes a live event.
-        match unsafe { from_handle::<Signal>(event.0) } {
+        match unsafe { from_handle::<HostEvent>(event.0) } {
             None => Ok(true),
-            Some(signal) if block => signal.wait().map(|()| true),
-            Some(signal) => signal.is_set(),
+            Some(event) if block => event.wait().map(|()| true),
+            Some(event) => event.is_complete(),
         }
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) {
         // SAFETY: the caller passes a live event for the last time.
-        drop(unsafe { release_handle::<Signal>(event.0) });
+        drop(unsafe { release_handle::<HostEvent>(event.0) });
     }
 }
 
 /// Copies the bytes of a queued upload, which its caller may reuse at once.
 fn stage(bytes: &[u8]) -> Result<Vec<u8>, Error> {
     let mut staged = Vec::new();
-    staged.try_reserve_exact(bytes.len()).map_err(|_| info::out_of_memory(bytes.len()))?;
+    staged.try_reserve_exact(bytes.len()).map_err(|_| host_memory::out_of_memory(bytes.len()))?;
     staged.extend_from_slice(bytes);
     Ok(staged)
 }

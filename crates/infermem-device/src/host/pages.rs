@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::{io, ptr};
 
-use super::{info, memory::mapped};
+use super::memory::mapped;
+use crate::backend::host_memory;
 use crate::{Error, Result};
 
-/// That of a GPU and of a huge page, and a multiple of every system's own.
+/// The size of a GPU's page and of a huge page, and a multiple of every system's page size.
 pub(super) const PAGE_BYTES: usize = 2 << 20;
 
 pub(super) fn reserve(len_bytes: usize) -> Result<usize> {
@@ -28,9 +29,10 @@ pub(super) fn reserve(len_bytes: usize) -> Result<usize> {
 ///
 /// `address` starts a page that is reserved and not in use.
 pub(super) unsafe fn map(address: usize) -> Result<()> {
-    // SAFETY: as the caller promises, nothing else is there to be replaced.
+    // SAFETY: the caller promises that the page is reserved and unused, so replacing it harms
+    // nothing.
     unsafe { anonymous(address, PAGE_BYTES, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_FIXED) }
-        .map_err(|_| info::out_of_memory(PAGE_BYTES))?;
+        .map_err(|_| host_memory::out_of_memory(PAGE_BYTES))?;
     #[cfg(target_os = "linux")]
     // SAFETY: the page is ours, and this advice does not change its contents.
     unsafe {

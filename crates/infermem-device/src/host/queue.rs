@@ -7,7 +7,8 @@ use std::thread::{self, ThreadId};
 use smallvec::SmallVec;
 
 use super::work;
-use crate::claim::is_inside_claim;
+use crate::backend::{is_in_view, run_host_task};
+use crate::error::catch_panic;
 use crate::{Buffer, CopyPiece, CopyRange, Error, HostTask, Result, lock};
 
 /// An operation that owns all it needs.
@@ -17,32 +18,33 @@ pub(super) enum Job {
     CopyPieces(Vec<(Buffer, Buffer, CopyRange)>),
     Memset(Buffer, u8),
     Call(Arc<dyn HostTask>),
-    Wait(Arc<Signal>),
-    Set(Arc<Signal>),
+    Wait(Arc<HostEvent>),
+    Complete(Arc<HostEvent>),
 }
 
 /// An event of a queued stream.
-pub(super) struct Signal {
+pub(super) struct HostEvent {
     outcome: OnceLock<Result<()>>,
     worker: Option<ThreadId>,
 }
 
-impl Signal {
-    pub(super) fn is_set(&self) -> Result<bool> {
+impl HostEvent {
+    pub(super) fn is_complete(&self) -> Result<bool> {
         self.outcome.get().cloned().transpose().map(|outcome| outcome.is_some())
     }
 
     pub(super) fn wait(&self) -> Result<()> {
-        if self.outcome.get().is_none() && may_hold_up(self.worker) {
+        if self.outcome.get().is_none() && would_deadlock(self.worker) {
             return Err(Error::WouldDeadlock);
         }
         self.outcome.wait().clone()
     }
 }
 
-/// Whether the stream that `worker` serves may be unable to go on while this thread waits for it.
-fn may_hold_up(worker: Option<ThreadId>) -> bool {
-    is_inside_claim() || worker == Some(thread::current().id())
+/// Whether waiting for the stream of `worker` might never end: this thread is that worker, or has
+/// a claim that the worker may need.
+fn would_deadlock(worker: Option<ThreadId>) -> bool {
+    is_in_view() || worker == Some(thread::current().id())
 }
 
 #[derive(Default)]
@@ -85,15 +87,15 @@ impl Queue {
         self.pushed.notify_one();
     }
 
-    pub(super) fn record(&self) -> Arc<Signal> {
-        let signal =
-            Arc::new(Signal { outcome: OnceLock::new(), worker: self.worker.get().copied() });
-        self.push(Job::Set(Arc::clone(&signal)));
-        signal
+    pub(super) fn record(&self) -> Arc<HostEvent> {
+        let event =
+            Arc::new(HostEvent { outcome: OnceLock::new(), worker: self.worker.get().copied() });
+        self.push(Job::Complete(Arc::clone(&event)));
+        event
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {
-        if may_hold_up(self.worker.get().copied()) {
+        if would_deadlock(self.worker.get().copied()) {
             return Err(Error::WouldDeadlock);
         }
         let state = lock(&self.state);
@@ -110,7 +112,7 @@ impl Queue {
 
     fn serve(&self) {
         while let Some(job) = self.next_job() {
-            let mut failure = work::contain(|| self.run(job)).err();
+            let mut failure = catch_panic(|| self.run(job)).err();
             let mut state = lock(&self.state);
             if state.failure.is_none() {
                 state.failure = failure.take();
@@ -142,12 +144,10 @@ impl Queue {
                 pieces.iter().map(|(src, dst, range)| CopyPiece::new(src, dst, *range)),
             ),
             Job::Memset(dst, value) => work::memset(&dst, value),
-            Job::Call(task) => work::call(task),
-            Job::Wait(signal) => signal.wait(),
-            Job::Set(signal) => {
-                signal
-                    .outcome
-                    .get_or_init(|| lock(&self.state).failure.clone().map_or(Ok(()), Err));
+            Job::Call(task) => run_host_task(task),
+            Job::Wait(event) => event.wait(),
+            Job::Complete(event) => {
+                event.outcome.get_or_init(|| lock(&self.state).failure.clone().map_or(Ok(()), Err));
                 Ok(())
             }
         }

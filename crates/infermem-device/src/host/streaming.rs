@@ -1,30 +1,30 @@
-//! Copies that go past the CPU's caches.
+//! Copies with streaming (non-temporal) stores, which bypass the CPU's caches.
 //!
-//! An ordinary store first reads its line from memory. `memcpy` avoids that for one large copy, but
-//! cannot tell that a small one is among thousands.
+//! An ordinary store first reads its cache line from memory. `memcpy` avoids that for one large
+//! copy, but cannot tell that a small one is among thousands.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
 /// The most copies that share a fence.
-const COPIES_A_FENCE: usize = 16;
+const COPIES_PER_FENCE: usize = 16;
 
-/// Makes such copies. They need a fence before their bytes are touched again, and a fence waits for
-/// memory as long as copying 2 KiB takes. So several share one, and dropping this makes the last.
+/// Makes streaming copies. A store fence must come before their bytes are touched again, and takes
+/// as long as copying 2 KiB. So several copies share one, and dropping this issues the last.
 #[derive(Default)]
 pub(super) struct Streamer {
     /// The addresses written since the last fence.
-    unfenced: SmallVec<[Range<usize>; COPIES_A_FENCE]>,
+    unfenced: SmallVec<[Range<usize>; COPIES_PER_FENCE]>,
 }
 
 impl Streamer {
-    /// Lets this thread use `len_bytes` at each of these addresses.
+    /// Issues a fence if the `len_bytes` at either address have been streamed to since the last one.
     pub(super) fn prepare(&mut self, starts: [usize; 2], len_bytes: usize) {
         let is_touched = |span: &Range<usize>| {
             starts.iter().any(|&start| start < span.end && span.start < start + len_bytes)
         };
-        if self.unfenced.len() == COPIES_A_FENCE || self.unfenced.iter().any(is_touched) {
+        if self.unfenced.len() == COPIES_PER_FENCE || self.unfenced.iter().any(is_touched) {
             self.fence();
         }
     }

@@ -1,14 +1,13 @@
 //! What each operation does when its turn comes.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::{ptr, slice};
 
 use smallvec::SmallVec;
 
 use super::streaming::Streamer;
-use crate::claim::{distinct, give_way, hold, is_inside_claim, with_claim};
-use crate::{Access, Buffer, CopyPiece, CopyRange, Error, HostTask, Result};
+use crate::claim::{self, is_inside_claim, yield_to_waiters};
+use crate::views::{claim_buffers, distinct};
+use crate::{Access, Buffer, CopyPiece, CopyRange, Error, Result};
 
 /// How much a copy of pieces moves before it lets waiters in: about 0.1 ms of work, which is little
 /// to a step and yet more than waking a thread costs.
@@ -18,13 +17,13 @@ const MIN_STREAMED_BYTES: usize = 4 << 20;
 /// Streaming a shorter piece would not earn back its share of a fence.
 const MIN_STREAMED_PIECE_BYTES: usize = 4096;
 /// Leaving a claim stalls until streamed stores have reached memory, so a few pieces share one.
-const STREAMED_PIECES_A_CLAIM: usize = 16;
+const STREAMED_PIECES_PER_CLAIM: usize = 16;
 
 pub(super) fn upload(src: &[u8], dst: &Buffer) -> Result<()> {
     dst.map_mut(|dst: &mut [u8]| dst[..src.len()].copy_from_slice(src))
 }
 
-pub(crate) fn download(src: &Buffer, dst: &mut [u8]) -> Result<()> {
+pub(super) fn download(src: &Buffer, dst: &mut [u8]) -> Result<()> {
     src.map(|src: &[u8]| dst.copy_from_slice(&src[..dst.len()]))
 }
 
@@ -38,8 +37,8 @@ pub(super) fn copy(
     ranges: impl Iterator<Item = CopyRange>,
 ) -> Result<()> {
     check_mappable([src, dst])?;
-    with_claim(&[(src, Access::Read), (dst, Access::Write)], || {
-        // SAFETY: both are host memory, and are claimed.
+    claim_buffers(&[(src, Access::Read), (dst, Access::Write)], || {
+        // SAFETY: both buffers were found mappable above, and this runs under their claim.
         unsafe { copy_claimed(ranges.map(|range| CopyPiece::new(src, dst, range)), false) }
     })?
 }
@@ -49,14 +48,15 @@ pub(super) fn copy_pieces<'a>(pieces: impl Iterator<Item = CopyPiece<'a>> + Clon
     let lens = pieces.clone().map(|piece| piece.range.len_bytes);
     let is_bulk = lens.fold(0, usize::saturating_add) >= MIN_STREAMED_BYTES;
     if is_inside_claim() {
-        // A conflict is an error here, and must not come midway.
-        let allocations = distinct(pieces.clone().flat_map(CopyPiece::touched));
-        // SAFETY: all are host memory, and are claimed.
+        // Inside a view a conflict is an error. Claim everything first, so that none comes midway.
+        let allocations =
+            distinct(pieces.clone().flat_map(|one| [(one.src, false), (one.dst, true)]));
+        // SAFETY: every buffer was found mappable above, and `work` runs under their claim.
         let work = || unsafe { copy_claimed(pieces, is_bulk) };
-        return hold(allocations.iter().copied(), work)?;
+        return claim::with_distinct(allocations.iter().copied(), work)?;
     }
-    let (max_pieces, mut turn_bytes) = (if is_bulk { STREAMED_PIECES_A_CLAIM } else { 1 }, 0);
-    let mut run = SmallVec::<[_; STREAMED_PIECES_A_CLAIM]>::new();
+    let (max_pieces, mut turn_bytes) = (if is_bulk { STREAMED_PIECES_PER_CLAIM } else { 1 }, 0);
+    let mut run = SmallVec::<[_; STREAMED_PIECES_PER_CLAIM]>::new();
     let mut pieces = pieces.peekable();
     while let Some(piece) = pieces.next() {
         run.push(piece);
@@ -67,7 +67,7 @@ pub(super) fn copy_pieces<'a>(pieces: impl Iterator<Item = CopyPiece<'a>> + Clon
             run.clear();
         }
         if turn_bytes >= TURN_BYTES && !is_last {
-            give_way();
+            yield_to_waiters();
             turn_bytes = 0;
         }
     }
@@ -76,11 +76,11 @@ pub(super) fn copy_pieces<'a>(pieces: impl Iterator<Item = CopyPiece<'a>> + Clon
 
 fn copy_under_one_claim(pieces: &[CopyPiece<'_>], is_bulk: bool) -> Result<()> {
     let buffers = pieces.iter().flat_map(|one| [(one.src, Access::Read), (one.dst, Access::Write)]);
-    let buffers = SmallVec::<[_; 2 * STREAMED_PIECES_A_CLAIM]>::from_iter(buffers);
+    let buffers = SmallVec::<[_; 2 * STREAMED_PIECES_PER_CLAIM]>::from_iter(buffers);
     check_mappable(buffers.iter().map(|&(buffer, _)| buffer))?;
-    // SAFETY: all are host memory, and are claimed.
+    // SAFETY: every buffer was found mappable above, and `work` runs under their claim.
     let work = || unsafe { copy_claimed(pieces.iter().copied(), is_bulk) };
-    with_claim(&buffers, work)?
+    claim_buffers(&buffers, work)?
 }
 
 fn check_mappable<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> Result<()> {
@@ -94,7 +94,8 @@ fn check_mappable<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> Result<(
 ///
 /// # Safety
 ///
-/// All the buffers are mappable, and this thread has claimed them to read and to write.
+/// All the buffers are mappable, and this thread has claimed the sources for reading and the
+/// destinations for writing.
 unsafe fn copy_claimed<'a>(
     pieces: impl Iterator<Item = CopyPiece<'a>>,
     is_bulk: bool,
@@ -105,7 +106,7 @@ unsafe fn copy_claimed<'a>(
         src.check_span(src_offset_bytes, len_bytes)?;
         dst.check_span(dst_offset_bytes, len_bytes)?;
         // SAFETY: both spans are inside live host memory, and the claim keeps other users out for
-        // as long as the streamer lives. The slices are made only if they are apart.
+        // as long as the streamer lives. Slices are made only of spans that do not overlap.
         unsafe {
             let (from, to) =
                 (src.as_ptr().add(src_offset_bytes), dst.as_ptr().add(dst_offset_bytes));
@@ -120,13 +121,4 @@ unsafe fn copy_claimed<'a>(
         }
     }
     Ok(())
-}
-
-pub(crate) fn call(task: Arc<dyn HostTask>) -> Result<()> {
-    contain(move || task.run().map_err(|error| Error::HostFunction(error.into())))
-}
-
-/// Turns a panic into an error. What `work` owns is dropped inside, since that can panic too.
-pub(crate) fn contain(work: impl FnOnce() -> Result<()>) -> Result<()> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
 }

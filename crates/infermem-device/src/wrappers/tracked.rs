@@ -54,7 +54,7 @@ impl fmt::Display for LeakReport {
 }
 
 #[derive(Debug, Default)]
-struct Ledger {
+struct Counters {
     live: Mutex<(BTreeMap<usize, Allocation>, Stats)>,
     // Outside the mutex, so that tracking adds no lock to a stream's work.
     num_copies: AtomicU64,
@@ -78,26 +78,26 @@ struct Ledger {
 #[derive(Clone)]
 pub struct Tracked {
     inner: Arc<dyn Backend>,
-    ledger: Arc<Ledger>,
+    counters: Arc<Counters>,
 }
 
 impl Tracked {
     /// Counts what goes to `inner`.
     pub fn new(inner: impl Backend) -> Self {
-        Self { inner: Arc::new(inner), ledger: Arc::default() }
+        Self { inner: Arc::new(inner), counters: Arc::default() }
     }
 
     /// The counts so far.
     pub fn stats(&self) -> Stats {
-        let (live, stats) = &*lock(&self.ledger.live);
-        let num_copies = self.ledger.num_copies.load(Relaxed);
-        let copied_bytes = self.ledger.copied_bytes.load(Relaxed);
+        let (live, stats) = &*lock(&self.counters.live);
+        let num_copies = self.counters.num_copies.load(Relaxed);
+        let copied_bytes = self.counters.copied_bytes.load(Relaxed);
         Stats { num_live: live.len(), num_copies, copied_bytes, ..*stats }
     }
 
     /// What is live now. Synchronise streams first, since queued work keeps its buffers alive.
     pub fn leak_report(&self) -> LeakReport {
-        let mut allocations = Vec::from_iter(lock(&self.ledger.live).0.values().cloned());
+        let mut allocations = Vec::from_iter(lock(&self.counters.live).0.values().cloned());
         allocations.sort_by_key(|live| std::cmp::Reverse(live.size_bytes));
         LeakReport { allocations }
     }
@@ -117,7 +117,7 @@ unsafe impl Backend for Tracked {
 
     fn allocate(&self, request: &AllocRequest<'_>) -> Result<Allocation> {
         let allocation = self.inner.allocate(request)?;
-        let (live, stats) = &mut *lock(&self.ledger.live);
+        let (live, stats) = &mut *lock(&self.counters.live);
         live.insert(allocation.address, allocation.clone());
         stats.num_allocations += 1;
         stats.live_bytes += allocation.size_bytes;
@@ -130,7 +130,7 @@ unsafe impl Backend for Tracked {
     unsafe fn free(&self, allocation: &Allocation) {
         // First, because another thread can be given this address as soon as it is freed.
         {
-            let (live, stats) = &mut *lock(&self.ledger.live);
+            let (live, stats) = &mut *lock(&self.counters.live);
             live.remove(&allocation.address);
             stats.live_bytes -= allocation.size_bytes;
             stats.reserved_bytes -= allocation.reserved_bytes;
@@ -154,8 +154,8 @@ unsafe impl Backend for Tracked {
         };
         // SAFETY: the handles are the inner back end's, so the caller's promises hold for it.
         unsafe { self.inner.submit(stream, op) }?;
-        self.ledger.num_copies.fetch_add(num_copies, Relaxed);
-        self.ledger.copied_bytes.fetch_add(copied_bytes as u64, Relaxed);
+        self.counters.num_copies.fetch_add(num_copies, Relaxed);
+        self.counters.copied_bytes.fetch_add(copied_bytes as u64, Relaxed);
         Ok(())
     }
 }

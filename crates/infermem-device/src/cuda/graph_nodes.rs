@@ -7,9 +7,9 @@ use std::ptr;
 
 use cudarc::driver::sys::{CUgraphNodeType, CUmemorytype, CUpointer_attribute};
 
+use super::driver::{Driver, Handle, call};
+use super::graph::Graph;
 use crate::Result;
-use crate::cuda::Graph;
-use crate::cuda::driver::{Driver, Handle, call};
 
 const NODE_COPY: u32 = CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMCPY as u32;
 const NODE_ALLOC: u32 = CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC as u32;
@@ -22,10 +22,10 @@ impl Graph {
     ///
     /// A graph holds only the addresses, and nothing here can keep such memory alive.
     pub fn pageable_copies(&self) -> Result<Vec<Range<usize>>> {
-        // SAFETY: the graph is live, and each node is asked what its type has.
-        self.parts.context.api.enter(|driver| unsafe {
+        // SAFETY: the graph is live, and each query matches its node's type.
+        self.resources.context.raw.enter(|driver| unsafe {
             let (mut ranges, mut allocations) = (Vec::new(), Vec::new());
-            for (node, kind) in nodes(driver, self.parts.graph)? {
+            for (node, kind) in nodes(driver, self.resources.graph)? {
                 match kind {
                     NODE_COPY => ranges.extend(maybe_host_sides(driver, node)?),
                     NODE_ALLOC => allocations.push(allocation(driver, node)?),
@@ -53,7 +53,7 @@ impl Graph {
 pub(super) unsafe fn leftovers(driver: &Driver, graph: Handle) -> Result<Vec<u64>> {
     // An address may be allocated again after it was freed, and the nodes come in no order.
     let mut balances = BTreeMap::<u64, isize>::new();
-    // SAFETY: the graph is live, and each node is asked what its type has.
+    // SAFETY: the graph is live, and each query matches its node's type.
     unsafe {
         for (node, kind) in nodes(driver, graph)? {
             let mut address = 0;
@@ -95,7 +95,8 @@ unsafe fn nodes(driver: &Driver, graph: Handle) -> Result<Vec<(Handle, u32)>> {
 /// `node` is a live allocation node.
 unsafe fn allocation(driver: &Driver, node: Handle) -> Result<Range<u64>> {
     let mut params = MaybeUninit::zeroed();
-    // SAFETY: as the caller promises. The driver writes enums too, so only integers are read.
+    // SAFETY: the caller passes an allocation node. The driver may write enum values that cudarc
+    // lacks, so only integer fields are read.
     unsafe {
         call!(driver, cuGraphMemAllocNodeGetParams?(node, params.as_mut_ptr()))?;
         let (start, len_bytes) = ((*params.as_ptr()).dptr, (*params.as_ptr()).bytesize);
@@ -103,7 +104,7 @@ unsafe fn allocation(driver: &Driver, node: Handle) -> Result<Range<u64>> {
     }
 }
 
-/// The sides of a copy that it does not call device memory.
+/// The source and the destination of a copy node, except any that is declared as device memory.
 ///
 /// # Safety
 ///
@@ -113,7 +114,7 @@ unsafe fn maybe_host_sides(
     node: Handle,
 ) -> Result<impl Iterator<Item = Range<usize>>> {
     let mut params = MaybeUninit::zeroed();
-    // SAFETY: as the caller promises. The types of memory are read as integers, not as enums.
+    // SAFETY: the caller passes a copy node. The types of memory are read as integers, not as enums.
     unsafe {
         call!(driver, cuGraphMemcpyNodeGetParams?(node, params.as_mut_ptr()))?;
         let copy = params.as_ptr();

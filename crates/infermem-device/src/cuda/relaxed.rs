@@ -10,9 +10,8 @@ use std::marker::PhantomData;
 
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 
+use super::driver::{Driver, call, retry_once};
 use crate::Result;
-use crate::cuda::context::insist;
-use crate::cuda::driver::{Driver, call};
 
 thread_local! {
     /// Lets a nested guard skip the driver.
@@ -21,7 +20,7 @@ thread_local! {
 
 /// Keeps this thread in the relaxed capture mode until it is dropped.
 #[must_use = "the thread's own mode comes back as soon as this is dropped"]
-pub(in crate::cuda) struct Relaxed<'a> {
+pub(super) struct Relaxed<'a> {
     driver: &'a Driver,
     /// The thread's own mode. Only the outermost guard has it.
     previous: Option<u32>,
@@ -30,7 +29,7 @@ pub(in crate::cuda) struct Relaxed<'a> {
 
 impl Driver {
     /// Lets this thread wait, poll, allocate and free whatever other threads are capturing.
-    pub(in crate::cuda) fn relax(&self) -> Result<Relaxed<'_>> {
+    pub(super) fn relax(&self) -> Result<Relaxed<'_>> {
         let mut previous = None;
         if !IS_RELAXED.get() {
             previous = Some(self.exchange_mode(CU_STREAM_CAPTURE_MODE_RELAXED as u32)?);
@@ -49,7 +48,7 @@ impl Drop for Relaxed<'_> {
     fn drop(&mut self) {
         if let Some(previous) = self.previous {
             IS_RELAXED.set(false);
-            insist(|| self.driver.exchange_mode(previous).map(drop));
+            retry_once(|| self.driver.exchange_mode(previous).map(drop));
         }
     }
 }

@@ -1,19 +1,24 @@
-//! Host functions, and the failures that they hand to streams and events.
+//! Host functions, and how their failures reach streams and events.
+//!
+//! The driver calls `run_next` once for each queued function, in order, and that takes the function
+//! from the front of its stream's list. The driver knows nothing of their failures. So the first is
+//! stored for the stream's next wait, and is copied into the [`Outcome`] of each event recorded
+//! after it. A stream that waits for such an event queues a function that inherits the failure.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::deferred::HOST_FUNCTION;
 use super::driver::{Driver, Handle, call};
-use super::progress::{Past, Point};
-use crate::host::work;
+use super::progress::{HOST_FUNCTION, Predecessors, SyncPoint};
+use crate::backend::{deferred, run_host_task};
 use crate::{Error, HostTask, Result, lock};
 
 /// Whether a stream had failed at an event. It is set before the event completes.
 pub(super) type Outcome = OnceLock<Result<()>>;
 
-pub(super) enum Function {
+pub(super) enum HostFunction {
     Task(Arc<dyn HostTask>),
     /// Takes over the failure, if any, of an event that the stream has waited for.
     Inherit(Arc<Outcome>),
@@ -21,8 +26,8 @@ pub(super) enum Function {
 
 struct Job {
     /// `None` while it runs.
-    work: Option<(Function, Point, Past)>,
-    /// Of the events recorded between this function and the next.
+    work: Option<(HostFunction, SyncPoint, Predecessors)>,
+    /// The outcomes of the events recorded between this function and the next.
     outcomes: Vec<Arc<Outcome>>,
 }
 
@@ -32,25 +37,25 @@ struct State {
     failure: Option<Error>,
 }
 
-/// The host functions of one stream. One that has none pays nothing for them on the GPU.
+/// The host functions of one stream. A stream that has none queues nothing extra on the GPU.
 #[derive(Default)]
-pub(super) struct Functions(Mutex<State>);
+pub(super) struct HostFunctions(Mutex<State>);
 
-impl Functions {
-    /// The context must be current, and the stream's order locked.
+impl HostFunctions {
+    /// The context must be current, and the stream's queue locked.
     pub(super) fn launch(
         self: &Arc<Self>,
         driver: &Driver,
         stream: Handle,
-        work: (Function, Point, Past),
+        work: (HostFunction, SyncPoint, Predecessors),
     ) -> Result<()> {
         lock(&self.0).jobs.push_back(Job { work: Some(work), outcomes: Vec::new() });
         let data = Arc::into_raw(Arc::clone(self));
-        // SAFETY: the stream is live, and `run_next` gets the count that it expects.
+        // SAFETY: the stream is live, and `data` is the strong reference that `run_next` expects.
         let launched =
             unsafe { call!(driver, cuLaunchHostFunc(stream, run_next, data.cast_mut().cast())) };
         if launched.is_err() {
-            // SAFETY: the driver refused, so the count is still ours.
+            // SAFETY: the driver refused the function, so `run_next` will not take this reference.
             drop(unsafe { Arc::from_raw(data) });
         }
         launched
@@ -61,7 +66,7 @@ impl Functions {
         lock(&self.0).jobs.pop_back()
     }
 
-    /// The outcome of an event that is recorded now. The stream's order must be locked.
+    /// The outcome of an event that is recorded now. The stream's queue must be locked.
     pub(super) fn outcome(&self) -> Arc<Outcome> {
         let (outcome, state) = (Arc::<Outcome>::default(), &mut *lock(&self.0));
         match state.jobs.back_mut() {
@@ -78,21 +83,20 @@ impl Functions {
     /// Drops the functions that are left once the stream is over: a lost context runs none.
     pub(super) fn abandon(&self) {
         let jobs = std::mem::take(&mut lock(&self.0).jobs);
-        _ = work::contain(move || {
-            drop(jobs);
-            Ok(())
-        });
+        if catch_unwind(AssertUnwindSafe(move || drop(jobs))).is_err() {
+            tracing::warn!("dropping a host function that never ran panicked");
+        }
     }
 
     fn run_next(&self) {
         let work = lock(&self.0).jobs.front_mut().and_then(|job| job.work.take());
-        let Some((function, at, past)) = work else { return };
-        past.mark_done();
+        let Some((function, at, predecessors)) = work else { return };
+        predecessors.mark_done();
         at.progress.advance(at.number - 1);
         HOST_FUNCTION.set(Some((at.progress.id(), at.number)));
         let mut failure = match function {
-            Function::Task(task) => work::call(task).err(),
-            Function::Inherit(outcome) => outcome.get().cloned().and_then(Result::err),
+            HostFunction::Task(task) => run_host_task(task).err(),
+            HostFunction::Inherit(outcome) => outcome.get().cloned().and_then(Result::err),
         };
         let mut state = lock(&self.0);
         if state.failure.is_none() {
@@ -110,15 +114,12 @@ impl Functions {
 
 /// # Safety
 ///
-/// `data` is a count on an `Arc<Functions>`, which this takes over.
+/// `data` is from `Arc::<HostFunctions>::into_raw`, and this takes over that reference.
 unsafe extern "C" fn run_next(data: *mut c_void) {
-    // SAFETY: as the caller promises.
-    let functions = unsafe { Arc::from_raw(data.cast_const().cast::<Functions>()) };
+    // SAFETY: `launch` made `data` in that way, for this one call.
+    let functions = unsafe { Arc::from_raw(data.cast_const().cast::<HostFunctions>()) };
     let outer = HOST_FUNCTION.get();
     // Nothing may unwind into the driver, not even from a subscriber or from dropping an error.
-    _ = work::contain(move || {
-        functions.run_next();
-        Ok(())
-    });
+    deferred::as_host_function(|| _ = catch_unwind(AssertUnwindSafe(move || functions.run_next())));
     HOST_FUNCTION.set(outer);
 }

@@ -3,24 +3,32 @@
 //!
 //! A back end implements [`Backend`]. If its device copies to and from memory that the host can
 //! view, it also gives each stream a [`Timeline`], and announces those copies with
-//! [`start_transfer`]. The feature `conformance` has the checks that it must pass.
+//! [`start_transfer`]. If its driver cannot free at every moment, it frees through [`deferred`].
+//! The feature `conformance` has the checks that it must pass.
 
 #![allow(unsafe_code)]
 
-use std::fmt::Debug;
+pub mod deferred;
+pub mod host_memory;
+
+use std::fmt::{self, Debug};
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 pub use crate::copy::MergedRanges;
-pub use crate::transfer::{Timeline, start_transfer};
+use crate::error::{catch_panic, checked_size};
+pub use crate::memory::AllocKind;
+pub use crate::transfer::Timeline;
 use crate::{
-    Allocation, Buffer, CopyPiece, DeviceKind, Error, HostTask, MemoryInfo, MemoryType, Result,
-    StreamMode,
+    ALIGNMENT_BYTES, Access, Allocation, BoxError, Buffer, CopyPiece, DeviceKind, Error,
+    MemoryInfo, MemoryType, Result, claim,
 };
 
 /// Whether this thread is inside [`with_views`](crate::with_views). A back end then answers
 /// [`Error::WouldDeadlock`] rather than wait for queued work, which may need the viewed memory.
 pub fn is_in_view() -> bool {
-    crate::claim::is_inside_claim()
+    claim::is_inside_claim()
 }
 
 /// A back end's handle to a stream.
@@ -43,31 +51,6 @@ pub enum Native {
     Event(RawEvent),
 }
 
-/// Which allocator of the device serves a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum AllocKind {
-    /// The device's own memory.
-    Ordinary,
-    /// Host memory that the device copies to and from directly.
-    Pinned,
-    /// Memory that migrates between the device and the host.
-    Managed,
-    /// The device's own memory, in rows that the back end pads to a pitch of its choice.
-    Pitched {
-        /// The useful bytes of a row.
-        width_bytes: usize,
-        /// The number of rows.
-        height: usize,
-    },
-    /// One page of the device's own memory, mapped into a [reserved](Backend::reserve) range.
-    /// Freeing it unmaps it.
-    Page {
-        /// Where it goes: the start of a page that is reserved and not mapped.
-        address: usize,
-    },
-}
-
 /// An allocation to make.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -78,6 +61,16 @@ pub struct AllocRequest<'a> {
     pub size_bytes: usize,
     /// What it is for.
     pub label: &'a str,
+}
+
+impl AllocRequest<'_> {
+    /// Its size, once each row of a pitched request is padded to [`ALIGNMENT_BYTES`].
+    pub fn padded_bytes(&self) -> Result<usize> {
+        let AllocKind::Pitched { width_bytes, height } = self.kind else {
+            return Ok(self.size_bytes);
+        };
+        checked_size(height, checked_size(width_bytes.div_ceil(ALIGNMENT_BYTES), ALIGNMENT_BYTES)?)
+    }
 }
 
 /// Work for a stream. A back end answers a variant that it does not know with
@@ -118,8 +111,7 @@ pub enum Op<'a> {
         /// The byte.
         value: u8,
     },
-    /// Runs a function on the host. Its error, as [`Error::HostFunction`], or its
-    /// [panic](Error::from_panic) is a failure of the stream.
+    /// Runs a function on the host. An error from [`run_host_task`] is a failure of the stream.
     Call(Arc<dyn HostTask>),
     /// Holds up later work until the event completes.
     Wait(RawEvent),
@@ -137,14 +129,14 @@ pub enum Op<'a> {
 ///
 /// An implementation promises that:
 ///
-/// - `allocate` returns zeroed memory, aligned to [`ALIGNMENT_BYTES`](crate::ALIGNMENT_BYTES),
+/// - `allocate` returns zeroed memory, aligned to [`ALIGNMENT_BYTES`],
 ///   which nothing else uses until it is freed. It covers `size_bytes`, or pitch × height.
 /// - An [`Op`] touches only the bytes that it names. The back end keeps a clone of each of its
 ///   buffers until it is done, and drops them before the stream or a later event reports that.
 /// - Operations that race on different streams may leave either's bytes, but nothing worse.
 /// - Memory for which [`is_mappable`](Self::is_mappable) is true is valid on the host, and
 ///   operations touch it only through [`with_views`](crate::with_views), or after
-///   [`start_transfer`] on a [`Timeline`] that tells the truth, or by handing the operation to a
+///   [`start_transfer`] on a [`Timeline`] that never reports them done early, or by handing them to a
 ///   back end that makes the same promise.
 /// - `reserve` returns addresses that nothing else uses until they are given back, and a page
 ///   is allocated at the address that it asks for.
@@ -281,4 +273,75 @@ pub unsafe trait Backend: Debug + Send + Sync + 'static {
     ///
     /// `event` is a live event of this back end, and is never used again.
     unsafe fn destroy_event(&self, event: RawEvent);
+}
+
+/// When a stream's work runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StreamMode {
+    /// Each operation is done, and has reported its error, when its call returns. The host runs it
+    /// on the calling thread.
+    Inline,
+    /// Operations are queued and run in order. The host gives the stream a thread of its own.
+    Queued,
+}
+
+/// A host function that can be [enqueued](crate::Stream::enqueue_task) many times without allocating.
+pub trait HostTask: Send + Sync + 'static {
+    /// Does the work.
+    fn run(&self) -> Result<(), BoxError>;
+}
+
+impl fmt::Debug for dyn HostTask {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("HostTask")
+    }
+}
+
+/// Runs and drops the function of an [`Op::Call`]. Its error becomes [`Error::HostFunction`], and
+/// its panic [`Error::Panicked`].
+pub fn run_host_task(task: Arc<dyn HostTask>) -> Result<()> {
+    catch_panic(move || task.run().map_err(|error| Error::HostFunction(error.into())))
+}
+
+/// Announces an operation that will touch `buffers` without [`with_views`](crate::with_views), such
+/// as an asynchronous copy or a kernel. Call it before the device is given the operation.
+///
+/// From then until `timeline` says that the operation is done, conflicting views of the buffers'
+/// allocations wait. Buffers may repeat, and those that are not mappable are ignored. Up to 64
+/// mappable ones cost no heap allocation in steady state.
+///
+/// `lock_queue` locks the stream's queue, and gives the guard and the number that the operation
+/// will have. The guard is returned, so that the operation is queued under it. If a conflicting view
+/// exists now, the guard is dropped until that view has ended and `lock_queue` is called again.
+/// Inside a view, such a conflict is [`Error::WouldDeadlock`](crate::Error::WouldDeadlock).
+///
+/// After an error nothing has been announced. After success the number must become done, even if
+/// the device refuses the operation.
+pub fn start_transfer<'a, G>(
+    buffers: impl IntoIterator<Item = (&'a Buffer, Access)>,
+    timeline: &Arc<impl Timeline>,
+    lock_queue: impl FnMut() -> Result<(G, u64)>,
+) -> Result<G> {
+    let mut allocations = SmallVec::<[_; 64]>::new();
+    for (buffer, access) in buffers.into_iter().filter(|(buffer, _)| buffer.is_mappable()) {
+        allocations.push((buffer.claims(), access == Access::Write));
+    }
+    claim::record_transfer(&allocations, timeline, lock_queue)
+}
+
+/// Answers [`Stream::is_capturing`](crate::Stream::is_capturing). Only CUDA has capture.
+///
+/// # Safety
+///
+/// `stream` is a live stream of `backend`.
+#[inline]
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub(crate) unsafe fn is_capturing(backend: &dyn Backend, stream: RawStream) -> bool {
+    #[cfg(feature = "cuda")]
+    if let Some(cuda) = backend.as_cuda() {
+        // SAFETY: the caller passes a live stream of this back end.
+        return cuda.is_capturing(|| unsafe { backend.native_handle(Native::Stream(stream)) });
+    }
+    false
 }

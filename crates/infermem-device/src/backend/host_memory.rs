@@ -1,11 +1,11 @@
-//! How much memory the host has.
+//! How much memory the host has, for back ends that allocate host or pinned memory.
 
 use std::fs;
 use std::sync::{Arc, OnceLock};
 
 use crate::{Error, MemoryInfo, Result};
 
-pub(super) fn read() -> Result<MemoryInfo> {
+pub(crate) fn read() -> Result<MemoryInfo> {
     let operation = "reading the host's memory size";
     if cfg!(not(target_os = "linux")) {
         return Err(Error::Unsupported { operation });
@@ -17,14 +17,15 @@ pub(super) fn read() -> Result<MemoryInfo> {
         .ok_or(Error::Unsupported { operation })
 }
 
-/// The size past which an allocation can never be used.
-pub(crate) fn capacity_bytes() -> usize {
+/// All the memory of the machine or container. A larger request is [`Error::TooLarge`].
+pub fn capacity_bytes() -> usize {
     static CAPACITY_BYTES: OnceLock<usize> = OnceLock::new();
     let most = isize::MAX as usize;
     *CAPACITY_BYTES.get_or_init(|| read().map_or(most, |info| info.total_bytes.min(most)))
 }
 
-pub(crate) fn out_of_memory(requested_bytes: usize) -> Error {
+/// The error for host memory that was refused, with what is free now.
+pub fn out_of_memory(requested_bytes: usize) -> Error {
     Error::OutOfMemory { requested_bytes, free_bytes: read().map_or(0, |info| info.free_bytes) }
 }
 

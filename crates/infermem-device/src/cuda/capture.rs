@@ -1,19 +1,27 @@
-//! A capture as users have it: beginning it, what it keeps, and its endings.
+//! Recording a stream's work as a graph.
+//!
+//! The driver's relaxed mode is used, so allocating and the work of other streams go on as usual.
+//! What would still break a capture is refused or deferred: events and waits on the captured
+//! stream, work on the legacy stream, and freeing, which may wait for the whole GPU.
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUgraphInstantiate_flags;
+use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureStatus};
 
-use super::nodes::leftovers;
-use crate::cuda::context::Lent;
-use crate::cuda::deferred::Pause;
-use crate::cuda::graph::{Graph, Parts};
-use crate::cuda::held::Held;
-use crate::cuda::lane::Lane;
-use crate::{Access, Buffer, Error, Result, Stream};
+use super::driver::{Driver, LEGACY_STREAMS, call, log_failure};
+use super::graph::{Graph, GraphResources};
+use super::graph_nodes::leftovers;
+use super::keep_alive::KeepAlive;
+use super::raw_context::{EngineOwned, refuse_host_function};
+use super::recording::Recording;
+use super::stream::GpuStream;
+use crate::backend::deferred::{self, Pause};
+use crate::{Access, Buffer, Error, Result, Stream, lock};
 
+const STATUS_NONE: u32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32;
 const AUTO_FREE_ON_LAUNCH: u64 =
     CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH.0 as u64;
 
@@ -49,25 +57,31 @@ impl Stream {
     ///   even now, does not free it in this stream's order.
     /// - Nothing but the guard ends the capture.
     pub unsafe fn begin_capture(&self) -> Result<Capture> {
-        let (lanes, pause) = (self.device().cuda_backend()?.live_lanes(), Pause::new());
-        let lane = self.on_lane(|lane| {
-            let shared = lane.progress.lane.upgrade().ok_or(Error::ForeignContext)?;
-            lane.begin_capture(&lanes).map(|()| shared)
+        let (all, pause) = (self.device().cuda_backend()?.live_streams(), deferred::pause());
+        let gpu_stream = self.with_gpu_stream(|gpu_stream| {
+            let shared = gpu_stream.progress.stream.upgrade().ok_or(Error::ForeignContext)?;
+            gpu_stream.begin_capture(&all).map(|()| shared)
         })?;
         let stream = self.clone();
-        Ok(Capture { lane, stream, is_open: true, _pause: pause, _on_one_thread: PhantomData })
+        Ok(Capture {
+            gpu_stream,
+            stream,
+            is_open: true,
+            _pause: pause,
+            _on_one_thread: PhantomData,
+        })
     }
 }
 
 /// A capture that is [under way](Stream::begin_capture). Dropping it ends and discards the capture.
 #[must_use = "the capture is discarded as soon as this is dropped"]
 pub struct Capture {
-    lane: Arc<Lane>,
+    gpu_stream: Arc<GpuStream>,
     stream: Stream,
-    /// Once it has ended, a capture on the stream is somebody else's.
+    /// Cleared when this capture ends, so that dropping the guard cannot end a later one.
     is_open: bool,
     _pause: Pause,
-    /// On another thread, the per-thread stream is another stream.
+    /// Not `Send`: on another thread, the per-thread stream's handle would mean another stream.
     _on_one_thread: PhantomData<*const ()>,
 }
 
@@ -77,16 +91,15 @@ impl Capture {
     /// If that owns a clone of the [`Stream`], wait for the stream before letting go of both: a
     /// graph in flight belongs to its stream, and the two would keep each other.
     pub fn keep(&self, owner: impl Send + Sync + 'static) {
-        let held = Held::other(Lent(self.lane.context.api, Some(owner)));
-        self.lane.context.captures.with(self.lane.handle, |parts| parts.held.push(held));
+        let keep_alive = KeepAlive::other(EngineOwned(self.gpu_stream.context.raw, Some(owner)));
+        self.with_recording(|recording| recording.keep_alive.push(keep_alive));
     }
 
     /// Keeps alive a buffer that an engine's captured work uses. If it is pinned, its views wait
     /// for the graph's launches.
     pub fn keep_buffer(&self, buffer: &Buffer, access: Access) -> Result<()> {
         self.stream.check_buffer(buffer)?;
-        let keep = |parts: &mut Parts| parts.keep_buffer(buffer, access == Access::Write);
-        self.lane.context.captures.with(self.lane.handle, keep);
+        self.with_recording(|recording| recording.keep_buffer(buffer, access == Access::Write));
         Ok(())
     }
 
@@ -100,8 +113,7 @@ impl Capture {
     /// Their memory stays in place until the graph and its launches are gone, and nothing else uses
     /// it while a launch does.
     pub unsafe fn leave_out(&self, picks: impl Fn(&Buffer) -> bool + Send + Sync + 'static) {
-        let replace = |parts: &mut Parts| parts.left_out.replace(Arc::new(picks));
-        drop(self.lane.context.captures.with(self.lane.handle, replace));
+        drop(self.with_recording(|recording| recording.left_out.replace(Arc::new(picks))));
     }
 
     /// Ends the capture, and gives its graph. After an error too, the stream works as before.
@@ -126,11 +138,11 @@ impl Capture {
         owner: T,
         check: impl FnOnce(&Graph) -> Result<(), E>,
     ) -> Result<(Graph, Arc<T>), E> {
-        let (stream, api) = (self.stream.clone(), self.lane.context.api);
+        let (stream, raw_context) = (self.stream.clone(), self.gpu_stream.context.raw);
         let discard = |owner: T, error| {
-            // SAFETY: this graph is never launched.
+            // SAFETY: the second capture is discarded, so nothing that it records ever runs.
             let _discarded = unsafe { stream.begin_capture() };
-            api.drop_lent(owner);
+            raw_context.drop_engine_owned(owner);
             Err(error)
         };
         let mut graph = match self.finish() {
@@ -143,34 +155,39 @@ impl Capture {
         }
         // The launch may need the memory whose freeing was put off.
         drop(self);
-        graph.parts.leftovers.clear();
+        graph.resources.leftovers.clear();
         match graph.launch(&stream) {
-            Err(error) if !graph.parts.is_launched => discard(owner, error.into()),
+            Err(error) if !graph.resources.is_launched => discard(owner, error.into()),
             outcome => {
                 let owner = Arc::new(owner);
-                graph.parts.held.push(Held::other(Lent(api, Some(Arc::clone(&owner)))));
+                let kept = EngineOwned(raw_context, Some(Arc::clone(&owner)));
+                graph.resources.keep_alive.push(KeepAlive::other(kept));
                 Ok(outcome.map(|()| (graph, owner))?)
             }
         }
     }
 
+    fn with_recording<R>(&self, work: impl FnOnce(&mut Recording) -> R) -> Option<R> {
+        self.gpu_stream.context.captures.with(self.gpu_stream.handle, work)
+    }
+
     fn finish(&mut self) -> Result<Graph> {
         self.is_open = false;
-        let ended = self.lane.end_capture();
-        let mut parts =
+        let ended = self.gpu_stream.end_capture();
+        let mut resources =
             ended.unwrap_or(Err(Error::Unsupported { operation: "ending no capture" }))?;
+        let (context, graph) = (&self.gpu_stream.context, resources.graph);
         // SAFETY: the graph is live.
-        parts.leftovers =
-            self.lane.context.api.enter(|driver| unsafe { leftovers(driver, parts.graph) })?;
-        let flags = if parts.leftovers.is_empty() { 0 } else { AUTO_FREE_ON_LAUNCH };
-        parts.instantiate(self.stream.device().clone(), flags)
+        resources.leftovers = context.raw.enter(|driver| unsafe { leftovers(driver, graph) })?;
+        let flags = if resources.leftovers.is_empty() { 0 } else { AUTO_FREE_ON_LAUNCH };
+        resources.instantiate(self.stream.device().clone(), flags)
     }
 }
 
 impl Drop for Capture {
     fn drop(&mut self) {
         if self.is_open {
-            drop(self.lane.end_capture());
+            drop(self.gpu_stream.end_capture());
         }
     }
 }
@@ -178,5 +195,58 @@ impl Drop for Capture {
 impl fmt::Debug for Capture {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Capture").field("stream", &self.stream).finish_non_exhaustive()
+    }
+}
+
+impl GpuStream {
+    /// `all` are the back end's streams, oldest first, which is the order in which they are locked.
+    fn begin_capture(&self, all: &[Arc<GpuStream>]) -> Result<()> {
+        refuse_host_function()?;
+        if LEGACY_STREAMS.contains(&self.handle) {
+            return Err(Error::Unsupported { operation: "capturing the legacy default stream" });
+        }
+        let blocks_legacy = self.is_adopted();
+        let is_affected = |stream: &&Arc<GpuStream>| {
+            stream.handle == self.handle
+                || (blocks_legacy && LEGACY_STREAMS.contains(&stream.handle))
+        };
+        let affected = all.iter().filter(is_affected);
+        let mut queues = Vec::from_iter(affected.map(|stream| (stream, lock(&stream.queue))));
+        self.refuse_capture("beginning another capture")?;
+        // No event can be recorded on these streams during the capture, so cover their earlier work
+        // now.
+        queues.iter_mut().try_for_each(|(stream, queue)| stream.record_marker(queue))?;
+        // SAFETY: the stream is live.
+        self.context.raw.enter(|driver| unsafe {
+            call!(driver, cuStreamBeginCapture_v2?(self.handle, CU_STREAM_CAPTURE_MODE_RELAXED))
+        })?;
+        self.context.captures.add(self.handle, blocks_legacy);
+        Ok(())
+    }
+
+    /// Ends the capture, even if the driver reports an error. With no capture, this gives `None`.
+    fn end_capture(&self) -> Option<Result<GraphResources>> {
+        let (raw_context, mut graph, queue) = (&self.context.raw, 0, lock(&self.queue));
+        self.context.captures.with(self.handle, |_| ())?;
+        // SAFETY: the stream is live, and the pointers are to locals.
+        let mut end = |driver: &Driver| unsafe {
+            call!(driver, cuStreamEndCapture?(self.handle, &mut graph))
+        };
+        let ended = raw_context.enter(&mut end).inspect_err(|_| {
+            let retried = raw_context.enter(|driver| {
+                let mut status = STATUS_NONE;
+                // SAFETY: the stream is live, and `status` is a local.
+                unsafe { call!(driver, cuStreamIsCapturing?(self.handle, &mut status)) }?;
+                if status == STATUS_NONE { Ok(()) } else { end(driver) }
+            });
+            log_failure("ending a capture again", retried);
+        });
+        let Recording { mappable, keep_alive, left_out } =
+            self.context.captures.take(self.handle)?;
+        drop(queue);
+        drop(left_out);
+        let mut resources = GraphResources::new(&self.context);
+        (resources.graph, resources.mappable, resources.keep_alive) = (graph, mappable, keep_alive);
+        Some(ended.map(|()| resources))
     }
 }

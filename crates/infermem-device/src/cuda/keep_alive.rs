@@ -2,42 +2,32 @@
 
 use std::sync::Arc;
 
-use super::progress::Point;
-use crate::{Buffer, lock};
+use crate::Buffer;
 
-pub(super) enum Held {
+/// Something that the GPU may still use. A buffer has its own variant to save a heap allocation.
+pub(super) enum KeepAlive {
     Buffer { _keep_alive: Buffer },
     Other { _keep_alive: Arc<dyn Send + Sync> },
 }
 
-impl From<Buffer> for Held {
+impl From<Buffer> for KeepAlive {
     fn from(buffer: Buffer) -> Self {
         Self::Buffer { _keep_alive: buffer }
     }
 }
 
-impl Held {
+impl KeepAlive {
     pub(super) fn other(value: impl Send + Sync + 'static) -> Self {
         Self::Other { _keep_alive: Arc::new(value) }
     }
-
-    /// Drops it once an operation, if there is one, is done.
-    pub(super) fn drop_after(self, point: Option<&Point>) {
-        let Some(point) = point.filter(|point| !point.is_done()) else { return };
-        // A stream goes only once its work is done.
-        if let Some(lane) = point.progress.lane.upgrade() {
-            let mut held = lock(&lane.held);
-            let place = held.partition_point(|(number, _)| *number <= point.number);
-            held.insert(place, (point.number, self));
-        }
-    }
 }
 
-/// The allocations of a graph that the host can view, each with how often it is read and written.
+/// The allocations of a graph that the host can view, each with its number of readers and of
+/// writers. Every launch announces them as a transfer.
 #[derive(Default)]
-pub(super) struct Viewable(Vec<(Buffer, [usize; 2])>);
+pub(super) struct MappableBuffers(Vec<(Buffer, [usize; 2])>);
 
-impl Viewable {
+impl MappableBuffers {
     pub(super) fn add(&mut self, buffer: &Buffer, writes: bool) {
         if buffer.is_mappable() {
             let place = self.find(buffer).unwrap_or_else(|| {
@@ -65,6 +55,6 @@ impl Viewable {
     }
 
     fn find(&self, buffer: &Buffer) -> Option<usize> {
-        self.0.iter().position(|(known, _)| std::ptr::eq(known.users(), buffer.users()))
+        self.0.iter().position(|(known, _)| known.shares_allocation(buffer))
     }
 }
