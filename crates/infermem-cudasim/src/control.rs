@@ -42,7 +42,7 @@ pub(crate) fn ask(request: &str) -> String {
     let driver = DRIVER.get_or_init(|| {
         let driver = load("libcuda.so.1", "cudasim_control");
         assert!(
-            send(driver, "claim-names") == "true",
+            send(driver, "take-library-names") == "true",
             "another libcuda is loaded already, or libcuda.so in {} is not a link to libcuda.so.1",
             folder().display()
         );

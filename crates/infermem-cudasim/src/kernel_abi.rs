@@ -23,7 +23,7 @@ pub struct Window {
 pub type Locate = unsafe extern "C" fn(*mut c_void, usize, usize, bool) -> Window;
 
 /// Records a rule, given as a C string, that the kernel has broken.
-pub type Complain = unsafe extern "C" fn(*mut c_void, *const c_char);
+pub type ReportViolation = unsafe extern "C" fn(*mut c_void, *const c_char);
 
 /// The shape of a launch.
 #[repr(C)]
@@ -48,5 +48,5 @@ pub struct RawLaunch {
     pub read: Access,
     pub write: Access,
     pub locate: Locate,
-    pub complain: Complain,
+    pub report_violation: ReportViolation,
 }

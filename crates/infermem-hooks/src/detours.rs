@@ -1,4 +1,7 @@
 //! The functions that stand in for the driver's.
+//!
+//! `install` makes each of the driver's entry points jump to its detour. The detour runs the
+//! original code through a trampoline, and tells `tracker` after an allocation or before a free.
 
 #![allow(unsafe_code)]
 
@@ -8,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Acquire};
 use crate::MemoryType::{self, Cuda, CudaManaged, HostPinned};
 use crate::driver::{self, ERROR_DEINITIALIZED, SUCCESS, Status};
 use crate::table::{Family, Selection};
-use crate::{Allocation, ledger};
+use crate::{Allocation, tracker};
 
 pub(crate) struct Detour {
     pub symbol: &'static str,
@@ -37,7 +40,7 @@ macro_rules! detours {
             let original = || unsafe {
                 std::mem::transmute::<usize, Original>(ORIGINAL.load(Acquire))($($name),+)
             };
-            if driver::is_nested() || !ledger::is_open() {
+            if driver::is_nested() || !tracker::is_recording() {
                 return original();
             }
             let $call = Call { symbol: stringify!($symbol), original: &original };
@@ -153,19 +156,19 @@ impl Call<'_> {
             let (allocation, context) = describe(label);
             // Some calls answer a request for no bytes with success and a null address.
             if allocation.address != 0 && allocation.size_bytes != 0 {
-                ledger::add(allocation, family, context);
+                tracker::add(allocation, family, context);
             }
         }
         status
     }
 
     fn free(self, selection: &Selection) -> Status {
-        let records = ledger::remove(selection);
+        let records = tracker::remove(selection);
         let status = driver::enter(self.original);
         // A driver that has shut down, as static destructors often find it, has freed everything.
         if status != SUCCESS && status != ERROR_DEINITIALIZED {
             for record in records {
-                ledger::add(record.allocation, record.family, record.context);
+                tracker::add(record.allocation, record.family, record.context);
             }
         }
         status
@@ -182,12 +185,12 @@ impl Call<'_> {
     /// have been the last.
     fn release_primary(self, device: c_int) -> Status {
         let context = driver::primary_context(device);
-        let before_serial = ledger::next_serial();
+        let before_serial = tracker::next_serial();
         let status = driver::enter(self.original);
         if let Some(context) = context
             && driver::is_primary_active(device) == Some(false)
         {
-            ledger::remove(&Selection::OwnedBy { context, before_serial });
+            tracker::remove(&Selection::OwnedBy { context, before_serial });
         }
         status
     }

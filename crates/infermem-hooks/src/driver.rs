@@ -48,14 +48,14 @@ pub(crate) fn enter<T>(call: impl FnOnce() -> T) -> T {
 
 pub(crate) fn current_context() -> Option<usize> {
     let (get_current, mut context) = (QUERIES.get()?.get_current?, 0);
-    // SAFETY: it writes one handle.
+    // SAFETY: `cuCtxGetCurrent` writes one handle, to a local.
     let status = unsafe { get_current(&mut context) };
     (status == SUCCESS && context != 0).then_some(context)
 }
 
 pub(crate) fn is_primary_active(device: c_int) -> Option<bool> {
     let (state, mut flags, mut active) = (QUERIES.get()?.primary_state?, 0, 0);
-    // SAFETY: it checks the device, and writes two integers.
+    // SAFETY: the driver validates `device`, and writes two integers, to locals.
     (unsafe { state(device, &mut flags, &mut active) } == SUCCESS).then_some(active != 0)
 }
 
@@ -66,7 +66,7 @@ pub(crate) fn primary_context(device: c_int) -> Option<usize> {
     if !is_primary_active(device)? {
         return None;
     }
-    // SAFETY: it writes one handle, and we release only the reference that we took.
+    // SAFETY: the retain writes one handle to a local, and the release balances that retain.
     enter(|| unsafe {
         (retain(&mut context, device) == SUCCESS).then(|| {
             release(device);

@@ -38,8 +38,8 @@
 mod detours;
 mod driver;
 mod error;
-mod ledger;
 mod table;
+mod tracker;
 
 #[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
 mod install;
@@ -92,12 +92,12 @@ impl Hooks {
         priority: i32,
         function: impl Fn(&AllocEvent) + Send + Sync + 'static,
     ) -> Registration {
-        ledger::EVENTS.register(filter, priority, function)
+        tracker::EVENTS.register(filter, priority, function)
     }
 
     /// The live allocation that contains `address`, the padding of its rows included.
     pub fn lookup(&self, address: usize) -> Option<Allocation> {
-        ledger::lookup(address)
+        tracker::lookup(address)
     }
 }
 

@@ -41,7 +41,7 @@ pub(crate) enum Selection {
 struct Entry {
     record: Record,
     /// Some thread is announcing its free, so no other may.
-    is_claimed: bool,
+    is_being_freed: bool,
 }
 
 pub(crate) struct Table(BTreeMap<usize, Entry>);
@@ -52,7 +52,7 @@ impl Table {
     }
 
     pub fn insert(&mut self, record: Record) {
-        self.0.insert(record.allocation.address, Entry { record, is_claimed: false });
+        self.0.insert(record.allocation.address, Entry { record, is_being_freed: false });
     }
 
     pub fn lookup(&self, address: usize) -> Option<&Record> {
@@ -60,8 +60,9 @@ impl Table {
         record.range().contains(&address).then_some(record)
     }
 
-    /// Gives each selected record to one caller only. It can be looked up until it is removed.
-    pub fn claim(&mut self, selection: &Selection) -> Vec<Record> {
+    /// Marks the selected records as being freed, and returns those that were not marked already.
+    /// They can be looked up until they are removed.
+    pub fn begin_free(&mut self, selection: &Selection) -> Vec<Record> {
         let starts = match selection {
             Selection::At(address, _) => *address..address.saturating_add(1),
             Selection::MappedWithin(range) => range.clone(),
@@ -80,14 +81,14 @@ impl Table {
                 record.context == Some(*context) && record.serial < *before_serial
             }
         };
-        let mut claimed = Vec::new();
+        let mut selected = Vec::new();
         for (_, entry) in self.0.range_mut(starts) {
-            if !entry.is_claimed && is_selected(&entry.record) {
-                entry.is_claimed = true;
-                claimed.push(entry.record.clone());
+            if !entry.is_being_freed && is_selected(&entry.record) {
+                entry.is_being_freed = true;
+                selected.push(entry.record.clone());
             }
         }
-        claimed
+        selected
     }
 
     pub fn remove(&mut self, record: &Record) {
@@ -113,26 +114,26 @@ mod tests {
         table
     }
 
-    fn claim(table: &mut Table, selection: Selection) -> Vec<u64> {
-        table.claim(&selection).iter().map(|record| record.serial).collect()
+    fn begin_free(table: &mut Table, selection: Selection) -> Vec<u64> {
+        table.begin_free(&selection).iter().map(|record| record.serial).collect()
     }
 
     #[test]
     fn selections_take_only_what_they_name() {
-        assert_eq!(claim(&mut table(), Selection::At(200, Family::Mapped)), [2]);
-        assert_eq!(claim(&mut table(), Selection::At(201, Family::Mapped)), [0; 0]);
-        assert_eq!(claim(&mut table(), Selection::At(200, Family::Device)), [0; 0]);
-        assert_eq!(claim(&mut table(), Selection::MappedWithin(100..399)), [1, 2]);
-        assert_eq!(claim(&mut table(), Selection::Overlapping(199..300)), [1, 2]);
+        assert_eq!(begin_free(&mut table(), Selection::At(200, Family::Mapped)), [2]);
+        assert_eq!(begin_free(&mut table(), Selection::At(201, Family::Mapped)), [0; 0]);
+        assert_eq!(begin_free(&mut table(), Selection::At(200, Family::Device)), [0; 0]);
+        assert_eq!(begin_free(&mut table(), Selection::MappedWithin(100..399)), [1, 2]);
+        assert_eq!(begin_free(&mut table(), Selection::Overlapping(199..300)), [1, 2]);
         let owned = Selection::OwnedBy { context: 7, before_serial: 3 };
-        assert_eq!(claim(&mut table(), owned), [1, 2]);
+        assert_eq!(begin_free(&mut table(), owned), [1, 2]);
     }
 
     #[test]
-    fn a_record_is_claimed_once_and_stays_visible() {
+    fn a_record_is_freed_once_and_stays_visible() {
         let mut table = table();
-        assert_eq!(claim(&mut table, Selection::At(200, Family::Mapped)), [2]);
-        assert_eq!(claim(&mut table, Selection::Overlapping(0..1000)), [1, 3]);
+        assert_eq!(begin_free(&mut table, Selection::At(200, Family::Mapped)), [2]);
+        assert_eq!(begin_free(&mut table, Selection::Overlapping(0..1000)), [1, 3]);
         assert_eq!(table.lookup(299).unwrap().serial, 2);
     }
 }

@@ -17,19 +17,19 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use infermem_hooks::AllocEventFilter;
 
 /// Whether the driver has been hooked, or the failure logged.
-static IS_SETTLED: AtomicBool = AtomicBool::new(false);
+static IS_HOOK_ATTEMPTED: AtomicBool = AtomicBool::new(false);
 
-/// Every library's `_init` calls this profilers' entry point if something defines it: after
-/// relocation, and before its constructors. So we hear of the driver however it is loaded, before
-/// anything can call it. Wrapping `dlopen` would be later, and would change how it searches, since
-/// it takes `RUNPATH` and `$ORIGIN` from its caller.
+/// This symbol is meant for profilers. If anything defines it, every library's `_init` calls it,
+/// after relocation and before the library's constructors. So we hear of the driver however it is
+/// loaded, before anything can call it. Wrapping `dlopen` would be later, and would change its
+/// search, which takes `RUNPATH` and `$ORIGIN` from its caller.
 #[unsafe(no_mangle)]
 extern "C" fn __gmon_start__() {
     hook_driver();
 }
 
-/// A program built for gprof defines `__gmon_start__` itself. These still hook a driver that it
-/// links, and own up to one that it loaded later.
+/// A program built for gprof defines `__gmon_start__` itself. In such a program, `at_start` hooks a
+/// driver that it links, and `at_exit` reports a driver that it loaded later and we missed.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_START: extern "C" fn() = at_start;
@@ -47,14 +47,14 @@ extern "C" fn at_exit() {
     }
 }
 
-/// Says whether this call was the one that hooked it.
+/// Hooks the driver if it is loaded, and says whether this call was the one that did so.
 fn hook_driver() -> bool {
-    if IS_SETTLED.load(SeqCst) || !log::start() {
+    if IS_HOOK_ATTEMPTED.load(SeqCst) || !log::start() {
         return false;
     }
-    // Opening the driver can run its `_init`, and so get here first.
+    // Opening the driver can run its `_init`, which calls this function again before we go on.
     match infermem_hooks::install_if_loaded().transpose() {
-        Some(outcome) if !IS_SETTLED.swap(true, SeqCst) => {
+        Some(outcome) if !IS_HOOK_ATTEMPTED.swap(true, SeqCst) => {
             match &outcome {
                 Ok(hooks) => {
                     std::mem::forget(hooks.register(AllocEventFilter::Both, 0, log::event))

@@ -50,7 +50,8 @@ fn append(line: fmt::Arguments<'_>) {
     let file =
         File::options().append(true).create(true).open(folder.join(process::id().to_string()));
     if file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes())).is_err() {
-        // Removing a file takes neither disk space nor a descriptor, whichever has run out.
+        // The command takes the absence of this file to mean that lines were lost. Removing it needs
+        // neither disk space nor a descriptor, whichever has run out.
         let _ = fs::remove_file(folder.join("complete"));
     }
 }

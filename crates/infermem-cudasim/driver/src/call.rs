@@ -143,7 +143,7 @@ pub unsafe fn out<T>(pointer: *mut T) -> Result<Out<T>> {
 /// `pointer` is null or points to `count` values that last until the call returns.
 pub unsafe fn array<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]> {
     require!(!pointer.is_null() && count > 0, INVALID_VALUE, "an argument is null or empty");
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises `count` readable items, and the pointer is not null.
     Ok(unsafe { std::slice::from_raw_parts(pointer, count) })
 }
 
@@ -153,6 +153,6 @@ pub unsafe fn array<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]> {
 ///
 /// As for [`array()`].
 pub unsafe fn list<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises `count` readable items, or null.
     if count == 0 { Ok(&[]) } else { unsafe { array(pointer, count) } }
 }

@@ -74,17 +74,17 @@ unsafe extern "C" fn cudasim_control(
     reply: unsafe extern "C" fn(*mut c_void, *const u8, usize),
     data: *mut c_void,
 ) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes the request as a C string.
     let request = unsafe { CStr::from_ptr(request) }.to_string_lossy();
     let Some(answer) = answer(&request.split(' ').collect::<Vec<_>>()) else { return false };
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a `reply` that expects this `data` and a text.
     unsafe { reply(data, answer.as_ptr(), answer.len()) };
     true
 }
 
 fn answer(request: &[&str]) -> Option<String> {
-    if request == ["claim-names"] {
-        return Some(claim_names().to_string());
+    if request == ["take-library-names"] {
+        return Some(take_library_names().to_string());
     }
     let mut state = state::lock();
     match *request {
@@ -114,7 +114,7 @@ fn answer(request: &[&str]) -> Option<String> {
             state.failed_calls.clear();
         }
         ["kernel", name, run, number, ref sizes @ ..] => {
-            // SAFETY: the promise of whoever calls `cudasim_control`.
+            // SAFETY: whoever sends this request promises the address of a `RunKernel`.
             let run =
                 unsafe { std::mem::transmute::<usize, Option<RunKernel>>(run.parse().ok()?) }?;
             let parameter_bytes =
@@ -167,7 +167,7 @@ pub fn live(state: &State) -> Vec<String> {
 ///
 /// The loader searches this library's own folder for them, sees a file that it has loaded, and from
 /// then on answers anyone who asks for those names with it.
-fn claim_names() -> bool {
+fn take_library_names() -> bool {
     type Open = unsafe extern "C" fn(*const c_char, libc::c_int) -> *mut c_void;
     [c"libcuda.so", c"libcuda.so.1"].iter().all(|name| {
         // SAFETY: the names are C strings, libc has a `dlopen` of this type, and the symbol is only

@@ -56,8 +56,8 @@ impl Call {
         if staged {
             transfer.stage();
         }
-        let mark = self.enqueue(key, Work::Transfers(vec![transfer]), None)?;
-        if waits || (touches_managed && stream.is_none()) { self.wait(&[mark]) } else { Ok(()) }
+        let point = self.enqueue(key, Work::Transfers(vec![transfer]), None)?;
+        if waits || (touches_managed && stream.is_none()) { self.wait(&[point]) } else { Ok(()) }
     }
 
     pub fn fill(
@@ -77,8 +77,8 @@ impl Call {
         if !waits {
             return self.submit(key, work);
         }
-        let mark = self.enqueue(key, work, None)?;
-        self.wait(&[mark])
+        let point = self.enqueue(key, work, None)?;
+        self.wait(&[point])
     }
 
     /// Queues a batch. If one copy is at fault, `failed` gets its index.

@@ -44,7 +44,7 @@ struct Launch {
     size_t seed;
     void *memory, *read, *write;
     Window (*locate)(void *memory, size_t address, size_t len_bytes, bool is_write);
-    void (*complain)(void *memory, const char *rule);
+    void (*report_violation)(void *memory, const char *rule);
 };
 
 constexpr unsigned WARP = 32, MAX_THREADS = 1024;
@@ -89,7 +89,7 @@ CUDASIM_OPAQUE static void stop(Stop why) {
 
 // Ends the launch from inside a thread.
 [[noreturn]] static void fault(const char *rule) {
-    launch->complain(launch->memory, rule);
+    launch->report_violation(launch->memory, rule);
     stop(Stop::Fault);
     __builtin_trap();
 }
@@ -142,7 +142,7 @@ static bool run_warp(unsigned first, unsigned num_lanes) {
         }
         if (num_shuffling == 0) return true;
         if (num_shuffling < WARP) {
-            launch->complain(launch->memory, "some lanes of a warp do not reach its shuffle");
+            launch->report_violation(launch->memory, "some lanes of a warp do not reach its shuffle");
             return false;
         }
     }
@@ -159,7 +159,7 @@ static bool run_block(unsigned num_threads) {
         num_waiting = 0;
         for (unsigned i = 0; i < num_threads; i++) num_waiting += fibers[i].stop == Stop::Barrier;
         if (num_waiting > 0 && num_waiting < num_threads) {
-            launch->complain(launch->memory, "some threads of a block do not reach its barrier");
+            launch->report_violation(launch->memory, "some threads of a block do not reach its barrier");
             return false;
         }
     }

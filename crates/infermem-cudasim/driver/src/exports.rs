@@ -337,7 +337,7 @@ entry_points! {
 /// `to` is null or can be written.
 unsafe fn put_if_wanted<T>(to: *mut T, value: T) {
     if !to.is_null() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes null or a writable pointer, and it is not null.
         unsafe { to.write(value) };
     }
 }
@@ -346,7 +346,7 @@ unsafe fn put_if_wanted<T>(to: *mut T, value: T) {
 ///
 /// `to` is null or can be written.
 unsafe fn put_text(to: *mut *const c_char, text: Option<&'static CStr>) -> Result {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes null or a writable pointer, as `out` requires.
     unsafe { out(to) }?.set(text.map_or(std::ptr::null(), CStr::as_ptr))?;
     text.map(drop).ok_or(failure(INVALID_VALUE))
 }
@@ -371,7 +371,7 @@ unsafe fn batch<'a>(
     starts: *const usize,
     attribute_count: usize,
 ) -> Result<Batch<'a>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes arrays of the lengths that it states.
     unsafe {
         Ok(Batch {
             to: array(to, count)?,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use crate::call::{Call, IN_HOST_FUNCTION};
 use crate::error::{INVALID_VALUE, OUT_OF_MEMORY, Result, UNKNOWN, failure, misuse};
-use crate::schedule::{Mark, Work};
+use crate::schedule::{SyncPoint, Work};
 use crate::state::{self, HOST_FUNCTION_RETURNED, State};
 use crate::types::{CUcontext, CUhostFn, CUstream};
 
@@ -78,7 +78,7 @@ fn is_asleep(thread: i32) -> bool {
 
 impl State {
     /// Where the unfinished host functions of one context, or of all, end.
-    pub fn host_functions(&self, context: Option<CUcontext>) -> Vec<Mark> {
+    pub fn host_functions(&self, context: Option<CUcontext>) -> Vec<SyncPoint> {
         self.last_of(|stream, work| {
             matches!(work, Work::Host(_) | Work::Running)
                 && context.is_none_or(|c| c == stream.context)

@@ -6,7 +6,7 @@
 use crate::call::Call;
 use crate::error::{INVALID_VALUE, Result, failure, misuse, require};
 use crate::graph::Node;
-use crate::schedule::{Mark, Work};
+use crate::schedule::{SyncPoint, Work};
 use crate::state::new_handle;
 use crate::transfer::Source;
 use crate::types::*;
@@ -17,7 +17,7 @@ pub struct Instance {
     pub nodes: Vec<Node>,
     frees_on_launch: bool,
     /// The end of its latest launch or upload.
-    latest: Option<Mark>,
+    latest: Option<SyncPoint>,
 }
 
 impl Call {

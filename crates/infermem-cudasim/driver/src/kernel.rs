@@ -127,7 +127,7 @@ impl Call {
         stream: CUstream,
     ) -> Result {
         let stream = self.stream_for_work(stream)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the launch's pointers are valid.
         let kernel = unsafe { self.kernel(launch) }?;
         let same = kernel.context == self.streams[&stream].context;
         require!(same, INVALID_HANDLE, "the function and the stream belong to different contexts");
@@ -188,7 +188,7 @@ unsafe extern "C" fn locate(
     bytes: usize,
     is_write: bool,
 ) -> Window {
-    // SAFETY: the caller's promise.
+    // SAFETY: `memory` is that of the launch in progress, which runs on this thread.
     let memory = unsafe { &mut *memory.cast::<Memory>() };
     if let Err(fault) = memory.check(address, bytes, if is_write { WRITE } else { READ }) {
         memory.first_fault.get_or_insert(fault);
@@ -204,8 +204,8 @@ unsafe extern "C" fn locate(
 /// # Safety
 ///
 /// `memory` is that of the launch in progress, and `rule` is a C string.
-unsafe extern "C" fn complain(memory: *mut c_void, rule: *const c_char) {
-    // SAFETY: the caller's promise.
+unsafe extern "C" fn report_violation(memory: *mut c_void, rule: *const c_char) {
+    // SAFETY: the caller passes the memory of the launch in progress, and a C string.
     let (memory, rule) = unsafe { (&mut *memory.cast::<Memory>(), CStr::from_ptr(rule)) };
     memory.first_fault.get_or_insert(misuse(LAUNCH_FAILED, rule.to_string_lossy()));
 }
@@ -224,7 +224,7 @@ impl State {
             read: access::<READ>,
             write: access::<WRITE>,
             locate,
-            complain,
+            report_violation,
         };
         // SAFETY: the function is compiled in or was registered by the test, and the launch's
         // pointers outlive the call.

@@ -1,6 +1,11 @@
 //! A strict `libcuda.so` over host memory. Tests reach it through the `infermem-cudasim` crate.
 //!
-//! `exports` declares the entry points. Each runs as one `Call`, which holds the only lock.
+//! A real GPU often forgives a mistake, such as freeing memory that a queued copy will read. This
+//! driver records each one as a violation, and runs queued work late and in a seeded order, so that a
+//! missing wait gives wrong bytes.
+//!
+//! `exports` declares the entry points. Each runs as one `Call`, which locks all of the `State`.
+//! `schedule` decides when queued work runs, and `span` checks every address that it touches.
 
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 

@@ -7,7 +7,7 @@ use crate::error::{
     HOST_MEMORY_ALREADY_REGISTERED, INVALID_VALUE, OUT_OF_MEMORY, Result, failure, misuse, require,
 };
 use crate::pages::{self, GARBAGE_VARIANTS, Pages};
-use crate::schedule::{Mark, Work};
+use crate::schedule::{SyncPoint, Work};
 use crate::state::{State, new_handle};
 use crate::types::*;
 
@@ -94,8 +94,8 @@ impl Region {
         self.hidden.as_mut().map_or(Ok(()), |pages| pages.fill_with_garbage(self.bytes, variant))
     }
 
-    fn last_uses(&self) -> Vec<Mark> {
-        self.uses.iter().map(|(&stream, &count)| Mark { stream, count }).collect()
+    fn last_uses(&self) -> Vec<SyncPoint> {
+        self.uses.iter().map(|(&stream, &count)| SyncPoint { stream, count }).collect()
     }
 }
 
@@ -134,7 +134,7 @@ impl State {
     }
 
     pub fn is_in_use(&self, region: &Region) -> bool {
-        !region.last_uses().into_iter().all(|mark| self.reached(mark))
+        !region.last_uses().into_iter().all(|point| self.reached(point))
     }
 
     pub fn remove_region(&mut self, address: usize) {
@@ -306,9 +306,9 @@ impl Call {
         }
         // The real driver may wait for the whole context. Waiting for less exposes a program that
         // counts on it, and waiting for host functions exposes one that would hang in it.
-        let mut marks = region.last_uses();
-        marks.extend(self.host_functions(Some(context)));
-        self.wait(&marks)?;
+        let mut points = region.last_uses();
+        points.extend(self.host_functions(Some(context)));
+        self.wait(&points)?;
         self.allocation(address, kinds)?;
         self.remove_idle_region(address);
         Ok(())

@@ -62,7 +62,7 @@ impl Call {
     pub unsafe fn load_module(&mut self, image: *const c_void) -> Result<CUmodule> {
         let context = self.current()?;
         require!(!image.is_null(), INVALID_VALUE, "the image is null");
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes an image that has a NUL, and it is not null.
         let image = unsafe { CStr::from_ptr(image.cast()) };
         let entries = if BINARY_MAGICS.iter().any(|magic| image.to_bytes().starts_with(magic)) {
             None

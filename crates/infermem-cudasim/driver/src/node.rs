@@ -25,7 +25,7 @@ impl Call {
     /// starts with the first, and its other fields count only when `func` is null.
     pub unsafe fn kernel_node(&self, launch: *const CUDA_KERNEL_NODE_PARAMS_v1) -> Result<Work> {
         self.current()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes null or valid kernel parameters, and `array` refuses null.
         unsafe { self.kernel(&array(launch, 1)?[0]) }.map(Work::Kernel)
     }
 

@@ -108,7 +108,7 @@ impl Drop for Pages {
 /// The bytes are inside a [`Pages`], and can be written.
 pub unsafe fn zero(address: usize, bytes: usize) {
     let (start, end) = (address.next_multiple_of(PAGE), (address + bytes) / PAGE * PAGE);
-    // SAFETY: the caller's promise. Only whole pages inside the range are replaced.
+    // SAFETY: the caller owns the range. Only whole pages inside the range are replaced.
     unsafe {
         let (access, flags) = (PROT_READ | PROT_WRITE, UNBACKED | MAP_FIXED);
         if bytes < WINDOW / 4

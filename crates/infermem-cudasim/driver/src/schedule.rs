@@ -17,7 +17,7 @@ use crate::types::{CUcontext, CUstream};
 
 /// A place in a stream, reached once `count` of its operations are done.
 #[derive(Clone, Copy)]
-pub struct Mark {
+pub struct SyncPoint {
     pub stream: CUstream,
     pub count: u64,
 }
@@ -44,7 +44,7 @@ pub enum Work {
 
 pub struct Operation {
     call: &'static str,
-    after: Vec<Mark>,
+    after: Vec<SyncPoint>,
     pub work: Work,
 }
 
@@ -79,52 +79,53 @@ impl Stream {
 }
 
 impl State {
-    pub fn reached(&self, mark: Mark) -> bool {
-        self.streams.get(&mark.stream).is_none_or(|stream| stream.done >= mark.count)
+    pub fn reached(&self, point: SyncPoint) -> bool {
+        self.streams.get(&point.stream).is_none_or(|stream| stream.done >= point.count)
     }
 
     /// The ends of the chosen streams that have work pending.
-    pub fn tails(&self, chosen: impl Fn(&Stream) -> bool) -> Vec<Mark> {
+    pub fn tails(&self, chosen: impl Fn(&Stream) -> bool) -> Vec<SyncPoint> {
         let busy = self.streams.iter().filter(|(_, s)| !s.queue.is_empty() && chosen(s));
-        busy.map(|(&stream, s)| Mark { stream, count: s.done + s.queue.len() as u64 }).collect()
+        busy.map(|(&stream, s)| SyncPoint { stream, count: s.done + s.queue.len() as u64 })
+            .collect()
     }
 
     /// What must be done before work queued on `stream` now could start.
-    pub fn ahead_of(&self, stream: CUstream) -> Vec<Mark> {
+    pub fn ahead_of(&self, stream: CUstream) -> Vec<SyncPoint> {
         let Some(stream) = self.streams.get(&stream) else { return Vec::new() };
         self.tails(|other| std::ptr::eq(stream, other) || stream.follows(other))
     }
 
     /// The place of the last chosen operation in each stream that has one.
-    pub fn last_of(&self, chosen: impl Fn(&Stream, &Work) -> bool) -> Vec<Mark> {
+    pub fn last_of(&self, chosen: impl Fn(&Stream, &Work) -> bool) -> Vec<SyncPoint> {
         let last = |(&stream, s): (&CUstream, &Stream)| {
             let index = s.queue.iter().rposition(|operation| chosen(s, &operation.work))?;
-            Some(Mark { stream, count: s.done + index as u64 + 1 })
+            Some(SyncPoint { stream, count: s.done + index as u64 + 1 })
         };
         self.streams.iter().filter_map(last).collect()
     }
 
-    /// The streams whose next operation could run now and brings `marks` nearer.
-    fn ready_for(&self, marks: &[Mark]) -> Vec<CUstream> {
-        let (mut wanted, mut seen, mut ready) = (marks.to_vec(), Vec::new(), Vec::new());
-        while let Some(mark) = wanted.pop() {
-            if self.reached(mark) || seen.contains(&mark.stream) {
+    /// The streams whose next operation could run now and brings `points` nearer.
+    fn ready_for(&self, points: &[SyncPoint]) -> Vec<CUstream> {
+        let (mut wanted, mut seen, mut ready) = (points.to_vec(), Vec::new(), Vec::new());
+        while let Some(point) = wanted.pop() {
+            if self.reached(point) || seen.contains(&point.stream) {
                 continue;
             }
-            seen.push(mark.stream);
-            let next = &self.streams[&mark.stream].queue[0];
-            if !next.after.iter().all(|&mark| self.reached(mark)) {
+            seen.push(point.stream);
+            let next = &self.streams[&point.stream].queue[0];
+            if !next.after.iter().all(|&point| self.reached(point)) {
                 wanted.extend(&next.after);
             } else if !matches!(next.work, Work::Running) {
-                ready.push(mark.stream);
+                ready.push(point.stream);
             }
         }
         ready
     }
 
-    /// Runs one operation that `marks` need. False if there is none that can run.
-    pub fn step_towards(&mut self, marks: &[Mark]) -> bool {
-        let ready = self.ready_for(marks);
+    /// Runs one operation that `points` need. False if there is none that can run.
+    pub fn step_towards(&mut self, points: &[SyncPoint]) -> bool {
+        let ready = self.ready_for(points);
         if !ready.is_empty() {
             let index = self.pick(ready.len());
             self.run_next(ready[index]);
@@ -142,9 +143,9 @@ impl State {
         [0, 0, 4, 7][self.pick(4)]
     }
 
-    fn step(&mut self, marks: &[Mark], fairness: usize) -> bool {
+    fn step(&mut self, points: &[SyncPoint], fairness: usize) -> bool {
         (self.pick(8) < fairness && self.step_towards(&self.tails(|_| true)))
-            || self.step_towards(marks)
+            || self.step_towards(points)
     }
 
     fn run_next(&mut self, stream: CUstream) {
@@ -212,7 +213,12 @@ impl State {
 
 impl Call {
     /// Queues work, which also waits for `event`, and gives the place just after it.
-    pub fn enqueue(&mut self, handle: CUstream, work: Work, event: Option<Mark>) -> Result<Mark> {
+    pub fn enqueue(
+        &mut self,
+        handle: CUstream,
+        work: Work,
+        event: Option<SyncPoint>,
+    ) -> Result<SyncPoint> {
         let mut after = self.ahead_of(handle);
         after.extend(event);
         let touched = self.touched_by(&work);
@@ -227,7 +233,7 @@ impl Call {
                 region.uses.insert(handle, count);
             }
         }
-        Ok(Mark { stream: handle, count })
+        Ok(SyncPoint { stream: handle, count })
     }
 
     /// Queues work, or adds it to the stream's capture.
@@ -240,19 +246,19 @@ impl Call {
     }
 
     /// A wait that the program asked for. On a GPU, a thread that does not sleep would spin.
-    pub fn synchronize(&mut self, marks: &[Mark], sleeps: bool) -> Result {
-        if !sleeps && !marks.iter().all(|&mark| self.reached(mark)) {
+    pub fn synchronize(&mut self, points: &[SyncPoint], sleeps: bool) -> Result {
+        if !sleeps && !points.iter().all(|&point| self.reached(point)) {
             self.spinning_waits += 1;
         }
-        self.wait(marks)
+        self.wait(points)
     }
 
-    /// Runs work until `marks` are reached. The lock is let go while a host function is in the way.
-    pub fn wait(&mut self, marks: &[Mark]) -> Result {
+    /// Runs work until `points` are reached. The lock is let go while a host function is in the way.
+    pub fn wait(&mut self, points: &[SyncPoint]) -> Result {
         let fairness = self.pick_fairness();
         let mut stuck_since = None;
-        while !marks.iter().all(|&mark| self.reached(mark)) {
-            if self.step(marks, fairness) {
+        while !points.iter().all(|&point| self.reached(point)) {
+            if self.step(points, fairness) {
                 stuck_since = None;
                 continue;
             }
@@ -274,14 +280,14 @@ impl Call {
         Ok(())
     }
 
-    /// Runs a little work, perhaps none, and says whether `marks` are reached.
-    pub fn poll(&mut self, marks: &[Mark]) -> bool {
+    /// Runs a little work, perhaps none, and says whether `points` are reached.
+    pub fn poll(&mut self, points: &[SyncPoint]) -> bool {
         let fairness = self.pick_fairness();
         for _ in 0..[0, 1, 2, 16][self.pick(4)] {
-            if marks.iter().all(|&mark| self.reached(mark)) || !self.step(marks, fairness) {
+            if points.iter().all(|&point| self.reached(point)) || !self.step(points, fairness) {
                 break;
             }
         }
-        marks.iter().all(|&mark| self.reached(mark))
+        points.iter().all(|&point| self.reached(point))
     }
 }

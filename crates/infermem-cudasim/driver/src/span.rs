@@ -62,7 +62,7 @@ impl Span {
     pub unsafe fn read(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.bytes);
         for piece in &self.pieces {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller promises that the span's memory is still alive.
             bytes.extend_from_slice(unsafe {
                 std::slice::from_raw_parts(piece.data as *const u8, piece.bytes)
             });
@@ -76,7 +76,7 @@ impl Span {
     pub unsafe fn write(&self, from: *const u8) {
         let mut done = 0;
         for piece in &self.pieces {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller promises that the span is alive, and that `from` is as long.
             unsafe { (piece.data as *mut u8).copy_from(from.add(done), piece.bytes) };
             done += piece.bytes;
         }
@@ -87,7 +87,8 @@ impl Span {
     /// The span's memory is still there.
     pub unsafe fn fill(&self, value: u8) {
         for piece in &self.pieces {
-            // SAFETY: the caller's promise. Memory of these kinds is in the driver's own `Pages`.
+            // SAFETY: the caller promises that the span is alive. Only memory that is in the
+            // driver's own `Pages` is zeroed by replacing pages.
             unsafe {
                 match (value, self.kind) {
                     (1.., _) | (_, None | Some(Kind::Registered)) => {

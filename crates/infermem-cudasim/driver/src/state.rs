@@ -16,7 +16,7 @@ use crate::memory::Region;
 use crate::module::{Function, Module, Registration};
 use crate::pages::Pages;
 use crate::report;
-use crate::schedule::{Mark, Stream};
+use crate::schedule::{Stream, SyncPoint};
 use crate::types::*;
 use crate::virtual_memory::Physical;
 
@@ -48,8 +48,8 @@ pub fn new_handle() -> usize {
 pub struct Event {
     pub context: CUcontext,
     /// The place of the latest record.
-    pub mark: Option<Mark>,
-    /// Set if the latest record was captured, and then there is no mark.
+    pub point: Option<SyncPoint>,
+    /// Set if the latest record was captured, and then there is no `point`.
     pub captured: Option<CapturedRecord>,
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::call::Call;
 use crate::error::{INVALID_HANDLE, NOT_READY, Result, failure, misuse, require};
-use crate::schedule::{Mark, Role, Stream, Work};
+use crate::schedule::{Role, Stream, SyncPoint, Work};
 use crate::state::{Event, new_handle};
 use crate::types::*;
 
@@ -67,27 +67,27 @@ impl Call {
     }
 
     /// What waiting for a stream waits for. The legacy one covers every blocking stream.
-    fn stream_end(&mut self, handle: CUstream) -> Result<Vec<Mark>> {
+    fn stream_end(&mut self, handle: CUstream) -> Result<Vec<SyncPoint>> {
         let stream = self.stream(handle)?;
         self.join_capture_of(stream)?;
         self.refuse_if_unsafe()?;
-        let mut marks = self.ahead_of(stream);
+        let mut points = self.ahead_of(stream);
         if self.streams[&stream].role != Role::Legacy {
-            marks.retain(|mark| mark.stream == stream);
+            points.retain(|point| point.stream == stream);
         }
-        Ok(marks)
+        Ok(points)
     }
 
     pub fn query_stream(&mut self, handle: CUstream) -> Result {
-        let marks = self.stream_end(handle)?;
-        if self.poll(&marks) { Ok(()) } else { Err(failure(NOT_READY)) }
+        let points = self.stream_end(handle)?;
+        if self.poll(&points) { Ok(()) } else { Err(failure(NOT_READY)) }
     }
 
     pub fn synchronize_stream(&mut self, handle: CUstream) -> Result {
-        let marks = self.stream_end(handle)?;
+        let points = self.stream_end(handle)?;
         let context = self.stream_context(handle)?;
         let sleeps = self.contexts[&context].sleeps;
-        self.synchronize(&marks, sleeps)
+        self.synchronize(&points, sleeps)
     }
 
     pub fn wait_for_event(&mut self, stream: CUstream, event: CUevent, flags: u32) -> Result {
@@ -96,16 +96,16 @@ impl Call {
         if let Some(record) = self.event(event)?.captured.clone() {
             return self.wait_for_captured(stream, record);
         }
-        let mark = self.event(event)?.mark;
+        let point = self.event(event)?.point;
         if self.capture.is_some() {
             require!(
-                mark.is_none(),
+                point.is_none(),
                 STREAM_CAPTURE_ISOLATION,
                 "the event was recorded outside the capture"
             );
             return Ok(());
         }
-        self.enqueue(stream, Work::Nothing, mark).map(drop)
+        self.enqueue(stream, Work::Nothing, point).map(drop)
     }
 
     fn event(&mut self, handle: CUevent) -> Result<&mut Event> {
@@ -125,7 +125,7 @@ impl Call {
         let known = CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING;
         require!(flags & !known == 0, INVALID_VALUE, "flags {flags:#x} are not simulated");
         let handle = new_handle();
-        self.events.insert(handle, Event { context, mark: None, captured: None });
+        self.events.insert(handle, Event { context, point: None, captured: None });
         if flags & CU_EVENT_BLOCKING_SYNC != 0 {
             self.sleeping_events(handle)?.insert(handle);
         }
@@ -147,27 +147,27 @@ impl Call {
             None => (Some(self.enqueue(stream, Work::Nothing, None)?), None),
         };
         let event = self.event(event)?;
-        (event.mark, event.captured) = record;
+        (event.point, event.captured) = record;
         Ok(())
     }
 
     /// What waiting for an event waits for.
-    fn event_end(&mut self, handle: CUevent) -> Result<Option<Mark>> {
+    fn event_end(&mut self, handle: CUevent) -> Result<Option<SyncPoint>> {
         if let Some(record) = self.event(handle)?.captured.clone() {
             self.refuse_captured_event(&record)?;
         }
         self.refuse_if_unsafe()?;
-        Ok(self.event(handle)?.mark)
+        Ok(self.event(handle)?.point)
     }
 
     pub fn query_event(&mut self, handle: CUevent) -> Result {
-        let mark = self.event_end(handle)?;
-        if self.poll(mark.as_slice()) { Ok(()) } else { Err(failure(NOT_READY)) }
+        let point = self.event_end(handle)?;
+        if self.poll(point.as_slice()) { Ok(()) } else { Err(failure(NOT_READY)) }
     }
 
     pub fn synchronize_event(&mut self, handle: CUevent) -> Result {
-        let mark = self.event_end(handle)?;
+        let point = self.event_end(handle)?;
         let sleeps = self.sleeping_events(handle)?.contains(&handle);
-        self.synchronize(mark.as_slice(), sleeps)
+        self.synchronize(point.as_slice(), sleeps)
     }
 }

@@ -80,7 +80,7 @@ entry_points! {
 ///
 /// `address` is null or can be written.
 unsafe fn allocate(address: *mut Address, bytes: usize, call: impl FnOnce() -> Result) -> Result {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes null or a writable pointer.
     *unsafe { address.as_mut() }.ok_or(cudaErrorInvalidValue)? = null_mut();
     bind()?;
     if bytes == 0 { Ok(()) } else { call() }
@@ -105,7 +105,7 @@ unsafe extern "C" fn cudasim_describe_runtime(
 ) -> bool {
     let answer =
         ENTRIES.iter().map(|entry| entry.describe()).collect::<String>() + &types::describe();
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a `reply` that expects this `data` and a text.
     unsafe { reply(data, answer.as_ptr(), answer.len()) };
     true
 }

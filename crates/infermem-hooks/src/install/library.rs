@@ -52,7 +52,8 @@ impl Library {
 /// The length of the exported function at `address`, if its symbol gives one.
 pub(crate) fn function_len_bytes(address: *mut c_void) -> Option<usize> {
     let (mut info, mut symbol) = (MaybeUninit::uninit(), ptr::null_mut());
-    // SAFETY: it fills in both, and the symbol lies in a library that stays loaded.
+    // SAFETY: `dladdr1` writes only to the two locals. The symbol lies in a library that stays
+    // loaded.
     let symbol = unsafe {
         libc::dladdr1(address, info.as_mut_ptr(), &mut symbol, RTLD_DL_SYMENT);
         symbol.cast::<libc::Elf64_Sym>().as_ref()?
@@ -68,7 +69,7 @@ pub(crate) fn loaded_path() -> Option<CString> {
         let name = path.to_bytes().rsplit(|&byte| byte == b'/').next();
         let is_driver = name.is_some_and(|name| name.starts_with(b"libcuda.so"));
         if is_driver {
-            // SAFETY: this is `found`, below.
+            // SAFETY: `out` points to `found` below, which outlives the iteration.
             unsafe { *out.cast() = Some(path.to_owned()) };
         }
         is_driver.into()
@@ -84,7 +85,7 @@ fn no_driver() -> InstallError {
 }
 
 fn loader_error() -> Option<String> {
-    // SAFETY: it gives null, or a C string that lasts until this thread next calls the loader.
+    // SAFETY: `dlerror` gives null, or a C string that lasts until this thread next calls the loader.
     unsafe {
         let message = libc::dlerror();
         (!message.is_null()).then(|| CStr::from_ptr(message).to_string_lossy().into_owned())

@@ -1,4 +1,4 @@
-//! Leads the driver's entry points to the detours, once.
+//! Redirects the driver's entry points to the detours, once.
 
 #![allow(unsafe_code)]
 
@@ -11,7 +11,7 @@ use std::sync::{OnceLock, atomic::Ordering::Release};
 use self::{library::Library, patch::Patch};
 use crate::detours::{self, Detour};
 use crate::driver::{QUERIES, Queries};
-use crate::{InstallError, ledger};
+use crate::{InstallError, tracker};
 
 /// A failure to patch is final. The lack of a driver is not, and is never stored here.
 static OUTCOME: OnceLock<Result<(), InstallError>> = OnceLock::new();
@@ -77,11 +77,11 @@ fn redirect(targets: &[Target]) -> Result<(), InstallError> {
         patches.push((patch, failed));
     }
     // SAFETY: the handler touches only atomics.
-    unsafe { libc::pthread_atfork(None, None, Some(ledger::retire_after_fork)) };
+    unsafe { libc::pthread_atfork(None, None, Some(tracker::stop_after_fork)) };
     // SAFETY: each detour has its function's signature, and now knows its trampoline.
     // `crate::install` states when another thread could be caught among displaced instructions.
     patches.into_iter().try_for_each(|(patch, failed)| unsafe { patch.apply() }.map_err(failed))?;
-    ledger::open();
+    tracker::start();
     Ok(())
 }
 
@@ -92,9 +92,9 @@ pub(crate) fn without_cancellation(run: impl FnOnce()) {
         fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
     }
     let mut previous = 0;
-    // SAFETY: it writes one integer.
+    // SAFETY: the call writes one integer, to a local.
     unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut previous) };
     run();
-    // SAFETY: as above.
+    // SAFETY: this restores the state that the first call returned.
     unsafe { pthread_setcancelstate(previous, &mut 0) };
 }

@@ -4,8 +4,9 @@
 //! the detour, wherever that is, and a trampoline: the displaced instructions and a jump back.
 //!
 //! The jump is written in one aligned store, so a thread that enters the function sees all of it or
-//! none. That leaves a thread that has just run a first instruction shorter than the jump. For its
-//! sake the relay is put, if possible, where the jump's last bytes equal those that they replace.
+//! none. One danger remains: if the first instruction is shorter than the jump, a thread that has
+//! just run it would go on in the middle of the jump. So the relay is put, if possible, at an
+//! address that makes the jump's last bytes equal to the bytes that they replace.
 
 #![allow(unsafe_code)]
 
@@ -165,7 +166,7 @@ fn map_page(hint: usize, will_do: impl Fn(usize) -> bool) -> Result<Option<usize
 ///
 /// Nothing may need more than `protection` of the page that holds `address`.
 unsafe fn protect(address: usize, protection: c_int) -> Result<(), String> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that nothing needs the access that this removes.
     match unsafe { libc::mprotect((address & !(PAGE_BYTES - 1)) as _, PAGE_BYTES, protection) } {
         0 => Ok(()),
         _ => Err(format!("the system forbids changing code: {}", io::Error::last_os_error())),
