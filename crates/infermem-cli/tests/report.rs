@@ -281,3 +281,18 @@ fn a_refusal_names_its_cause_and_changes_no_file(#[case] arguments: &str, #[case
     assert_eq!((folder.read("r.html"), folder.read("t.jsonl")), ("old".to_owned(), trace()));
     assert_eq!(fs::read_dir(&folder.0).unwrap().count(), 5);
 }
+
+#[test]
+fn rejected_requests_do_not_lift_host_memory_over_the_ceiling() {
+    let line = |index: usize, length: usize, id: usize| {
+        format!(
+            r#"{{"timestamp": {index}000, "input_length": {length}, "output_length": 1, "tokens_per_id": {length}, "hash_ids": [{id}]}}"#
+        )
+    };
+    let lines = [line(1, 161, 0), line(2, 161, 0), line(3, 9678, 1)];
+    let folder = Folder::new().with("r.jsonl", lines.join("\n"));
+    let report = folder.json("report r.jsonl --device-budget 1k");
+    let runs = report["host_runs"].as_array().unwrap();
+    assert!(runs.len() > 2 && report["ceiling"]["hit_rate"] == 0.016, "{report}");
+    assert!(runs.iter().all(|run| run["rejected"] == 1 && run["hit_rate"] == 0.016), "{report}");
+}

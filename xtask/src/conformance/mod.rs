@@ -31,8 +31,10 @@ pub enum Suite {
     Wire,
     /// Hit rates on Mooncake's public traces
     Mooncake,
-    /// Hit rates on a trace of coding agents
+    /// Hit rates on traces of coding agents and of tool calls
     Agents,
+    /// Real request logs in other forms
+    Logs,
     /// The caching allocator's peak memory on traces of PyTorch
     Pytorch,
     /// The planner's arenas on hard packings and on the buffers of real models
@@ -71,10 +73,13 @@ pub fn run(data: Option<&Path>, only: Option<Suite>, quick: bool) -> Result<()> 
                 checks.record("wire: vLLM's messages and the msgpack test suite", wire(&data()?))
             }
             Suite::Mooncake => {
-                replay::run(&data()?, &[replay::CONVERSATION, replay::SYNTHETIC], &mut checks);
+                replay::run(&data()?, &[replay::CONVERSATION, replay::SYNTHETIC], &mut checks)
+            }
+            Suite::Agents => {
+                replay::run(&data()?, &[replay::AGENTS], &mut checks);
                 replay::short_trace(&data()?, &mut checks)
             }
-            Suite::Agents => replay::run(&data()?, &[replay::AGENTS], &mut checks),
+            Suite::Logs => replay::samples(&data()?, &mut checks),
             Suite::Pytorch => pytorch::run(&data()?, &mut checks),
             Suite::Plan => plan::run(&data()?, &mut checks),
             Suite::Configs => configs::run(&data()?, &mut checks)?,

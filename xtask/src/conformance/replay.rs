@@ -102,6 +102,25 @@ fn hybrids(data: &Path, checks: &mut Checks) {
     }
 }
 
+/// Real logs in other forms, their prompt tokens, and the hits of a cache that never evicts.
+const SAMPLES: [(&str, u64, u64); 3] = [
+    ("dynamo.jsonl.gz", 66_520, 47_680),
+    ("kv-cache-tester.json.gz", 4_246_585, 3_934_144),
+    ("llmservingsim.jsonl.gz", 24_725, 0),
+];
+
+pub fn samples(data: &Path, checks: &mut Checks) {
+    for (file, input_tokens, hit_tokens) in SAMPLES {
+        let outcome = replay(data, &format!("formats/{file}"), "10M", "").and_then(|report| {
+            let (input, hits) = (&report["input_tokens"], &report["hit_tokens"]);
+            let found = format!("{hits} hits in {input} tokens");
+            ensure!(*input == input_tokens && *hits == hit_tokens, "{found}");
+            Ok(found)
+        });
+        checks.record(&format!("replay: {file} as it comes"), outcome);
+    }
+}
+
 /// Three minutes of traffic, too little to learn much from.
 const SHORT_TRACE: &str = "toolagent_1000.jsonl.gz";
 /// Closest together where blocks stay for half the trace or more, and so the evidence is thinnest.
@@ -179,10 +198,14 @@ fn compare_policies(
 }
 
 fn hit_percent(data: &Path, trace: &str, capacity: &str, flags: &str) -> Result<f64> {
-    let report = cargo("run --quiet --locked --release --package infermem-cli -- replay --json")
+    let report = replay(data, trace, capacity, flags)?;
+    Ok(100.0 * report["hit_rate"].as_f64().context("the report has no hit rate")?)
+}
+
+fn replay(data: &Path, trace: &str, capacity: &str, flags: &str) -> Result<serde_json::Value> {
+    cargo("run --quiet --locked --release --package infermem-cli -- replay --json")
         .arg(require(data, &format!("traces/{trace}"))?)
         .args(["--capacity-tokens", capacity])
         .args(flags.split_whitespace())
-        .json()?;
-    Ok(100.0 * report["hit_rate"].as_f64().context("the report has no hit rate")?)
+        .json()
 }

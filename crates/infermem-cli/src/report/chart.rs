@@ -42,7 +42,7 @@ pub enum Width {
 pub fn hit_rates(findings: &Findings<'_>, width: Width) -> Result<String> {
     let sweep = &findings.sweep;
     let ceiling = 100.0 * sweep.ceiling.hit_rate;
-    let point = |run: &Report| (run.capacity_tokens as f64, 100.0 * run.hit_rate);
+    let point = |run: &Report| (run.capacity_tokens as f64, 100.0 * sweep.share_of_trace(run));
     let top = 1.12 * sweep.runs.iter().map(|run| point(run).1).fold(ceiling.max(1.0), f64::max);
     draw(if width == Width::Wide { (800, 380) } else { (380, 330) }, |area| {
         let mut chart = axes(area, findings, "Hit rate", top, width)?;

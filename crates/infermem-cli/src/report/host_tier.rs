@@ -12,6 +12,8 @@ use super::{
 use crate::replay::{Capacity, Place, Replayer, Report, Setup, Size};
 
 const NUM_SIZES: usize = 6;
+/// How many times the smallest size goes into the largest. Much of the gain often comes early.
+const RANGE: usize = 64;
 
 /// The size of the pool on the device, and where it came from.
 #[derive(Clone, Copy)]
@@ -65,7 +67,7 @@ impl HostTier {
             let ample = sweep.nearly_all_tokens().unwrap_or(sweep.ceiling.capacity_tokens);
             let ample = setup.size(Capacity::Tokens(ample), Place::Host).blocks;
             let most = replayer.most_host_blocks(pool.blocks);
-            let least = pool.blocks.min(ample.min(most) / NUM_SIZES).max(1);
+            let least = pool.blocks.min(ample.min(most) / RANGE).max(1);
             sizes = round_sizes(setup, Place::Host, least, ample);
             if most < ample.min(replayer.fill_blocks()) {
                 limit = Some(setup.size_of_blocks(most, Place::Host));
@@ -78,7 +80,11 @@ impl HostTier {
         sizes.dedup_by_key(|size| size.tokens);
         runner.expect(POLICIES.len() * (1 + sizes.len()));
         let hosts = iter::once(Size::default()).chain(sizes);
-        Ok(Self { budget, runs: runner.run(hosts.map(|host| (pool, host)))?, limit })
+        let mut runs = runner.run(hosts.map(|host| (pool, host)))?;
+        for run in &mut runs {
+            run.outcome.hit_rate = sweep.share_of_trace(run);
+        }
+        Ok(Self { budget, runs, limit })
     }
 
     /// For each size, each policy's run, and the points of hit rate that it has over no host memory.

@@ -103,7 +103,8 @@ impl Summary<'_> {
         if !alone.had_room() {
             sentences.push(format!(
                 "That is too little for the requests in flight, and host memory does not change \
-                 that: {} rejected, {} kept waiting for room, and {}.",
+                 that: {} rejected, {} kept waiting for room, and {}. A rejected request counts as a \
+                 miss.",
                 counted(alone.rejected as usize, "request"),
                 grouped(alone.waits),
                 counted(alone.preemptions as usize, "preemption"),

@@ -116,6 +116,12 @@ impl Sweep {
         Ok(())
     }
 
+    /// A run's hits as a part of all the prompt tokens. Its own rate leaves out the requests that it
+    /// rejects, and so can pass the ceiling's.
+    pub fn share_of_trace(&self, run: &Report) -> f64 {
+        run.hit_tokens as f64 / self.ceiling.input_tokens as f64
+    }
+
     pub fn runs_of(&self, policy: Policy) -> impl Iterator<Item = &Report> + Clone {
         self.runs.iter().filter(move |run| run.policy == policy)
     }

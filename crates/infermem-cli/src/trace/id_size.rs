@@ -62,7 +62,13 @@ impl IdSizes {
         shared_tokens: impl Fn(usize) -> usize,
         remarks: &mut Remarks,
     ) -> Result<usize> {
-        let sizes = self.fitting();
+        // Prompts of one length fit both ways of counting, so one odd size is not certain yet.
+        let has_power =
+            |sizes: &RangeInclusive<usize>| sizes.contains(&sizes.start().next_power_of_two());
+        let mut sizes = self.fitting();
+        if sizes.start() == sizes.end() && !has_power(&sizes) && has_power(&self.without_partial) {
+            sizes = *self.without_partial.start()..=*sizes.end();
+        }
         let (least, most, fitting) = (*sizes.start(), *sizes.end(), describe(&sizes));
         let power = least.next_power_of_two();
         let likely = match sizes.contains(&USUAL) && !self.with_partial.is_empty() {

@@ -50,6 +50,7 @@ pub struct Tally {
     with_hashes: usize,
     with_output_limit: usize,
     without_output: usize,
+    without_time: usize,
 }
 
 #[derive(Debug)]
@@ -130,14 +131,7 @@ impl Log {
             return Ok(());
         }
         ensure!(self.lengths.len() < MAX_REQUESTS, "the log has more than {MAX_REQUESTS} requests");
-        match (entry.time, self.times.len()) {
-            (Some(time), len) if len == self.lengths.len() => self.times.push(time),
-            (None, 0) => {}
-            (Some(_), _) => bail!("this request has a time, and those before it have none"),
-            (None, _) => {
-                bail!("this request has no time, such as `timestamp`, and those before it do")
-            }
-        }
+        self.add_time(entry.time)?;
         let output_tokens = match entry.output {
             Output::Tokens(tokens) => tokens,
             Output::AtMost(tokens) => {
@@ -161,6 +155,20 @@ impl Log {
             self.tree.num_ids() <= MAX_DISTINCT_IDS,
             "the log has more than {MAX_DISTINCT_IDS} different blocks; give a part of it"
         );
+        Ok(())
+    }
+
+    /// A server's log may lack the time of a request that failed, which then takes its neighbour's.
+    /// In a trace of hashes, a missing time is damage.
+    fn add_time(&mut self, time: Option<Time>) -> Result<()> {
+        let Some(known) = time.or(self.times.last().copied()) else { return Ok(()) };
+        let num_missing = self.lengths.len() - self.times.len() + usize::from(time.is_none());
+        if num_missing > 0 && self.tally.with_hashes > 0 {
+            ensure!(time.is_none(), "this request has a time, and those before it have none");
+            bail!("this request has no time, such as `timestamp`, and those before it do");
+        }
+        self.tally.without_time += num_missing;
+        self.times.resize(self.lengths.len() + 1, known);
         Ok(())
     }
 
@@ -191,7 +199,7 @@ impl Log {
             }));
         match timeline {
             Some(timeline) => {
-                times::check_pace(&requests, timeline.unit_of(times[0]), &mut remarks)
+                times::check_pace(&requests, timeline.doubtful_unit(times[0]), &mut remarks)
             }
             None => remarks
                 .note("The log has no times, so its requests are spaced evenly, a second apart."),
@@ -249,6 +257,12 @@ impl Log {
                 "Each turn directly follows the one before, so a small cache does better here than \
                  where conversations overlap.",
             );
+        }
+        if tally.without_time > 0 {
+            remarks.warn(format!(
+                "For {} the log has no time, so that of a neighbour is used.",
+                requests(tally.without_time)
+            ));
         }
         if tally.without_prompt > 0 {
             let left_out = requests(tally.without_prompt);

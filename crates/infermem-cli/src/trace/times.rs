@@ -129,6 +129,8 @@ fn since_1970(text: &str) -> Option<Duration> {
 pub struct Timeline {
     /// The unit of all the numbers, if not each one's own.
     unit: Option<TimeUnit>,
+    /// Whether the numbers are times since 1970 in that unit.
+    is_dated: bool,
     start: Duration,
 }
 
@@ -157,7 +159,9 @@ impl Timeline {
                 remarks.note(format!("Times are read as {unit}; --time-unit changes that."));
             }
         }
-        let unmoved = Self { unit: flag.or(dated), start: Duration::ZERO };
+        let unit = flag.or(dated);
+        let unmoved =
+            Self { unit, is_dated: dated.is_some() && dated == unit, start: Duration::ZERO };
         let start = times.iter().map(|&time| unmoved.arrival(time)).min().unwrap_or_default();
         Self { start, ..unmoved }
     }
@@ -167,8 +171,13 @@ impl Timeline {
         Duration::from_nanos_u128(nanos(time.count, unit)) - self.start
     }
 
+    /// The unit, unless a field's name or a date confirms it.
+    pub fn doubtful_unit(&self, time: Time) -> Option<TimeUnit> {
+        self.unit_of(time).filter(|&unit| !self.is_dated && time.clock != Clock::Stated(unit))
+    }
+
     /// A date has none.
-    pub fn unit_of(&self, time: Time) -> Option<TimeUnit> {
+    fn unit_of(&self, time: Time) -> Option<TimeUnit> {
         match time.clock {
             Clock::Date => None,
             Clock::Stated(unit) | Clock::Usual(unit) => Some(self.unit.unwrap_or(unit)),
@@ -180,7 +189,7 @@ fn nanos(count: Duration, unit: TimeUnit) -> u128 {
     (count.as_nanos() * unit.nanos() + BILLION / 2) / BILLION
 }
 
-/// Warns if `requests`, whose times were read in `unit`, come too fast or too slowly to be real.
+/// Warns if `requests` come too fast or too slowly to be real. `unit` is theirs, if it is in doubt.
 pub fn check_pace(requests: &[Request], unit: Option<TimeUnit>, remarks: &mut Remarks) {
     const WHY: &str = "Adaptive eviction goes by the time between requests.";
     let [_, .., last] = requests else { return };

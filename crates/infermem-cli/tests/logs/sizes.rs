@@ -64,3 +64,11 @@ fn a_size_that_the_log_states_must_fit_its_lengths_and_the_flag() {
 fn a_log_with_no_ids_is_not_taken_for_one_with_no_reuse() {
     assert_refused(log(&[(190, &[]), (230, &[])]), "", "every request's `hash_ids` is empty");
 }
+
+#[test]
+fn prompts_of_one_length_may_lack_an_id_for_their_last_block() {
+    let ids = |last| Vec::from_iter((0..30).chain([last]));
+    let line = |last| json!({ "input_length": 1000, "output_length": 1, "hash_ids": ids(last) });
+    let trace = read(lines([50, 51].map(line)), "");
+    assert_says(&trace, "fit 32 to 33 tokens for each hash id, and 32 was taken");
+}

@@ -123,3 +123,17 @@ fn an_empty_prompt_is_left_out_with_a_warning() {
     assert_refused(r#"{"prompt_ids": []}"#, "", "no request has a prompt");
     assert_refused(r#"{"prompt": 5}"#, "", "`prompt` must be text or token ids, not 5");
 }
+
+#[test]
+fn a_system_prompt_counts_beside_a_plain_text_too() {
+    let system = "Be brief. ".repeat(100);
+    for (field, prompt) in [("instructions", "input"), ("system", "prompt")] {
+        let log = |questions: [Value; 2]| {
+            lines(questions.map(|question| json!({ field: system, prompt: question })))
+        };
+        let plain = read(log(["a", "b"].map(|text| json!(text))), "");
+        let turns = log(["a", "b"].map(|text| json!([{ "role": "user", "content": text }])));
+        assert_eq!(lengths(&plain), lengths(&read(turns, "")));
+        assert_eq!(lengths(&plain)[1][1], 240);
+    }
+}

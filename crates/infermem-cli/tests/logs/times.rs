@@ -72,3 +72,20 @@ fn a_log_with_no_times_is_spaced_evenly() {
     assert_eq!(seconds(&trace), [0.0, 1.0, 2.0]);
     assert_says(&trace, "no times, so its requests are spaced evenly");
 }
+
+#[test]
+fn a_request_that_failed_takes_the_time_of_its_neighbour() {
+    let times = [None, Some(5), Some(7), None, Some(9)];
+    let log = times.map(|time| json!({ "prompt": "a", "response": { "created": time } }));
+    let trace = read(lines(log), "");
+    assert_eq!(seconds(&trace), [0.0, 0.0, 2.0, 2.0, 4.0]);
+    assert_says(&trace, "Warning: For 2 requests the log has no time");
+}
+
+#[test]
+fn no_other_unit_is_advised_where_the_log_confirms_its_own() {
+    for (field, start) in [("timestamp_ms", 0), ("timestamp", 1_750_000_000_000u64)] {
+        let log = lines((0..50).map(|index| json!({ "prompt": "a", field: start + 2 * index })));
+        assert_says(&read(log, ""), "is implausible. Check the times");
+    }
+}

@@ -34,6 +34,10 @@ impl Chat {
         Ok(chat)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.text.is_empty()
+    }
+
     pub fn push_message(&mut self, message: Object<'_>) -> Result<()> {
         let Some(role) = message.get("role")? else {
             // The Responses API has calls and their results as items beside the messages.

@@ -17,7 +17,7 @@ use crate::trace::{
 pub fn mooncake(record: &Object<'_>, ids: Json<'_>, log: &mut Log) -> Result<()> {
     let is_bailian = record.get("chat_id")?.is_some() && record.get("parent_chat_id")?.is_some();
     let time = Time::find(record, if is_bailian { TimeUnit::S } else { TimeUnit::Ms })?;
-    let num_tokens = record.require("input_length")?.length(1)?;
+    let num_tokens = record.require("input_length")?.length((!ids.is_empty_list()).into())?;
     let output = Output::Tokens(record.require("output_length")?.length(0)?);
     let size = record.get("tokens_per_id")?.map(|size| size.length(1)).transpose()?;
     log.add_hashes(Entry { time, output, ..Entry::default() }, num_tokens, &hash_ids(ids)?, size)

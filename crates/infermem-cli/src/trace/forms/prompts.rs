@@ -46,14 +46,20 @@ pub fn read(
     log: &mut Log,
 ) -> Result<()> {
     // LMCache's logs have their text in `input`, and count microseconds.
-    let is_lmcache = prompt.name == "input" && prompt.is_string();
+    let is_openai = body.any(&["instructions", "max_output_tokens", "encoding_format"])?.is_some();
+    let is_lmcache = prompt.name == "input" && prompt.is_string() && !is_openai;
     let entry = entry(record, body, if is_lmcache { TimeUnit::Us } else { TimeUnit::Ms })?;
     if form == Form::TokenIds || prompt.is_empty_list() {
         return log.add_tokens(entry, &ids(prompt, whole_id)?);
     }
-    if prompt.name == "messages" || prompt.is_list_of_objects() {
-        let mut chat = Chat::new(body)?;
-        prompt.for_each(|message| chat.push_message(message.object()?))?;
+    let mut chat = Chat::new(body)?;
+    let has_messages = prompt.name == "messages" || prompt.is_list_of_objects();
+    // With tools or a system prompt, a plain text is the user's one turn.
+    if has_messages || (prompt.is_string() && !chat.is_empty()) {
+        match has_messages {
+            true => prompt.for_each(|message| chat.push_message(message.object()?))?,
+            false => chat.push_turn(b"user", Some(prompt))?,
+        }
         log.tally.media += chat.num_media;
         return chat.with_prompt(|text| log.add_text(entry, text));
     }
