@@ -162,6 +162,14 @@ mod tests {
     }
 
     #[test]
+    fn the_flags_keep_their_names() {
+        let bench = Bench::try_parse_from(["bench", "--device", "2", "--smoke-test"]).unwrap();
+        assert_eq!((bench.ordinal, bench.is_smoke_test), (2, true));
+        let bench = Bench::try_parse_from(["bench"]).unwrap();
+        assert_eq!((bench.ordinal, bench.is_smoke_test), (0, false));
+    }
+
+    #[test]
     fn medians_leave_out_the_warm_up() {
         let bench = Bench { ordinal: 0, is_smoke_test: false, is_simulated: false };
         let mut turns = [[99.0, 0.0], [3.0, 4.0], [1.0, 6.0], [2.0, 5.0]].into_iter();
