@@ -1,7 +1,7 @@
 //! The kinds of layer group, and what each needs.
 //!
-//! This is the only file that names the kinds. The rest of the crate asks a group how its blocks
-//! are [held](TableKind) and how far back it [reads](Group::first_read), so a new kind starts here.
+//! This is the only file that names the kinds. The rest of the crate asks a group for its
+//! [`TableKind`] and how far back it [reads](Group::first_read), so a new kind starts here.
 
 use crate::{ConfigError, MAX_SEQUENCE_TOKENS};
 
@@ -48,7 +48,7 @@ pub enum Group {
     Cross,
 }
 
-/// How a sequence holds a group's blocks.
+/// What a sequence's block table holds for a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum TableKind {
     /// A block for every position. Indexed blocks are held through their run, and not counted.

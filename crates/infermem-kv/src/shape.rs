@@ -52,7 +52,7 @@ impl Shape {
         self.num_full < self.groups.len()
     }
 
-    /// The groups that are held in this way, with their indices.
+    /// The groups with this kind of table, with their indices.
     pub(crate) fn groups_of_kind(
         &self,
         table_kind: TableKind,

@@ -1,6 +1,8 @@
 //! What a token and a sequence cost.
 
-use crate::{Array, KvLayout, LayoutError, Span, error::check, grouping::Parts, kv, span::Lengths};
+use crate::{
+    Array, KvLayout, LayoutError, Span, error::check, grouping::Grouping, kv, span::Lengths,
+};
 
 /// What a [`KvLayout`] costs. For one device's share, ask its [shard](KvLayout::shard).
 ///
@@ -40,7 +42,7 @@ impl KvLayout {
         check("the context", context_tokens, kv::MAX_SEQUENCE_TOKENS)?;
         check("the encoder's length", encoder_tokens.max(1), kv::MAX_SEQUENCE_TOKENS)?;
         let (specs, block_size) = (self.specs(), self.block_size());
-        let parts = Parts::new(self, &specs, block_size);
+        let parts = Grouping::new(self, &specs, block_size);
         let (lengths, capacity) = (Lengths { context_tokens, encoder_tokens }, parts.capacity());
 
         let (mut cost, mut ideal, mut num_blocks) = (Footprint::default(), 0, 0);

@@ -1,8 +1,8 @@
 //! Sorting a model's layers into groups of about equal bytes, so that one pool of blocks serves all.
 //!
-//! A *part* is what one layer keeps for one span. A group is a run of parts with the same span, and
-//! any block may serve any group, so a block is as large as the largest group. Whatever a smaller
-//! group leaves of its block is wasted:
+//! A *part* of the model is what one layer keeps for one span: a [`LayerSpan`]. A group is some
+//! consecutive parts with the same span, and any block may serve any group, so a block is as large
+//! as the largest group. Whatever a smaller group leaves of its block is wasted:
 //!
 //! ```text
 //! full:       | K 3 | V 3 | K 7 | V 7 |      one group, whose bytes follow the block size
@@ -27,7 +27,7 @@ const TYPICAL: Lengths = Lengths { context_tokens: 32_768, encoder_tokens: 4096 
 const COST_OF_A_GROUP: f64 = 0.002;
 
 /// What one layer keeps for one span, in one block.
-pub(crate) struct Part<'a> {
+pub(crate) struct LayerSpan<'a> {
     pub(crate) layer: usize,
     /// Its position among that layer's spans.
     pub(crate) index: usize,
@@ -35,14 +35,14 @@ pub(crate) struct Part<'a> {
 }
 
 /// All the parts with one span, in the order of their layers.
-pub(crate) struct Class<'a> {
+pub(crate) struct SpanClass<'a> {
     pub(crate) span: Span,
-    pub(crate) parts: Vec<Part<'a>>,
+    pub(crate) parts: Vec<LayerSpan<'a>>,
     /// Where each part would start, and the last one end, if all were in one group.
     pub(crate) offsets: Vec<usize>,
 }
 
-impl Class<'_> {
+impl SpanClass<'_> {
     /// The bytes of one block's worth of tokens, with no padding.
     pub(crate) fn len_bytes(&self) -> usize {
         self.parts.iter().flat_map(|part| &part.pieces).map(Piece::len_bytes).sum()
@@ -59,26 +59,28 @@ impl Class<'_> {
     }
 }
 
-/// A valid model's parts at one block size.
-pub(crate) struct Parts<'a> {
-    pub(crate) classes: Vec<Class<'a>>,
-    /// With states, the short form pads every layer to a page of this size.
+/// A valid model's parts at one block size, sorted by span and ready to be cut into groups.
+pub(crate) struct Grouping<'a> {
+    pub(crate) classes: Vec<SpanClass<'a>>,
+    /// If a `KvLayout::new` model has recurrent layers, it pads every layer to a page of this size.
     pub(crate) page_bytes: Option<usize>,
     block_size: usize,
     is_short_form: bool,
 }
 
-impl<'a> Parts<'a> {
+impl<'a> Grouping<'a> {
     pub(crate) fn new(layout: &KvLayout, specs: &'a [LayerSpec], block_size: usize) -> Self {
-        let mut classes: Vec<Class<'_>> = Vec::new();
+        let mut classes: Vec<SpanClass<'_>> = Vec::new();
         for (layer, spec) in specs.iter().enumerate() {
             for (index, (span, arrays)) in spec.spans().enumerate() {
                 let pieces =
                     arrays.iter().flat_map(|array| array.pieces(layout.format(), block_size));
-                let part = Part { layer, index, pieces: pieces.collect() };
+                let part = LayerSpan { layer, index, pieces: pieces.collect() };
                 match classes.iter_mut().find(|class| class.span == span) {
                     Some(class) => class.parts.push(part),
-                    None => classes.push(Class { span, parts: vec![part], offsets: Vec::new() }),
+                    None => {
+                        classes.push(SpanClass { span, parts: vec![part], offsets: Vec::new() })
+                    }
                 }
             }
         }
@@ -109,9 +111,10 @@ impl<'a> Parts<'a> {
     fn capacity_by_cost(&self) -> usize {
         let lens = self.classes.iter().flat_map(|class| class.offsets.windows(2));
         let largest_part = lens.map(|ends| ends[1] - ends[0]).max().unwrap_or(0);
-        // Some class fills its block, so try the first group of each, were it cut into `n` groups.
+        // At the best capacity some group fills its block exactly. So for each class and each `n`,
+        // try the size of its first group when the class is cut into `n` groups.
         let mut candidates = Vec::new();
-        for Class { offsets, parts, .. } in &self.classes {
+        for SpanClass { offsets, parts, .. } in &self.classes {
             for n in 1..=parts.len().min(kv::MAX_GROUPS) {
                 let share = offsets[parts.len()].div_ceil(n);
                 let capacity = offsets[offsets.partition_point(|&end| end < share)];
@@ -155,15 +158,15 @@ impl<'a> Parts<'a> {
         num_blocks * capacity as f64 / ideal + COST_OF_A_GROUP * num_groups as f64
     }
 
-    /// The blocks that a run of tokens may touch, as a smooth function: a block size gains nothing
-    /// by dividing the typical length.
+    /// The blocks that the typical sequence may touch. This is a smooth function, so that a block
+    /// size gains nothing by happening to divide the typical length.
     fn typical_blocks(&self, span: Span) -> f64 {
         let spare_tokens = if span == Span::Recurrent { 0 } else { self.block_size - 1 };
         (span.peak_tokens(TYPICAL, self.block_size) + spare_tokens) as f64 / self.block_size as f64
     }
 
     fn ideal_bytes(&self, lengths: Lengths) -> f64 {
-        let bytes = |class: &Class<'_>| {
+        let bytes = |class: &SpanClass<'_>| {
             class.len_bytes() as f64 * class.span.peak_tokens(lengths, self.block_size) as f64
         };
         self.classes.iter().map(bytes).sum::<f64>() / self.block_size as f64
@@ -188,7 +191,7 @@ pub(crate) fn choose_block_size(layout: &KvLayout, multiple: usize) -> usize {
 
     let (mut best, mut least_cost, mut block_size) = (step, f64::INFINITY, step);
     while block_size <= kv::MAX_BLOCK_SIZE {
-        let parts = Parts::new(layout, &specs, block_size);
+        let parts = Grouping::new(layout, &specs, block_size);
         let ideal = parts.ideal_bytes(TYPICAL);
         let cost = parts.cost(parts.capacity(), ideal);
         if cost < least_cost {
@@ -196,7 +199,7 @@ pub(crate) fn choose_block_size(layout: &KvLayout, multiple: usize) -> usize {
         }
         // Partly filled blocks alone cost this much, and more at each larger size.
         let unpadded =
-            |class: &Class<'_>| class.len_bytes() as f64 * parts.typical_blocks(class.span);
+            |class: &SpanClass<'_>| class.len_bytes() as f64 * parts.typical_blocks(class.span);
         let floor = parts.classes.iter().map(unpadded).sum::<f64>() / ideal;
         if floor + COST_OF_A_GROUP * parts.classes.len() as f64 >= least_cost {
             break;

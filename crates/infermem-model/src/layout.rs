@@ -53,7 +53,8 @@ pub struct KvLayout {
     shard_of: ShardOf,
 }
 
-/// How many shards the whole model has. Layouts are equal if their geometry is, so any two counts are.
+/// How many shards the whole model has. Any two of these compare equal, so that layouts are equal
+/// whenever their geometry is.
 #[derive(Clone, Copy, Debug, Eq)]
 struct ShardOf(usize);
 

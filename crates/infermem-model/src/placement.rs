@@ -7,7 +7,7 @@
 use crate::{
     DType, KvLayout, LayoutError,
     array::VECTOR_BYTES,
-    grouping::{Parts, aligned_bytes},
+    grouping::{Grouping, aligned_bytes},
     kv::Group,
 };
 
@@ -78,7 +78,7 @@ impl KvLayout {
     pub fn placement(&self) -> Result<Placement, LayoutError> {
         self.validate()?;
         let specs = self.specs();
-        let parts = Parts::new(self, &specs, self.block_size());
+        let parts = Grouping::new(self, &specs, self.block_size());
         let (capacity, mut groups, mut places) = (parts.capacity(), Vec::new(), Vec::new());
         for class in &parts.classes {
             for members in class.groups(capacity) {

@@ -33,27 +33,27 @@ impl Sharding {
         if let Some(((field, _), _)) = fields.find(|(ours, theirs)| ours != theirs) {
             return Err(LayoutError::OtherLayout { field });
         }
-        let change = Change { from_shards: source.num_shards, to_shards: self.num_shards };
-        self.tensors.iter().try_for_each(|tensor| change.check(tensor))?;
+        let counts = ShardCounts { from_shards: source.num_shards, to_shards: self.num_shards };
+        self.tensors.iter().try_for_each(|tensor| counts.check(tensor))?;
 
         let mut pieces = Vec::new();
         for shard in 0..self.num_shards {
             for &index in self.members.iter().flatten() {
-                change.copy(&source.tensors[index], &self.tensors[index], shard, &mut pieces);
+                counts.copy(&source.tensors[index], &self.tensors[index], shard, &mut pieces);
             }
         }
         Ok(pieces)
     }
 }
 
-/// A change in the number of shards.
+/// The numbers of shards before and after.
 #[derive(Clone, Copy)]
-struct Change {
+struct ShardCounts {
     from_shards: usize,
     to_shards: usize,
 }
 
-impl Change {
+impl ShardCounts {
     fn check(self, tensor: &Tensor) -> Result<(), LayoutError> {
         let Self { from_shards, to_shards } = self;
         let reason = match tensor.spread {

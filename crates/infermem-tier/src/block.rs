@@ -99,6 +99,12 @@ impl Block {
     pub fn write<R>(&self, work: impl FnOnce(&mut [u8]) -> R) -> Result<R> {
         Ok(self.buffer().map_mut(work)?)
     }
+
+    /// A copy in another device's pinned memory, which is all the device can read.
+    pub(crate) fn copy_into(&self, pool: &BlockPool) -> Result<Self> {
+        let (bytes, copy) = (self.read(<[u8]>::to_vec)?, pool.take()?);
+        copy.write(|copy| copy.copy_from_slice(&bytes)).map(|()| copy)
+    }
 }
 
 impl fmt::Debug for Block {

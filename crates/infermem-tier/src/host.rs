@@ -56,8 +56,7 @@ impl Store for HostStore {
                 return Ok(block);
             }
             // It was put by a cache on another device.
-            let (bytes, copy) = (block.read(<[u8]>::to_vec)?, pool.take()?);
-            copy.write(|copy| copy.copy_from_slice(&bytes)).map(|()| copy)
+            block.copy_into(pool)
         };
         let fits = |block: &Block| block.len_bytes() == pool.block_bytes();
         found.into_iter().map(|block| block.filter(fits).map(deliver).transpose()).collect()

@@ -19,7 +19,7 @@ fn on_the_host_each_step_calls_the_pass_once_with_its_own_rows() -> Outcome {
         num_calls += 1;
         Ok(ids.buffer().slice(..2 * pass.num_rows())?.to_vec(&stream)?)
     };
-    // SAFETY: there is no raw work.
+    // SAFETY: the forward pass launches nothing that reaches memory by address.
     unsafe {
         graphs.capture((), &mut forward)?;
         assert_eq!(*graphs.capture_and_run((), 1, &[ids.upload(&[1, 2])], &mut forward)?, [1, 2]);

@@ -90,9 +90,9 @@ impl KvManager {
         append_tokens(state, index, new);
 
         if index.shape.is_hybrid() {
-            let divergence_points = state.divergence_points(&index.shape);
-            move_windows(state, index, &divergence_points);
-            store_checkpoints(state, index, &divergence_points);
+            let points = state.divergence_points(&index.shape);
+            move_windows(state, index, &points);
+            store_checkpoints(state, index, &points);
             if state.num_uncommitted() == 0 {
                 resolve_drafts(state, index);
             }
@@ -275,12 +275,8 @@ fn index_block(state: &mut SequenceState, index: &mut Index, group_index: usize,
 ///
 /// The window is taken from the last indexed block, not the last token, so that what the sequence
 /// holds is always enough for a hit on all its indexed blocks.
-fn move_windows(
-    state: &mut SequenceState,
-    index: &mut Index,
-    divergence_points: &DivergencePoints,
-) {
-    let (shape, DivergencePoints { earlier_prompt, next_turn }) = (&index.shape, divergence_points);
+fn move_windows(state: &mut SequenceState, index: &mut Index, points: &DivergencePoints) {
+    let (shape, DivergencePoints { earlier_prompt, next_turn }) = (&index.shape, points);
     let end = index.tree[state.last].end.min(state.committed / shape.block_size);
     for (group_index, group) in shape.groups_of_kind(TableKind::Window) {
         let table = &mut state.tables[group_index];
@@ -303,21 +299,16 @@ fn move_windows(
 }
 
 /// Indexes the checkpoints whose copies have run, which they have if a later token is committed.
-fn store_checkpoints(
-    state: &mut SequenceState,
-    index: &mut Index,
-    divergence_points: &DivergencePoints,
-) {
+fn store_checkpoints(state: &mut SequenceState, index: &mut Index, points: &DivergencePoints) {
     let block_size = index.shape.block_size;
     let last = (state.committed - 1).min(index.tree[state.last].end * block_size);
     for taken in state.checkpoints.extract_if(.., |taken| taken.num_tokens <= last) {
         let end = taken.num_tokens / block_size;
         // A checkpoint just one block after the first one for the next turn would save too few
         // tokens for its memory.
-        let first = divergence_points.next_turn.start;
-        let is_likely = end == divergence_points.earlier_prompt
-            || end == first
-            || end > first + u32::from(first > 0);
+        let first = points.next_turn.start;
+        let is_likely =
+            end == points.earlier_prompt || end == first || end > first + u32::from(first > 0);
         let hit_chance = if is_likely { HitChance::Likely } else { HitChance::Unlikely };
         index.add_checkpoint(state.last, taken.group, end, taken.block, hit_chance);
     }

@@ -8,7 +8,7 @@ use super::{
     error::{HfConfigError, Result, invalid},
     order::{
         self,
-        Order::{self, Cycle, Every, FullAt, Listed, Rule},
+        LayerOrder::{self, Cycle, Every, FullAt, Listed, Rule},
         Role::{self, Full, FullAndState, Window},
     },
     state::State,
@@ -22,7 +22,7 @@ pub(super) struct Family {
     sizes: [usize; 5],
     /// The defaults of other keys.
     defaults: &'static [(&'static str, usize)],
-    pub(super) order: Order,
+    pub(super) order: LayerOrder,
     pub(super) heads: Heads,
     pub(super) state: Option<State>,
     /// An assumption that holds for the whole family.
@@ -97,7 +97,7 @@ fn has_name(names: &str, name: &str) -> bool {
     names.split(' ').any(|known| known == name)
 }
 
-const fn family(names: &'static str, sizes: [usize; 5], order: Order) -> Family {
+const fn family(names: &'static str, sizes: [usize; 5], order: LayerOrder) -> Family {
     Family { names, sizes, defaults: &[], order, heads: Heads::Usual, state: None, caveat: None }
 }
 
@@ -105,14 +105,14 @@ const fn family(names: &'static str, sizes: [usize; 5], order: Order) -> Family 
 const NONE: [usize; 5] = [0; 5];
 const LLAMA: [usize; 5] = [32, 4096, 32, 0, 0];
 
-const FULL: Order = Cycle(&[Full]);
-const SLIDING: Order = Cycle(&[Window]);
-const RECURRENT: Order = Cycle(&[Role::State]);
-const ONE_TO_THREE: Order = Cycle(&[Full, Window, Window, Window]);
-const THREE_TO_ONE: Order = Cycle(&[Window, Window, Window, Full]);
-const FOUR_TO_ONE: Order = Cycle(&[Window, Window, Window, Window, Full]);
-const PATTERN: Order = Every("sliding_window_pattern", Window);
-const INTERVAL: Order = Every("full_attention_interval", Role::State);
+const FULL: LayerOrder = Cycle(&[Full]);
+const SLIDING: LayerOrder = Cycle(&[Window]);
+const RECURRENT: LayerOrder = Cycle(&[Role::State]);
+const ONE_TO_THREE: LayerOrder = Cycle(&[Full, Window, Window, Window]);
+const THREE_TO_ONE: LayerOrder = Cycle(&[Window, Window, Window, Full]);
+const FOUR_TO_ONE: LayerOrder = Cycle(&[Window, Window, Window, Window, Full]);
+const PATTERN: LayerOrder = Every("sliding_window_pattern", Window);
+const INTERVAL: LayerOrder = Every("full_attention_interval", Role::State);
 
 const WINDOW: &str = "sliding_window";
 const RANK: &str = "kv_lora_rank";

@@ -1,4 +1,4 @@
-//! A config's values, by type, with a family's defaults behind them.
+//! A config's values, by type, falling back on its family's defaults.
 //!
 //! Families spell one setting in several ways, so a setting is asked for by a list of spellings.
 //! The first is the usual one, which errors and defaults use. Every key that is asked for is
@@ -44,9 +44,9 @@ pub(super) const WINDOW: Spellings =
 /// The largest count.
 const MAX_COUNT: i32 = i32::MAX;
 
-/// What a reading of a config has used.
+/// The keys, defaults and guesses that reading one config has used.
 #[derive(Default)]
-pub(super) struct Log {
+pub(super) struct ReadLog {
     pub(super) asked: BTreeSet<&'static str>,
     pub(super) defaults: BTreeMap<&'static str, usize>,
     pub(super) assumptions: Vec<String>,
@@ -58,19 +58,19 @@ pub(super) struct Keys<'a> {
     /// Values that come before the object's own: one layer's, or a section's.
     overlay: Option<&'a Object>,
     defaults: &'a [(&'static str, usize)],
-    log: &'a RefCell<Log>,
+    log: &'a RefCell<ReadLog>,
 }
 
 impl<'a> Keys<'a> {
     pub(super) fn new(
         object: &'a Object,
         defaults: &'a [(&'static str, usize)],
-        log: &'a RefCell<Log>,
+        log: &'a RefCell<ReadLog>,
     ) -> Self {
         Self { object, overlay: None, defaults, log }
     }
 
-    /// The same keys, behind those of `overlay`.
+    /// The same keys, with the values in `overlay` taking precedence.
     pub(super) fn behind(self, overlay: Option<&'a Object>) -> Self {
         Self { overlay: overlay.or(self.overlay), ..self }
     }

@@ -30,7 +30,8 @@ pub(super) fn read(
 ) -> Result<Vec<LayerSpec>> {
     let num_layers = num_layers(keys, family)?;
     check("the number of layers", num_layers, MAX_DIMENSION)?;
-    // A latent or a state makes these needless, but configs have them all the same.
+    // MLA and recurrent layers never read these keys, though their configs have them. Mark the keys
+    // as known, so that they are not reported as unread.
     for heads in [HEADS, KV_HEADS, HEAD_DIM, &["v_head_dim"]] {
         keys.skip(heads);
     }

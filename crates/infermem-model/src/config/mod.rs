@@ -36,7 +36,7 @@ pub use self::error::HfConfigError;
 use self::{
     error::{Result, shown},
     families::{Family, SIZE_KEYS, UNKNOWN},
-    keys::{Keys, Log},
+    keys::{Keys, ReadLog},
     layers::DTypes,
     nesting::NestedConfig,
 };
@@ -90,7 +90,7 @@ pub fn read(json: &str, kv_dtype: Option<DType>) -> Result<Model> {
     let mut notes = Vec::new();
     let dtypes = dtypes(&nested, keys, kv_dtype, &mut notes)?;
     let specs = match layers::read(keys, &family, nested.has_encoder(keys)?, dtypes, &mut notes) {
-        // The fault may well be the reader's, and not the config's.
+        // For an unknown family the config may well be valid, so the error blames the family.
         Err(error) if name.is_some() && !family.is_known() => {
             return Err(HfConfigError::Family { family: quoted, reason: error.to_string() });
         }
@@ -102,7 +102,7 @@ pub fn read(json: &str, kv_dtype: Option<DType>) -> Result<Model> {
         keys.count(&["max_position_embeddings", "n_positions", "max_target_positions"])?;
     let encoder_tokens = keys.count(&["max_source_positions"])?;
 
-    let Log { asked, defaults, mut assumptions } = log.into_inner();
+    let ReadLog { asked, defaults, mut assumptions } = log.into_inner();
     for unread in nested.unread(&asked) {
         let key = shown(unread.key);
         if !family.is_known() && unread.may_add_memory {

@@ -37,7 +37,7 @@ impl<'a> NestedConfig<'a> {
         self.levels[0]
     }
 
-    /// The innermost that is given.
+    /// The innermost `model_type` that is given.
     pub(super) fn model_type(&self) -> Result<Option<&'a str>> {
         let is_given = |name: &&Value| !name.is_null() && *name != "";
         let name = self.levels.iter().find_map(|level| level.get("model_type").filter(is_given));

@@ -1,7 +1,7 @@
 //! Which layer of a model is of which kind.
 //!
 //! A recent config lists its layers in `layer_types`, and that list always wins. For older ones each
-//! family has an [`Order`], the rule by which transformers would fill the list in.
+//! family has an [`LayerOrder`], the rule by which transformers would fill the list in.
 
 use serde_json::Value;
 
@@ -57,7 +57,7 @@ pub(super) enum Role {
 use Role::{Chunked, Compressed, Cross, Full, FullAndState, Nothing, State, Window};
 
 #[derive(Clone, Copy)]
-pub(super) enum Order {
+pub(super) enum LayerOrder {
     /// These roles, repeated.
     Cycle(&'static [Role]),
     /// This key gives a period. The last layer of each period is full, and the others have the role.
@@ -69,7 +69,7 @@ pub(super) enum Order {
     Listed,
 }
 
-pub(super) fn roles(keys: Keys, order: Order, num_layers: usize) -> Result<Vec<Role>> {
+pub(super) fn roles(keys: Keys, order: LayerOrder, num_layers: usize) -> Result<Vec<Role>> {
     let rates = keys.section("compress_rates")?;
     let compressed = |name: &str, usual, has_indexer| {
         let rate = rates.and_then(|rates| rates.get(name)).map_or(Some(usual), whole);
@@ -92,14 +92,14 @@ pub(super) fn roles(keys: Keys, order: Order, num_layers: usize) -> Result<Vec<R
         return Ok(listed);
     }
     match order {
-        Order::Cycle(roles) => Ok(cycle(roles, num_layers)),
-        Order::Every(key, other) => every(keys, key, other, num_layers),
-        Order::FullAt(key) => {
+        LayerOrder::Cycle(roles) => Ok(cycle(roles, num_layers)),
+        LayerOrder::Every(key, other) => every(keys, key, other, num_layers),
+        LayerOrder::FullAt(key) => {
             let is_full = keys.listed_layers(key, 0, num_layers)?.unwrap_or_default();
             Ok(full_where(num_layers, State, |layer| is_full.get(layer) == Some(&true)))
         }
-        Order::Rule(rule) => rule(keys, num_layers),
-        Order::Listed => Err(HfConfigError::Missing { key: LAYER_TYPES[0] }),
+        LayerOrder::Rule(rule) => rule(keys, num_layers),
+        LayerOrder::Listed => Err(HfConfigError::Missing { key: LAYER_TYPES[0] }),
     }
 }
 

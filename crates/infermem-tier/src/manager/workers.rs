@@ -104,8 +104,8 @@ impl Workers {
             let is_good =
                 std::array::from_fn(|purpose| healths().all(|it| it[purpose].is_good(now)));
             if std::mem::replace(was_good, is_good) != is_good {
-                let [finds, reads, writes] = is_good;
-                tracing::debug!(store, finds, reads, writes, "a store's health has changed");
+                let [lookups, reads, writes] = is_good;
+                tracing::debug!(store, lookups, reads, writes, "a store's health has changed");
             }
         }
     }

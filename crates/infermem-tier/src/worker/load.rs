@@ -10,8 +10,8 @@ use infermem_device::Device;
 use super::builder::BATCH_BYTES;
 use super::mover::{Direction, Move, Mover};
 use super::{JobHandle, Queue, Shared, Worker};
+use crate::Result;
 use crate::plan::{StoreCopy, StoredPrompt};
-use crate::{Block, BlockPool, Result};
 
 /// A load of this many whole batches is divided among a store's read threads.
 const MIN_DIVIDED_BATCHES: usize = 4;
@@ -105,7 +105,7 @@ impl Reading {
             for (rank, &which) in ranks.part_of(index).iter().enumerate() {
                 let Some(block) = found[which].clone() else { continue };
                 let is_own = parts[which].0 == rank;
-                match if is_own { Ok(block) } else { replicate(&block, &pools[rank]) } {
+                match if is_own { Ok(block) } else { block.copy_into(&pools[rank]) } {
                     Ok(block) => moves.push(Move { rank, id, block }),
                     Err(error) => {
                         self.handle.fail(error);
@@ -143,10 +143,4 @@ impl Reading {
         reader.last_copy.replace(is_done).inspect(|copy| _ = copy.recv());
         self.blocks.len() > 0
     }
-}
-
-/// A copy of `block` in another rank's pinned memory, which is all that its device can read.
-pub(super) fn replicate(block: &Block, pool: &BlockPool) -> Result<Block> {
-    let (bytes, copy) = (block.read(<[u8]>::to_vec)?, pool.take()?);
-    copy.write(|copy| copy.copy_from_slice(&bytes)).map(|()| copy)
 }

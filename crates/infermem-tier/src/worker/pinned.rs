@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::mover::{Direction, Move, Mover};
-use super::{JobHandle, Queue, Shared, Worker, load::replicate};
+use super::{JobHandle, Queue, Shared, Worker};
 use crate::plan::{PinnedCopy, TransferId};
 use crate::{Block, BlockPool, Result, lock};
 
@@ -53,7 +53,7 @@ impl Shared {
                 let block = match direction {
                     _ if source == rank => kept.clone(),
                     Direction::ToHost => break,
-                    Direction::ToDevice => replicate(kept, &self.pools[rank])?,
+                    Direction::ToDevice => kept.copy_into(&self.pools[rank])?,
                 };
                 moves.push(Move { rank, id, block });
             }

@@ -257,7 +257,7 @@ fn into_handle<T>(shared: Arc<T>) -> usize {
 ///
 /// `handle` came from `into_handle::<T>`, and is not released during `'a`.
 pub unsafe fn borrow<'a, T>(handle: usize) -> &'a Arc<T> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the caller passes a live handle of a `T`, which points to a boxed `Arc<T>`.
     unsafe { &*pointer(handle).cast() }
 }
 
@@ -265,6 +265,6 @@ pub unsafe fn borrow<'a, T>(handle: usize) -> &'a Arc<T> {
 ///
 /// `handle` came from `into_handle::<T>`, and is never used again.
 unsafe fn release<T>(handle: usize) -> Arc<T> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the caller passes a live handle of a `T` for the last time, so the box is ours.
     *unsafe { Box::from_raw(pointer(handle).cast()) }
 }

@@ -24,7 +24,7 @@ fn without_start_transfer_it_does_not_conform() {
     let mut failure = None;
     conformance::for_each(|name, check| {
         if name == "a_copy_does_not_land_under_a_view" {
-            // SAFETY: that check's view has no bytes.
+            // SAFETY: the back end does not keep copies from views, but this check's view is empty.
             let device = Device::new(unsafe { Accelerator::forgetful() });
             // On a busy machine the copy may be too late to be seen.
             failure = (0..200).find_map(|_| check(&device).err());

@@ -86,7 +86,7 @@ fn what_belongs_to_another_device_is_refused() {
 fn a_stream_of_the_host_is_refused() {
     let stream = Device::host().stream(StreamMode::Inline).unwrap();
     let clear = Launch::memset(&stream.device().alloc(4, "x").unwrap(), 0);
-    // SAFETY: there is no kernel.
+    // SAFETY: the only launch is a memset, and the contract is about kernels.
     let error = Executor::new(unsafe { CudaGraphs::new(&stream) }, vec![clear]).unwrap_err();
     assert!(error.to_string().ends_with("CUDA on this device is not supported"), "{error}");
 }

@@ -136,7 +136,7 @@ fn it_serves_one_stream_at_a_time() {
     once(|| {
         let (stream, allocator, arena) = parts(Pages, 64 * MIB);
         let (side, other) = (stream.device().stream(Inline).unwrap(), allocator.arena().unwrap());
-        // SAFETY: nothing is allocated.
+        // SAFETY: no buffer is allocated while these arenas are open.
         let open = |arena: &Arena, stream| unsafe { arena.open(stream) }.map(drop);
         routed(&arena, &stream, || {
             assert!(matches!(open(&arena, &side), Err(Error::AlreadyOpen)));

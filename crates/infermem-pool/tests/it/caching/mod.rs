@@ -36,7 +36,7 @@ pub fn builder(device: &Device, growth: Growth) -> CachingAllocatorBuilder {
 /// The same bytes with no hold on them, as a kernel launched on a raw handle has.
 fn raw(device: &Device, address: usize, len_bytes: usize) -> Buffer {
     let memory_type = device.alloc(0, "").unwrap().memory_type();
-    // SAFETY: the tests use it only where the allocator has memory, and in the order it promises.
+    // SAFETY: the tests pass only addresses that have memory, and keep to the stream order.
     // Those that break that order on purpose run on the simulator, which does one thing at a time.
     unsafe { device.adopt(address, len_bytes, memory_type, "raw", ()) }.unwrap()
 }
