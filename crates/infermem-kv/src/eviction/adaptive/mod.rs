@@ -1,17 +1,22 @@
 //! A policy that learns, as it runs, which blocks come back and when.
+//!
+//! Each release is given a [`Class`]. The [`ReuseTracker`] follows the release as it ages, and
+//! counts at which age its blocks are reused. From those counts the [`Model`] estimates each
+//! class's hit density at each age: expected hits for each second in the cache, as in LHD. The
+//! lowest density is evicted first.
 
 mod age;
 mod class;
-mod ledger;
 mod model;
+mod tracker;
 mod warmup;
 
 use std::{fmt, time::Duration};
 
 use self::{
     class::Class,
-    ledger::{Entry, Ledger},
     model::Model,
+    tracker::{Entry, ReuseTracker},
     warmup::Warmup,
 };
 use super::{EvictionPolicy, Mark, Released};
@@ -27,7 +32,7 @@ const REFIT_MARKS: u64 = 512;
 /// traffic. Conversations go in the order of [`Lru`](crate::Lru) until a few dozen have come back,
 /// and all blocks do if the clock is never [advanced](crate::KvManager::advance).
 pub struct Adaptive {
-    ledger: Ledger,
+    tracker: ReuseTracker,
     model: Model,
     warmup: Warmup,
     num_marks: u64,
@@ -38,7 +43,7 @@ impl Adaptive {
     /// A policy that has learned nothing yet.
     pub fn new() -> Self {
         Self {
-            ledger: Ledger::new(),
+            tracker: ReuseTracker::new(),
             model: Model::new(),
             warmup: Warmup::default(),
             num_marks: 0,
@@ -49,7 +54,7 @@ impl Adaptive {
     /// How many turns came before this sequence. It continues the one whose blocks it last
     /// reused, unless it shares only a small part of it, or a part that many share.
     fn turn_of(&self, blocks: &Released) -> u8 {
-        let previous = blocks.previous.and_then(|mark| self.ledger.get(mark.memo));
+        let previous = blocks.previous.and_then(|mark| self.tracker.get(mark.memo));
         let continued = previous.filter(|previous| {
             !previous.class.is_shared()
                 && 2 * blocks.known_tokens >= previous.prompt_tokens as usize
@@ -72,7 +77,7 @@ impl fmt::Debug for Adaptive {
 
 impl EvictionPolicy for Adaptive {
     fn mark(&mut self, blocks: &Released) -> Mark {
-        self.ledger.advance(blocks.now, &mut self.model, &mut self.warmup);
+        self.tracker.advance(blocks.now, &mut self.model, &mut self.warmup);
         if self.num_marks == self.next_fit {
             let interval = (self.num_marks / 16).clamp(8, REFIT_MARKS);
             self.model.fit(interval, self.warmup.trust());
@@ -84,7 +89,7 @@ impl EvictionPolicy for Adaptive {
         let of_prompt = Class::of_prompt(blocks, turn);
         let class =
             if blocks.is_output && !of_prompt.is_shared() { Class::OUTPUT } else { of_prompt };
-        let memo = self.ledger.open(Entry::new(blocks, class, turn));
+        let memo = self.tracker.open(Entry::new(blocks, class, turn));
         // Some services send answers back in the next prompt, and some drop or rewrite them. Where
         // they come back, they share the fate of their prompt.
         let ranked = if self.model.outputs_return() { of_prompt } else { class };
@@ -96,11 +101,11 @@ impl EvictionPolicy for Adaptive {
     }
 
     fn reused(&mut self, mark: Mark, num_blocks: usize, now: Duration) {
-        self.ledger.advance(now, &mut self.model, &mut self.warmup);
-        self.ledger.close(mark.memo, num_blocks, true);
+        self.tracker.advance(now, &mut self.model, &mut self.warmup);
+        self.tracker.close(mark.memo, num_blocks, true);
     }
 
     fn forgotten(&mut self, mark: Mark, num_blocks: usize) {
-        self.ledger.close(mark.memo, num_blocks, false);
+        self.tracker.close(mark.memo, num_blocks, false);
     }
 }

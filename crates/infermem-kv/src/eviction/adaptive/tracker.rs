@@ -10,7 +10,7 @@ use super::{
 };
 use crate::Released;
 
-/// The oldest entries make way beyond this many.
+/// Beyond this many entries, the oldest are dropped.
 const MAX_ENTRIES: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug)]
@@ -20,8 +20,8 @@ pub(super) struct Entry {
     pub(super) turn: u8,
     pub(super) prompt_tokens: u32,
     num_uses: u32,
-    /// What one of its blocks counts for. They mostly come back together or not at all, so a
-    /// long release is worth only the square root of its length.
+    /// The weight of one block as evidence. A release's blocks mostly come back together or not at
+    /// all, so a long release is worth only the square root of its length.
     weight: f32,
     /// Blocks still waited for, and blocks that came back during the present bin.
     num_open: u32,
@@ -46,7 +46,7 @@ impl Entry {
 /// An entry is reported for a bin only once it has aged past it. So a release that is still young
 /// says nothing about greater ages, and what is still open is never taken for unused.
 #[derive(Debug)]
-pub(super) struct Ledger {
+pub(super) struct ReuseTracker {
     entries: VecDeque<Entry>,
     /// The number of the first entry. Numbers wrap.
     first: u32,
@@ -55,7 +55,7 @@ pub(super) struct Ledger {
     now: Duration,
 }
 
-impl Ledger {
+impl ReuseTracker {
     pub(super) fn new() -> Self {
         Self {
             entries: VecDeque::with_capacity(MAX_ENTRIES),
