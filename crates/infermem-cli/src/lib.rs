@@ -5,6 +5,8 @@
 
 #![doc(hidden)]
 
+#[cfg(target_os = "linux")]
+pub mod alloc_trace;
 pub mod explain;
 pub mod input;
 pub mod inspect;
@@ -12,11 +14,9 @@ mod markup;
 mod model;
 pub mod output;
 pub mod plan;
-#[cfg(target_os = "linux")]
-pub mod profile;
 pub mod replay;
 pub mod report;
+pub mod request_trace;
 pub mod size;
 mod table;
-pub mod trace;
 pub mod workload;

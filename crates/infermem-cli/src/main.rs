@@ -38,7 +38,7 @@ enum Command {
     Inspect(inspect::Options),
     /// Run a program, and report its CUDA allocations: the peak, the leaks and the largest
     #[cfg(target_os = "linux")]
-    Trace(infermem_cli::profile::Options),
+    Trace(infermem_cli::alloc_trace::Options),
 }
 
 fn run(command: Command) -> Result<ExitCode> {
@@ -49,7 +49,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Plan(options) => plan::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Inspect(options) => inspect::run(&options).map(|()| ExitCode::SUCCESS),
         #[cfg(target_os = "linux")]
-        Command::Trace(options) => infermem_cli::profile::run(&options),
+        Command::Trace(options) => infermem_cli::alloc_trace::run(&options),
     }
 }
 

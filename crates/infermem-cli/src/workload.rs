@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::trace::{PrefixTree, Request, Shape};
+use crate::request_trace::{PrefixTree, Request, Shape};
 
 /// Tokens that one id of a prompt stands for.
 const CHUNK_TOKENS: usize = 512;

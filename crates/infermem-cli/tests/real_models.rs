@@ -5,7 +5,7 @@ use std::{fs, process::Command, time::Duration};
 use infermem::{
     DType, Device, KvCache, Metadata, Prompt, Sequence, kv, model::config, tier::HostStore,
 };
-use infermem_cli::trace;
+use infermem_cli::request_trace;
 use rstest::rstest;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -104,7 +104,7 @@ fn run_step(cache: &mut KvCache, sequence: &Sequence, tokens: &[u32]) {
 }
 
 /// Serves the requests one at a time, with chunked prefill.
-fn serve(cache: &mut KvCache, requests: &[trace::Request]) {
+fn serve(cache: &mut KvCache, requests: &[request_trace::Request]) {
     let (mut tokens, step) = (Vec::new(), PREFILL_TOKENS / cache.block_size() * cache.block_size());
     let has_window = cache.groups().iter().any(|group| matches!(group, kv::Group::Window { .. }));
     for (index, request) in requests.iter().enumerate() {
@@ -126,7 +126,7 @@ fn serve(cache: &mut KvCache, requests: &[trace::Request]) {
         for _ in 1..request.output_tokens {
             cache.advance(request.arrival);
             drain(cache);
-            run_step(cache, &sequence, &[trace::generated_token(index)]);
+            run_step(cache, &sequence, &[request_trace::generated_token(index)]);
         }
         cache.release(sequence).unwrap();
     }
@@ -159,7 +159,7 @@ fn a_replay_hits_as_a_real_cache_of_that_layout_does(
     let mut cache =
         if policy == "lru" { builder.policy(kv::Lru) } else { builder }.build().unwrap();
     let folder = Folder::new(family, 1);
-    serve(&mut cache, &trace::read(&folder.0.path().join("t.jsonl")).unwrap());
+    serve(&mut cache, &request_trace::read(&folder.0.path().join("t.jsonl")).unwrap());
 
     let replay = folder.json(&format!(
         "replay --policy {policy} --kv-dtype {flag} --tensor-parallel {num_gpus} \

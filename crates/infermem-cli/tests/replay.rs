@@ -3,7 +3,7 @@
 use std::{io::Write, process::Command, time::Duration};
 
 use infermem::{DType, Device, KvCache, KvLayout, Prompt, kv, tier::HostStore};
-use infermem_cli::trace;
+use infermem_cli::request_trace;
 use rstest::rstest;
 use serde_json::{Value, json};
 
@@ -190,7 +190,7 @@ fn real_hits(trace: &str, is_lru: bool, num_blocks: usize, host_blocks: usize) -
         drain(cache);
     };
     let mut tokens = Vec::new();
-    for (index, request) in trace::read(file.path()).unwrap().iter().enumerate() {
+    for (index, request) in request_trace::read(file.path()).unwrap().iter().enumerate() {
         request.write_prompt(&mut tokens);
         settle(&mut cache, request.arrival);
         let sequence = cache.admit(Prompt::new(&tokens)).unwrap();
@@ -203,7 +203,7 @@ fn real_hits(trace: &str, is_lru: bool, num_blocks: usize, host_blocks: usize) -
         for _ in 1..request.output_tokens {
             settle(&mut cache, request.arrival);
             cache.reserve(&sequence, 1).unwrap();
-            cache.commit(&sequence, &[trace::generated_token(index)]).unwrap();
+            cache.commit(&sequence, &[request_trace::generated_token(index)]).unwrap();
         }
         cache.release(sequence).unwrap();
     }

@@ -14,8 +14,8 @@ use crate::{
     model::{Config, Model},
     output,
     report::words::{counted, grouped},
+    request_trace::Trace,
     size::Bytes,
-    trace::Trace,
 };
 
 pub struct Assumptions<'a> {

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use infermem::kv::{Group, KvError, KvManager, Metadata, Prompt, Sequence, Slots};
 
 use super::{Misses, Outcome, groups, host::HostMemory};
-use crate::trace::{self, Request};
+use crate::request_trace::{self, Request};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Schedule {
@@ -133,8 +133,10 @@ impl Engine<'_> {
             }
             let num_decoded = job.num_decoded.unwrap_or(0);
             request.write_prompt(&mut self.tokens);
-            self.tokens
-                .resize(request.input_tokens + num_decoded, trace::generated_token(job.index));
+            self.tokens.resize(
+                request.input_tokens + num_decoded,
+                request_trace::generated_token(job.index),
+            );
 
             let start = Instant::now();
             self.kv.advance(request.arrival);
@@ -243,8 +245,10 @@ impl Engine<'_> {
                         if self.is_recurrent {
                             _ = self.kv.take_copies();
                         }
-                        self.kv
-                            .commit(&running.sequence, &[trace::generated_token(running.index)])?;
+                        self.kv.commit(
+                            &running.sequence,
+                            &[request_trace::generated_token(running.index)],
+                        )?;
                         running.steps_left -= 1;
                         row += 1;
                     }

@@ -8,7 +8,7 @@
 use infermem::{Device, kv::Group};
 
 use super::{Setup, groups};
-use crate::trace::Request;
+use crate::request_trace::Request;
 
 /// The manager's runs have this many tokens, in from 1 to 16 blocks.
 const RUN_TOKENS: usize = 256;

@@ -26,7 +26,7 @@ pub use self::{
     command::{Command, run},
     report::{Misses, Outcome, Report},
 };
-use crate::trace::Request;
+use crate::request_trace::Request;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -7,8 +7,8 @@ use super::{
     Misses, Outcome, Policy, Report, Setup, Size, engine, memory::Demand, setup::MAX_HOST_BLOCKS,
 };
 use crate::{
+    request_trace::{self, Request},
     size::Bytes,
-    trace::{self, Request},
 };
 
 /// What one replay tries.
@@ -28,7 +28,7 @@ pub struct Replayer<'a> {
 
 impl<'a> Replayer<'a> {
     pub fn new(setup: &'a Setup, requests: &'a [Request]) -> Self {
-        let shared_tokens = trace::shared_tokens(requests);
+        let shared_tokens = request_trace::shared_tokens(requests);
         let demand = Demand::new(setup, requests, &shared_tokens);
         Self { setup, requests, shared_tokens, demand }
     }

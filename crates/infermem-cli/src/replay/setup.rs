@@ -12,8 +12,8 @@ use super::{Schedule, groups, memory::MemoryLimit};
 use crate::{
     model::{Model, Serving},
     output,
+    request_trace::{Source, Trace},
     size::{Bytes, parse_bytes, parse_count},
-    trace::{Source, Trace},
 };
 
 const DEFAULT_BLOCK_SIZE: usize = 16;

@@ -9,7 +9,7 @@ mod times;
 use std::{fs, path::Path, process::Command};
 
 use clap::Parser;
-use infermem_cli::trace::{Source, Trace};
+use infermem_cli::request_trace::{Source, Trace};
 use serde_json::Value;
 
 /// The second request shares 1,024 tokens with the first, and the third is the first again.
@@ -70,7 +70,7 @@ fn lines(records: impl IntoIterator<Item = Value>) -> String {
 
 /// For each request, its input tokens, how many of them an earlier one has, and its output tokens.
 fn lengths(trace: &Trace) -> Vec<[usize; 3]> {
-    let shared = infermem_cli::trace::shared_tokens(&trace.requests);
+    let shared = infermem_cli::request_trace::shared_tokens(&trace.requests);
     let requests = trace.requests.iter().zip(shared);
     requests
         .map(|(request, shared)| [request.input_tokens, shared, request.output_tokens])

@@ -1,6 +1,6 @@
 //! Times, their units, and doubts about them.
 
-use infermem_cli::trace::Trace;
+use infermem_cli::request_trace::Trace;
 use rstest::rstest;
 use serde_json::{Value, json};
 

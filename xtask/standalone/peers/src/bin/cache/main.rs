@@ -13,7 +13,7 @@ use std::{num::NonZero, path::PathBuf};
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
-use infermem_cli::{trace, workload};
+use infermem_cli::{request_trace, workload};
 use peers::Report;
 
 #[derive(Parser)]
@@ -56,7 +56,7 @@ impl Args {
 fn main() -> Result<()> {
     let args = Args::parse();
     let mut requests =
-        args.trace.as_deref().map_or_else(|| Ok(workload::multi_turn()), trace::read)?;
+        args.trace.as_deref().map_or_else(|| Ok(workload::multi_turn()), request_trace::read)?;
     requests.truncate(args.requests.map_or(usize::MAX, NonZero::get));
     let parts = if args.only.is_empty() { Part::value_variants() } else { &args.only };
     parts.iter().try_for_each(|part| match part {

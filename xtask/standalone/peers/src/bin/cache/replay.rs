@@ -6,7 +6,7 @@ use infermem::{
     events::Publisher,
     tier::{DiskStore, HostStore, Store},
 };
-use infermem_cli::trace::Request;
+use infermem_cli::request_trace::Request;
 use peers::medians;
 
 use crate::{

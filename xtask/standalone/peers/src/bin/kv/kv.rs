@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use infermem_cli::{
     replay::{self, Options, Policy},
-    trace::Request,
+    request_trace::Request,
 };
 use infermem_kv::{KvManager, Metadata, Prompt, Sequence};
 

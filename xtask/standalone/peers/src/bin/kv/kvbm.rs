@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use dynamo_tokens::compute_block_hash_for_tokens;
-use infermem_cli::trace::Request;
+use infermem_cli::request_trace::Request;
 use kvbm_logical::{BlockManager, BlockRegistry, ImmutableBlock, MutableBlock, SequenceHash};
 
 use crate::{

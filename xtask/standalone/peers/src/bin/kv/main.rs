@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Parser;
-use infermem_cli::{trace, workload};
+use infermem_cli::{request_trace, workload};
 
 #[derive(Parser)]
 struct Args {
@@ -21,6 +21,7 @@ struct Args {
 
 fn main() -> Result<()> {
     let Args { trace, json } = Args::parse();
-    let requests = trace.map_or_else(|| Ok(workload::multi_turn()), |path| trace::read(&path))?;
+    let requests =
+        trace.map_or_else(|| Ok(workload::multi_turn()), |path| request_trace::read(&path))?;
     kv::run(&requests, |comparison| comparison.print(peers::Report { json }))
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::{BYTES_PER_TOKEN, Form, chat::Chat, ids, name_in, whole_id};
-use crate::trace::{
+use crate::request_trace::{
     TimeUnit,
     json::{Json, Object},
     log::{Entry, Log, Output},

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use super::{ids, name_in, whole_id};
-use crate::trace::{
+use crate::request_trace::{
     TimeUnit,
     json::{Json, Object},
     log::{Entry, Log, Output},

@@ -115,7 +115,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::trace::shared_tokens;
+    use crate::request_trace::shared_tokens;
 
     #[test]
     fn prompts_agree_exactly_as_far_as_their_ids_do() {

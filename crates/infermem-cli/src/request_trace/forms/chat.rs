@@ -6,7 +6,7 @@
 use anyhow::{Result, ensure};
 
 use super::BYTES_PER_TOKEN;
-use crate::trace::{
+use crate::request_trace::{
     MAX_TOKENS,
     json::{Json, Object},
     prefix_tree::hash,
