@@ -97,7 +97,7 @@ impl KvManager {
 pub fn with_policy(builder: KvManagerBuilder, policy: &str) -> PyResult<KvManagerBuilder> {
     match policy {
         "adaptive" => Ok(builder),
-        "lru" => Ok(builder.policy(Lru::default())),
+        "lru" => Ok(builder.policy(Lru)),
         _ => Err(unknown("policy", policy, "adaptive or lru")),
     }
 }
