@@ -71,6 +71,7 @@ jobs:
       - run: cargo xtask conformance --data target/data mooncake
       - run: .ci/install-redis
       - run: cargo xtask conformance redis
+      - run: cargo test --locked --package infermem-engine --features hub --test hub
       - run: cargo xtask conformance cudarc
       - uses: mamba-org/setup-micromamba@v2
       - run: cargo xtask conformance nvidia
