@@ -1,7 +1,7 @@
 //! Running a trace through the real manager, with no model behind it.
 //!
-//! The flags become a [`Setup`]. A [`Replayer`] joins that to a trace, and builds a manager for each
-//! [`Cache`] that is to be tried. `engine` then plays the scheduler.
+//! The flags become a `Setup`. A `Replayer` joins that to a trace, and builds a manager for each
+//! `Cache` that is to be tried. `engine` then plays the scheduler.
 
 mod assumptions;
 mod command;
