@@ -1,4 +1,4 @@
-//! What a test target with no driver has in place of [`runners!`](crate::runners), so that it can share
+//! What a test target with no driver has in place of [`runners!`](crate::runners!), so that it can share
 //! modules with a target for CUDA. Each runner calls its test once.
 
 pub use self::{once as seeded, once as thoroughly};

@@ -314,7 +314,7 @@ pub fn run_host_task(task: Arc<dyn HostTask>) -> Result<()> {
 /// `lock_queue` locks the stream's queue, and gives the guard and the number that the operation
 /// will have. The guard is returned, so that the operation is queued under it. If a conflicting view
 /// exists now, the guard is dropped until that view has ended and `lock_queue` is called again.
-/// Inside a view, such a conflict is [`Error::WouldDeadlock`](crate::Error::WouldDeadlock).
+/// Inside a view, such a conflict is [`Error::WouldDeadlock`].
 ///
 /// After an error nothing has been announced. After success the number must become done, even if
 /// the device refuses the operation.
