@@ -30,7 +30,7 @@ impl Device {
         mode: StreamMode,
         owner: impl Send + Sync + 'static,
     ) -> Result<Stream> {
-        // SAFETY: as the caller promises.
+        // SAFETY: the caller passes a stream of this context, which `owner` keeps alive.
         let raw = unsafe { self.backend().adopt_stream(handle, mode, Box::new(owner)) }?;
         Ok(Stream::owning(self, raw, mode))
     }
@@ -196,13 +196,14 @@ impl Stream {
         if self.mode() == StreamMode::Inline {
             return Err(Error::Unsupported { operation: "holding an inline stream" });
         }
-        let (sender, receiver) = mpsc::channel();
+        // Pause first: a free that began behind the held stream would wait for the hold.
+        let (pause, (sender, receiver)) = (deferred::pause(), mpsc::channel());
         self.enqueue(move || {
             // Nothing is ever sent: this returns when the sender is dropped.
             let _ = receiver.recv();
             Ok(())
         })?;
-        Ok(Hold { _sender: sender, _pause: deferred::pause() })
+        Ok(Hold { _sender: sender, _pause: pause })
     }
 
     /// An event that completes with the work submitted so far.

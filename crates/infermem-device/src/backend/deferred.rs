@@ -67,17 +67,20 @@ pub fn may_block() -> bool {
     !is_in_host_function() && !is_inside_claim() && NUM_PAUSES.load(SeqCst) == 0
 }
 
-/// Runs `work` now if it can, and otherwise at the next [`catch_up`] that can.
+/// Runs `work` now if it can, and otherwise at the next [`catch_up`] that can. It runs no other
+/// work, so the caller may hold locks that `work` does not take.
 pub fn release(work: impl FnOnce() + Send + 'static) {
     if may_block() {
         return work();
     }
     let mut waiting = lock(&WAITING);
-    waiting.push_back(Box::new(work));
+    // The last pause may be ending. Either its `catch_up` sees this flag, or we see that it ended.
     IS_ANY_WAITING.store(true, SeqCst);
+    if !may_block() {
+        return waiting.push_back(Box::new(work));
+    }
     drop(waiting);
-    // The last pause may have ended meanwhile.
-    catch_up();
+    work();
 }
 
 /// Runs the deferred releases, if this thread [may block](may_block).
@@ -93,7 +96,7 @@ pub fn catch_up() {
     }
 }
 
-/// Defers the releases of every thread until the guard is dropped.
+/// Defers the releases of every thread until the guard is dropped. One that has begun goes on.
 pub fn pause() -> Pause {
     NUM_PAUSES.fetch_add(1, SeqCst);
     Pause(())

@@ -155,7 +155,7 @@ unsafe fn release_handle<T>(handle: usize) -> Arc<T> {
 ///
 /// `handle` came from `into_handle::<T>`, and is not released during `'a`.
 unsafe fn borrow<'a, T>(handle: usize) -> &'a T {
-    // SAFETY: as the caller promises.
+    // SAFETY: the handle owns a strong reference to a `T`, which the caller keeps during `'a`.
     unsafe { &*ptr::with_exposed_provenance(handle) }
 }
 

@@ -187,7 +187,7 @@ impl Capture {
 impl Drop for Capture {
     fn drop(&mut self) {
         if self.is_open {
-            drop(self.gpu_stream.end_capture());
+            log_failure("ending a dropped capture", self.gpu_stream.end_capture().transpose());
         }
     }
 }

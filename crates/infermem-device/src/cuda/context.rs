@@ -88,7 +88,9 @@ impl Context {
             return;
         }
         let kernel = match GatherKernel::load(self.raw) {
-            Err(error) if code_of(&error) == Some(OUT_OF_MEMORY) => return,
+            Err(error) if code_of(&error) == Some(OUT_OF_MEMORY) => {
+                return tracing::debug!("the GPU has no room for the copy kernel yet");
+            }
             Err(error) => {
                 tracing::warn!(%error, "small copies will use no kernel");
                 None

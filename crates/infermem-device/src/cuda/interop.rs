@@ -74,7 +74,7 @@ impl Device {
         owner: impl Send + Sync + 'static,
     ) -> Result<Stream> {
         self.cuda_context().ok_or(Error::ForeignContext)?;
-        // SAFETY: as the caller promises.
+        // SAFETY: the caller passes a stream of this context, which `owner` keeps alive.
         unsafe { self.adopt_stream(stream.expose_provenance(), mode, owner) }
     }
 

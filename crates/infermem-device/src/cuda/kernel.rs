@@ -66,7 +66,7 @@ impl Kernel {
         name: &str,
         function: &CudaFunction,
     ) -> Result<Self> {
-        // SAFETY: as the caller promises. A clone keeps the module loaded.
+        // SAFETY: the caller passes a function of this context, and a clone keeps its module loaded.
         unsafe { Self::from_raw(device, name, function.cu_function().cast(), function.clone()) }
     }
 
@@ -86,7 +86,7 @@ impl Kernel {
         if function.is_null() {
             return Err(Error::Unsupported { operation: "borrowing a null function" });
         }
-        // SAFETY: as the caller promises.
+        // SAFETY: the function is not null, so it is of this context, and `owner` keeps it loaded.
         unsafe { Self::new(device, name, function.expose_provenance(), Box::new(owner)) }
     }
 
@@ -270,7 +270,7 @@ impl<'a> KernelCall<'a> {
             let (function, shared) = (self.kernel.0.handle, self.shared_memory_bytes);
             let args = params.v1.kernelParams;
             let ([x, y, z], [i, j, k]) = (self.grid, self.block);
-            // SAFETY: as the caller promises.
+            // SAFETY: the caller has made the context current, and vouches for the arguments.
             unsafe {
                 call!(driver, cuLaunchKernel?(function, x, y, z, i, j, k, shared, stream, args, 0))
             }

@@ -249,7 +249,11 @@ impl GpuStream {
         let turn = match self.retiring.try_lock() {
             Ok(turn) => Some(turn),
             Err(TryLockError::Poisoned(turn)) => Some(turn.into_inner()),
-            Err(TryLockError::WouldBlock) if !must_finish || is_in_view() => return,
+            Err(TryLockError::WouldBlock) if !must_finish => return,
+            // The other thread may be in a free that waits for this view or host function.
+            Err(TryLockError::WouldBlock) if is_in_view() || deferred::is_in_host_function() => {
+                return;
+            }
             Err(TryLockError::WouldBlock) => (!is_nested.0).then(|| lock(&self.retiring)),
         };
         let is_done = |(number, _): &mut (u64, _)| self.progress.has_done(*number);

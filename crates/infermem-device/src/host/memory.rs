@@ -91,7 +91,7 @@ pub(super) mod mapped {
     /// The range is whole pages that this back end mapped, and is never used again.
     pub(in crate::host) unsafe fn unmap(address: usize, len_bytes: usize) {
         let start = ptr::with_exposed_provenance_mut(address);
-        // SAFETY: as the caller promises.
+        // SAFETY: the caller passes pages that we mapped, and that nothing uses again.
         if len_bytes > 0 && unsafe { libc::munmap(start, len_bytes) } != 0 {
             let error = std::io::Error::last_os_error();
             tracing::warn!(%error, len_bytes, "host memory could not be unmapped");

@@ -63,7 +63,7 @@ unsafe fn anonymous(
 ) -> io::Result<usize> {
     let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     let wanted = ptr::with_exposed_provenance_mut(address);
-    // SAFETY: as the caller promises.
+    // SAFETY: the mapping is anonymous, and the caller vouches for any range that it replaces.
     match unsafe { libc::mmap(wanted, len_bytes, access, flags, -1, 0) } {
         libc::MAP_FAILED => Err(io::Error::last_os_error()),
         start => Ok(start.expose_provenance()),

@@ -1,7 +1,7 @@
 //! Work beside a held stream, which a real driver may make wait for it.
 
 use infermem_device::StreamMode::{Inline, Queued};
-use infermem_device::{Device, Error};
+use infermem_device::{Device, Error, backend::deferred};
 
 use crate::{bytes_of, on_sim};
 
@@ -67,5 +67,24 @@ fn holding_a_stream_frees_nothing_behind_the_hold() {
         pinned.map(<[u8]>::len)?;
         drop(stream.hold()?);
         Ok(stream.synchronize()?)
+    });
+}
+
+#[test]
+fn a_host_function_does_not_wait_for_a_release_that_waits_for_it() {
+    on_sim(0, |sim| {
+        sim.set_patience(std::time::Duration::from_secs(2));
+        let device = Device::cuda(0)?;
+        let (inline, queued) = (device.stream(Inline)?, device.stream(Queued)?);
+        let (buffer, pinned) = (device.alloc(4, "x")?, device.alloc_pinned(4, "pinned")?);
+        let (sender, outcome) = std::sync::mpsc::channel();
+        let (stream, dst) = (inline.clone(), buffer.clone());
+        let function = move || Ok(sender.send(stream.memset(&dst, 1))?);
+        // Like a free, this waits for the device. The view puts it off until `inline` next retires.
+        let release = move || queued.enqueue(function).and_then(|()| queued.synchronize()).unwrap();
+        pinned.map(|_: &[u8]| deferred::release(release))?;
+        inline.memset(&buffer, 2)?;
+        assert!(matches!(outcome.try_recv()?, Err(Error::Unsupported { .. })));
+        Ok(())
     });
 }
