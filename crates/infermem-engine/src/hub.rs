@@ -8,19 +8,21 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, io};
+use std::{env, io, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ureq::config::RedirectAuthHeaders;
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, RequestBuilder, typestate::WithoutBody};
+use ureq::{Agent, Body, Proxy, RequestBuilder, http::Response, typestate::WithoutBody};
 
 use crate::checkpoint::{INDEX_FILE, weight_files};
 use crate::config::Config;
 
 /// The longest wait for a connection, and then for the start of a reply.
 const TIMEOUT: Duration = Duration::from_secs(300);
+const MAX_RETRIES: u32 = 5;
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 
 /// The folder that holds the model `owner/name`. A model in the cache needs no network.
 pub fn fetch(model: &str) -> Result<PathBuf> {
@@ -41,7 +43,6 @@ struct Repository {
 
 impl Repository {
     fn new(model: &str) -> Self {
-        let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
         let path = |name| variable(name).map(PathBuf::from);
         let caches = path("XDG_CACHE_HOME").or(env::home_dir().map(|home| home.join(".cache")));
         let home =
@@ -68,6 +69,7 @@ impl Repository {
             .unversioned_rustls_crypto_provider(crypto.into());
         let config = Agent::config_builder()
             .tls_config(tls.build())
+            .proxy(proxy_for(&endpoint))
             .user_agent(format!("infermem-engine{}", origin.unwrap_or_default()))
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_connect(Some(TIMEOUT))
@@ -86,8 +88,9 @@ impl Repository {
         let (main, snapshots) = (self.cache.join("refs/main"), self.cache.join("snapshots"));
         if let Ok(commit) = fs::read_to_string(&main) {
             let dir = snapshots.join(commit.trim());
-            if gather(&dir, |file| Ok(dir.join(file).exists())).is_ok() {
-                return Ok(dir);
+            match gather(&dir, |file| Ok(dir.join(file).exists())) {
+                Ok(()) => return Ok(dir),
+                Err(error) => tracing::debug!(%error, "the cached model is not whole"),
             }
         }
         let commit = self.latest_commit()?;
@@ -109,10 +112,9 @@ impl Repository {
     fn latest_commit(&self) -> Result<String> {
         // The first reply names the commit, unless it only says that the model has a new name.
         for max_redirects in [0, 10] {
-            let request =
-                self.authorized(self.agent.head(format!("{}/main/config.json", self.url)));
-            let reply =
-                request.config().max_redirects(max_redirects).build().call().map_err(explain)?;
+            let request = || self.agent.head(format!("{}/main/config.json", self.url));
+            let request = || request().config().max_redirects(max_redirects).build();
+            let reply = self.send(request).map_err(explain)?;
             if let Some(commit) = reply.headers().get("x-repo-commit") {
                 let commit = commit.to_str()?;
                 ensure!(
@@ -127,8 +129,7 @@ impl Repository {
 
     /// Tells whether the model has such a file. The file gets its name only once it is whole.
     fn download(&self, commit: &str, file: &str, dir: &Path) -> Result<bool> {
-        let request = self.authorized(self.agent.get(format!("{}/{commit}/{file}", self.url)));
-        let body = match request.call() {
+        let body = match self.send(|| self.agent.get(format!("{}/{commit}/{file}", self.url))) {
             Err(ureq::Error::StatusCode(404)) => return Ok(false),
             reply => reply.map_err(explain)?.into_body(),
         };
@@ -142,12 +143,41 @@ impl Repository {
         Ok(true)
     }
 
-    fn authorized(&self, request: RequestBuilder<WithoutBody>) -> RequestBuilder<WithoutBody> {
-        match &self.token {
-            Some(token) => request.header("authorization", format!("Bearer {token}")),
-            None => request,
+    /// Sends a request with the token, and again if the hub is busy or the connection fails.
+    fn send(
+        &self,
+        request: impl Fn() -> RequestBuilder<WithoutBody>,
+    ) -> Result<Response<Body>, ureq::Error> {
+        let call = || match &self.token {
+            Some(token) => request().header("authorization", format!("Bearer {token}")).call(),
+            None => request().call(),
+        };
+        for retry in 0..MAX_RETRIES {
+            match call() {
+                Err(error @ (ureq::Error::StatusCode(408 | 429 | 500..) | ureq::Error::Io(_))) => {
+                    tracing::debug!(%error, "trying the hub again");
+                    thread::sleep(FIRST_BACKOFF * (1 << retry));
+                }
+                outcome => return outcome,
+            }
         }
+        call()
     }
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The proxy for the endpoint's own scheme, as other clients choose it. ureq would take `ALL_PROXY`
+/// first, and then any scheme's.
+fn proxy_for(endpoint: &str) -> Option<Proxy> {
+    let own = if endpoint.starts_with("http:") { "HTTP_PROXY" } else { "HTTPS_PROXY" };
+    let either_case = |name: &str| variable(name).or_else(|| variable(&name.to_lowercase()));
+    let proxy = Proxy::new(&either_case(own).or_else(|| either_case("ALL_PROXY"))?);
+    let proxy = proxy.inspect_err(|error| tracing::warn!(%error, "ignored the proxy")).ok()?;
+    let is_exempt = Proxy::try_from_env()?.is_no_proxy(&endpoint.parse().ok()?);
+    (!is_exempt).then_some(proxy)
 }
 
 /// Asks `get` for each file that the engine reads. It tells whether the file is now in `dir`.

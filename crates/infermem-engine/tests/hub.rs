@@ -12,17 +12,19 @@ use std::{fs, thread};
 
 use tiny::Tiny;
 
-/// Serves a folder as the private model `me/tiny`, whose first download of weights breaks off.
+/// Serves a folder as the private model `me/tiny`, whose first reply is "busy" and whose first
+/// download of weights breaks off.
 fn serve(folder: PathBuf) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     thread::spawn(move || {
         let mut has_broken_off = false;
-        for mut stream in listener.incoming().map(Result::unwrap) {
+        for (index, mut stream) in listener.incoming().map(Result::unwrap).enumerate() {
             let lines = BufReader::new(&stream).lines().map(Result::unwrap);
             let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
             let file = request[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
             let (status, mut body) = match fs::read(folder.join(file)) {
+                _ if index == 0 => (503, vec![]),
                 _ if !request.iter().any(|line| line.ends_with("Bearer secret")) => (401, vec![]),
                 Ok(body) => (200, body),
                 Err(_) => (404, vec![]),
@@ -78,6 +80,15 @@ fn a_model_is_fetched_whole_and_then_needs_no_hub() {
         assert!(output.status.success(), "{output:?}");
         assert!(home.join(cache).join(weights).exists(), "{cache}");
     }
+    // This hub has no model, so a fetch works only through the first as a proxy.
+    let empty = serve(home.join("nothing"));
+    let base = [("HF_ENDPOINT", &*empty), token, ("HF_HUB_CACHE", "proxied")];
+    let (own, all) = (("http_proxy", &*endpoint), ("ALL_PROXY", &*empty));
+    for more in [[own, ("NO_PROXY", "127.0.0.1")], [("HTTPS_PROXY", &*endpoint); 2]] {
+        assert!(failure(&[&base[..], &more[..]].concat()).contains("HTTP 404"));
+    }
+    assert!(run(home, &[&base[..], &[own, all][..]].concat()).status.success());
+
     // Without the token, any request to the hub would fail.
     assert!(run(home, &[hub]).status.success());
 }
