@@ -122,9 +122,9 @@ fn describe_model(model: &Model, trace: &Trace, sentences: &mut Vec<String>) {
         ));
     }
     sentences.push(format!("The pool serves {}. {block}", describe_groups(&model.groups)));
-    sentences.push(if model.groups.iter().all(|&group| group == Group::Full) {
+    sentences.push(if model.groups.iter().all(|group| group.keeps_every_block()) {
         format!("A token takes {token_bytes}.")
-    } else if model.groups.contains(&Group::Full) {
+    } else if model.groups.iter().any(|group| group.keeps_every_block()) {
         format!(
             "A size in tokens counts {token_bytes} for each, which the layers of full attention \
              take. The other layers draw on the same memory."

@@ -34,10 +34,11 @@ impl Groups {
     }
 }
 
-/// How far back a group reads, if it gives back the blocks behind that.
+/// How many tokens a group reads at most, if it gives back the blocks of the rest.
 pub(super) fn window_tokens(group: Group) -> Option<usize> {
     match group {
         Group::Window { window_tokens } => Some(window_tokens),
+        Group::SinkWindow { window_tokens, sink_tokens } => Some(window_tokens + sink_tokens),
         Group::Chunked { chunk_tokens } => Some(chunk_tokens),
         _ => None,
     }

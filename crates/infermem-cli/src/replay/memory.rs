@@ -134,7 +134,8 @@ impl Demand {
         let history_bytes = history_tokens / (run_blocks * block_size) * HISTORY_BYTES_PER_RUN;
 
         // Counts of owners, lists of free blocks and, for windows and states, lists of idle ones.
-        let bytes_per_block = if setup.groups.iter().all(|&g| g == Group::Full) { 16 } else { 40 };
+        let bytes_per_block =
+            if setup.groups.iter().all(|group| group.keeps_every_block()) { 16 } else { 40 };
         let block_bytes = bytes_per_block * pool_blocks + 16 * host_blocks.min(self.fill_blocks);
 
         // A running sequence has a table for each group, and a buffer for its last block's tokens.
@@ -168,8 +169,8 @@ fn most_added(group: Group, new_blocks: usize, block_size: usize) -> usize {
 /// The fewest blocks with which a request's `new_blocks` are still worth keeping in the index.
 fn least_kept(groups: &[Group], new_blocks: usize, block_size: usize) -> usize {
     let of_group = |&group: &Group| match groups::window_tokens(group) {
-        _ if group == Group::Full => new_blocks,
-        _ if groups.contains(&Group::Full) => 0,
+        _ if group.keeps_every_block() => new_blocks,
+        _ if groups.iter().any(|other| other.keeps_every_block()) => 0,
         Some(tokens) => new_blocks.min(tokens.div_ceil(block_size)),
         None => 1,
     };
