@@ -113,5 +113,6 @@ fn check(command: &Command, status: ExitStatus) -> Result<()> {
 
 fn describe(command: &Command) -> String {
     let program = Path::new(command.get_program()).file_name().unwrap_or_default();
-    format!("`{} {}`", program.display(), command.get_args().next().unwrap_or_default().display())
+    let words = Vec::from_iter([program].into_iter().chain(command.get_args().next()));
+    format!("`{}`", words.join(" ".as_ref()).display())
 }
