@@ -95,6 +95,7 @@ impl TensorBlock {
 /// The pool number of a block that was made on its own.
 pub(crate) const NO_POOL: u64 = 0;
 
+/// What is behind a [`PublicBlock`].
 #[derive(Debug)]
 struct Public {
     block: TensorBlock,

@@ -101,18 +101,18 @@ impl Metadata {
         macro_rules! lend {
             ($($name:ident),*) => {$(
                 if let Some(array) = &self.$name {
-                    // SAFETY: as the caller promises.
+                    // SAFETY: the caller has made sure that nothing else reaches this array.
                     lent = lent.$name(unsafe { array.slice() });
                 }
             )*};
         }
         lend!(slot_mapping, positions, context_lens, has_initial_state, cu_seqlens_q, cu_seqlens_k);
         if let Some(tables) = &self.block_tables {
-            // SAFETY: as the caller promises.
+            // SAFETY: the caller has made sure that nothing else reaches this array.
             lent = lent.block_tables(unsafe { tables.slice() }, tables.shape()[1]);
         }
         if let Some([indptr, indices, last_page_len]) = &self.flashinfer {
-            // SAFETY: as the caller promises.
+            // SAFETY: the caller has made sure that nothing else reaches these three arrays.
             lent =
                 unsafe { lent.flashinfer(indptr.slice(), indices.slice(), last_page_len.slice()) };
         }

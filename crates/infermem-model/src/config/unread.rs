@@ -37,6 +37,7 @@ const HARMLESS: &str = "cache_implementation chunk_size chunk_size_feed_forward 
 /// The most keys that are reported of one config.
 pub(super) const MAX_REPORTED: usize = 16;
 
+/// A key that the reader did not use, although it may bear on the cache.
 pub(super) struct Unread<'a> {
     pub(super) key: &'a str,
     pub(super) may_add_memory: bool,

@@ -2,17 +2,17 @@
 //! later, on another thread, through raw pointers.
 
 use std::alloc::{self, Layout};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use infermem::device::Access::{Read, Write};
 use infermem::device::backend::{
-    AllocKind, AllocRequest, Backend, Native, Op, RawEvent, RawStream, start_transfer,
+    AllocKind, AllocRequest, Backend, Native, Op, RawEvent, RawStream, run_host_task,
+    start_transfer,
 };
 use infermem::device::{
-    ALIGNMENT_BYTES, Access, Allocation, Buffer, CopyPiece, DeviceKind, Error, HostTask,
-    MemoryInfo, MemoryType, Result, StreamMode,
+    ALIGNMENT_BYTES, Access, Allocation, Buffer, CopyPiece, DeviceKind, Error, MemoryInfo,
+    MemoryType, Result, StreamMode,
 };
 
 use crate::queue::{Queue, Signal};
@@ -104,10 +104,9 @@ unsafe impl Backend for Accelerator {
             (allocation.address, allocation.is_page) = (address, true);
             return Ok(allocation);
         }
-        if let AllocKind::Pitched { width_bytes, height } = request.kind {
-            let pitch = width_bytes.checked_next_multiple_of(ALIGNMENT_BYTES).unwrap_or(usize::MAX);
-            allocation.pitch_bytes = Some(pitch);
-            allocation.reserved_bytes = pitch.saturating_mul(height);
+        if let AllocKind::Pitched { width_bytes, .. } = request.kind {
+            allocation.reserved_bytes = request.padded_bytes()?;
+            allocation.pitch_bytes = Some(width_bytes.next_multiple_of(ALIGNMENT_BYTES));
         }
         let requested_bytes = allocation.reserved_bytes;
         if requested_bytes > CAPACITY_BYTES {
@@ -199,8 +198,8 @@ unsafe impl Backend for Accelerator {
                     let work = move || pointer(to).write_bytes(value, len_bytes);
                     self.transfer(queue, &[(dst, Write)], work)
                 }
-                Op::Call(task) if is_inline => run(task),
-                Op::Call(task) => queue.push(queue.lock().0, Box::new(move || run(task))),
+                Op::Call(task) if is_inline => run_host_task(task),
+                Op::Call(task) => queue.push(queue.lock().0, Box::new(move || run_host_task(task))),
                 Op::Wait(event) if is_inline => self.poll_event(event, true).map(drop),
                 Op::Wait(event) => queue.push_wait(Arc::clone(borrow(event.0))),
                 _ => Err(Error::Unsupported { operation: "this operation on the accelerator" }),
@@ -227,13 +226,6 @@ unsafe impl Backend for Accelerator {
     unsafe fn destroy_event(&self, event: RawEvent) {
         // SAFETY: the caller passes a live event for the last time.
         drop(unsafe { release::<Signal>(event.0) });
-    }
-}
-
-fn run(task: Arc<dyn HostTask>) -> Result<()> {
-    match catch_unwind(AssertUnwindSafe(move || task.run())) {
-        Ok(outcome) => outcome.map_err(|error| Error::HostFunction(error.into())),
-        Err(payload) => Err(Error::from_panic(&*payload)),
     }
 }
 

@@ -1,5 +1,8 @@
 //! vLLM 0.35.0's engine types, as a Rust program would declare them: derived, and no longer than
 //! it needs. vLLM defaults the fields that are left out, and the decoder skips them.
+//!
+//! That is what this suite tests, so it cannot use the wire crate's fixtures' types, which must
+//! have every field to give vLLM's exact bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -20,6 +20,7 @@ pub(super) enum Move {
 /// Added to a section's share of spare room, so that full sections still differ in urgency.
 const MIN_SLACK: f32 = 0.02;
 
+/// Picks the exact search's next move.
 pub(super) struct Chooser<'a> {
     capacity_bytes: u64,
     heuristics: &'a mut Heuristics,
