@@ -55,7 +55,7 @@ fn run(command: Command) -> Result<ExitCode> {
 
 fn main() -> ExitCode {
     let Args { command, verbose } = Args::parse();
-    log::to_stderr(verbose);
+    log::to_stderr(if verbose { tracing::Level::DEBUG } else { tracing::Level::WARN });
     run(command).unwrap_or_else(|error| {
         // There is nowhere left to report a failure to write this.
         let _ = writeln!(io::stderr(), "error: {error:#}");

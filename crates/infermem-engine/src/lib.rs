@@ -61,7 +61,7 @@ use crate::engine::Engine;
 /// Does what the process's arguments ask.
 pub fn main() -> ExitCode {
     let args = Args::parse();
-    log::to_stderr(args.verbose);
+    log::to_stderr(if args.verbose { tracing::Level::DEBUG } else { tracing::Level::WARN });
     let Err(error) = run(&args) else { return ExitCode::SUCCESS };
     // If standard error is closed too, the exit code is all that is left to say it.
     let _ = writeln!(io::stderr(), "error: {error:#}");

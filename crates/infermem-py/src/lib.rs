@@ -10,6 +10,8 @@ mod error;
 mod events;
 mod group;
 mod list;
+#[path = "../../infermem-cli/src/log.rs"]
+mod log;
 mod manager;
 mod metadata;
 mod prompt;
@@ -41,12 +43,11 @@ mod _infermem {
     /// Writes the library's log to standard error, from `level` up: "error", "warn", "info" or "debug".
     ///
     /// The tiers' threads log without waiting for Python, so this does not go through `logging`.
-    /// Only the first call in a process has an effect.
+    /// `RUST_LOG` can ask for more. Only the first call in a process has an effect.
     #[pyfunction]
     #[pyo3(signature = (level = "warn"))]
     fn log_to_stderr(level: &str) -> PyResult<()> {
-        let level: tracing::Level = level.parse().map_err(crate::error::bad_config)?;
-        _ = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).try_init();
+        crate::log::to_stderr(level.parse().map_err(crate::error::bad_config)?);
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 import array
 import doctest
 import inspect
+import os
 import pickle
 import re
 import subprocess
@@ -217,6 +218,16 @@ def test_errors_have_their_numbers_and_can_be_pickled() -> None:
 def test_bad_settings_raise(call: Callable[[], object]) -> None:
     with pytest.raises((ValueError, OverflowError)):
         call()
+
+
+@pytest.mark.parametrize("asked", ["", "infermem_kv=debug"])
+def test_the_environment_can_ask_for_more_of_the_log(asked: str) -> None:
+    code = "import infermem as i; i.log_to_stderr(); i.KvManager(8, 4).admit([1, 2])"
+    environment = {**os.environ, "RUST_LOG": asked}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, check=True
+    )
+    assert (b"looked up a prompt" in done.stderr) == bool(asked)
 
 
 def test_a_handle_is_released_once_and_by_its_own_manager() -> None:

@@ -41,11 +41,11 @@ fn decisions_are_logged_without_tokens_or_salts() -> Result<()> {
     let log = fs::read_to_string(file.path())?;
     for words in [
         "admit{prompt_tokens=40}",
-        "looked up a prompt hit_tokens=32",
-        "counted a prompt total=40 hit=0 cold=40",
-        "counted a prompt total=40 hit=32 cold=0 evicted=0 outside_window=0 unaligned=8",
+        "looked up a prompt slot=0 hit_tokens=32",
+        "counted a prompt slot=0 total=40 hit=0 cold=40",
+        "counted a prompt slot=0 total=40 hit=32 cold=0 evicted=0 outside_window=0 unaligned=8",
         "released a sequence whose handle was dropped",
-        "evicted blocks num_blocks=1",
+        "evicted blocks device=1 host=0",
         "planned a transfer",
         "allocated memory",
         "grow{",

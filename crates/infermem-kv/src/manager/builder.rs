@@ -167,7 +167,7 @@ impl KvManagerBuilder {
             ),
             stats: Stats::default(),
             num_pin_sequences: 0,
-            logged_evictions: 0,
+            logged_evictions: [0; 2],
             transfers: Transfers::new(),
             copies: Vec::new(),
             copy_round: 0,

@@ -105,7 +105,7 @@ impl KvManager {
             index.blocks.release(block);
         }
         if committed >= state.usage.prompt_tokens {
-            count_prompt(state, index.shape.block_size, &mut self.stats);
+            count_prompt(sequence.slot, state, index.shape.block_size, &mut self.stats);
         }
         state.has_fast_commit = state.phase == Phase::Decode
             && fence.is_none()
@@ -333,7 +333,12 @@ pub(super) fn resolve_drafts(state: &mut SequenceState, index: &mut Index) {
 }
 
 /// Adds the committed part of a started prompt to the statistics, once.
-pub(super) fn count_prompt(state: &mut SequenceState, block_size: u32, stats: &mut Stats) {
+pub(super) fn count_prompt(
+    slot: u32,
+    state: &mut SequenceState,
+    block_size: u32,
+    stats: &mut Stats,
+) {
     if state.phase != Phase::Prefill {
         return;
     }
@@ -352,7 +357,7 @@ pub(super) fn count_prompt(state: &mut SequenceState, block_size: u32, stats: &m
     let explained = hit + evicted + outside_window;
     let unaligned = if explained >= servable.max(1) { total - explained } else { 0 };
     let cold = total - explained - unaligned;
-    tracing::debug!(total, hit, cold, evicted, outside_window, unaligned, "counted a prompt");
+    tracing::debug!(slot, total, hit, cold, evicted, outside_window, unaligned, "counted a prompt");
 
     stats.prompt_tokens += u64::from(total);
     stats.hit_tokens += u64::from(hit);

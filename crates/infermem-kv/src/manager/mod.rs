@@ -34,8 +34,8 @@ pub struct KvManager {
     pub(crate) sequences: Sequences,
     pub(crate) transfers: Transfers,
     stats: Stats,
-    /// How many of the evicted blocks the log has reported.
-    logged_evictions: u64,
+    /// How many of the blocks evicted from the device, and from host memory, the log has reported.
+    logged_evictions: [u64; 2],
     num_tiers: usize,
     append_only: bool,
     clear_blocks: bool,
@@ -127,10 +127,11 @@ impl KvManager {
 
     /// Logs the evictions since the last call as one line, so that evicting a block costs no more.
     fn log_evictions(&mut self) {
-        let total = self.index.evicted_blocks;
-        let num_blocks = total - mem::replace(&mut self.logged_evictions, total);
-        if num_blocks > 0 {
-            tracing::debug!(num_blocks, pool = ?self.block_counts(), "evicted blocks");
+        let totals = [self.index.evicted_blocks, self.index.host.evicted_blocks];
+        let before = mem::replace(&mut self.logged_evictions, totals);
+        if totals != before {
+            let [device, host] = [0, 1].map(|place| totals[place] - before[place]);
+            tracing::debug!(device, host, pool = ?self.block_counts(), "evicted blocks");
         }
     }
 

@@ -50,7 +50,7 @@ impl KvManager {
         let unwritten = self.take_unwritten(sequence.slot);
         let (state, index) = (&mut self.sequences.states[sequence.slot as usize], &mut self.index);
         self.num_pin_sequences -= usize::from(state.is_pin);
-        commit::count_prompt(state, index.shape.block_size, &mut self.stats);
+        commit::count_prompt(sequence.slot, state, index.shape.block_size, &mut self.stats);
         let caches = state.phase != Phase::Waiting && index.tree.is_searchable();
         if index.shape.is_hybrid() {
             if caches && !state.is_invalid {

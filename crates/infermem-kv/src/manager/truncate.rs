@@ -56,7 +56,7 @@ impl KvManager {
         let unwritten = self.take_unwritten(sequence.slot);
         let (state, index) = (&mut self.sequences.states[sequence.slot as usize], &mut self.index);
         if possible < state.committed {
-            commit::count_prompt(state, index.shape.block_size, &mut self.stats);
+            commit::count_prompt(sequence.slot, state, index.shape.block_size, &mut self.stats);
         }
         drop_tokens(state, index, possible, keeps_states);
         self.invalidate_unwritten(unwritten);

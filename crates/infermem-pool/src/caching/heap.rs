@@ -267,7 +267,8 @@ impl Heap {
     /// Buffers that keep all its memory alive.
     pub(super) fn buffers(&self) -> Vec<Buffer> {
         let all = self.unused([].into_iter());
-        all.iter().filter_map(|range| self.buffer(range).ok()).collect()
+        let log = |error: &Error| tracing::warn!(%error, "cannot keep a heap's memory alive");
+        all.iter().filter_map(|range| self.buffer(range).inspect_err(log).ok()).collect()
     }
 }
 

@@ -70,7 +70,10 @@ fn list_own_files(folder: &dyn Folder) -> DiskResult<Vec<FileName>> {
         let path = folder.path().join(text);
         let file = match folder.open(text, Access::Read) {
             Ok(file) => file,
-            Err(cause) if is_out_of_reach(&cause) => continue,
+            Err(error) if is_out_of_reach(&error) => {
+                tracing::warn!(%error, ?path, "the disk store skips a file that it cannot open");
+                continue;
+            }
             Err(cause) => return Err(DiskError::io("open", path, cause)),
         };
         let mut header = [0; CELL_BYTES];

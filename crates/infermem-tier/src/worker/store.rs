@@ -110,6 +110,9 @@ impl WatchedStore {
             if !keys.is_empty() {
                 let found = self.call(Purpose::Read, |store| store.get(&keys, pool))?;
                 let fits = |block: &Block| block.len_bytes() == pool.block_bytes();
+                if !found.iter().flatten().all(fits) {
+                    tracing::warn!("a store gave a block of the wrong size");
+                }
                 own().zip(found).for_each(|(at, block)| blocks[at] = block.filter(fits));
             }
             Ok(())

@@ -54,7 +54,7 @@ class InfermemConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._manager: TieredKVCacheManager | None = None
         self._worker: Worker | None = None
         self._stream: torch.cuda.Stream | None = None
-        log_to_stderr("warn")
+        log_to_stderr()
 
     @property
     def requires_kv_delivery(self) -> bool:

@@ -6,6 +6,7 @@ from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
+from .. import log_to_stderr
 from . import support
 from .options import CONNECTOR, connector_name, options
 
@@ -41,6 +42,7 @@ class Scheduler(scheduler.Scheduler):
         from .manager import KVCacheManager
         from .tiered import TieredKVCacheManager
 
+        log_to_stderr()
         super().__init__(*args, **kwargs)
         has_tiers = connector_name(self.vllm_config) == CONNECTOR
         manager_class = TieredKVCacheManager if has_tiers else KVCacheManager
