@@ -37,9 +37,15 @@ pub fn standalone(name: &str, args: &str) -> Command {
     command
 }
 
-/// The reference engine, optimised and able to download models.
+/// The reference engine, optimised and able to download models. It lacks only ZeroMQ, which is slow
+/// to build.
 pub fn engine() -> Command {
-    cargo("run --locked --release --package infermem-engine --features hub --")
+    engine_with(&["hub", "cuda", "redis"])
+}
+
+/// The reference engine, optimised, with these features of `infermem-demo`.
+pub fn engine_with(features: &[&str]) -> Command {
+    cargo(&format!("run --locked --release -p infermem-demo -F {} --", features.join(",")))
 }
 
 fn cargo_on(folder: &Path, args: &str) -> Command {

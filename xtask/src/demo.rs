@@ -4,11 +4,10 @@ use std::{ffi::OsString, fs, process::Command};
 
 use anyhow::{Result, ensure};
 
-use crate::cargo::{Run, cargo};
+use crate::cargo::{Run, engine_with};
 
 pub fn run(args: Vec<OsString>) -> Result<()> {
-    let features = features(&args).join(",");
-    let mut demo = cargo(&format!("run --locked --release -p infermem-demo -F {features} --"));
+    let mut demo = engine_with(&features(&args));
     let Some(args) = for_simulator(&args) else { return demo.args(args).run() };
     eprintln!(
         "This runs on the simulated CUDA driver, not on a GPU. The kernels' source is compiled for \

@@ -30,8 +30,7 @@ const MAX_PROGRAMS: usize = 4;
 
 /// Runs several test programs at once, since one that uses the simulator runs a test at a time.
 pub fn run() -> Result<()> {
-    let cargo_test = || cargo(&format!("test --locked --workspace {FEATURES}"));
-    let mut artifacts = cargo_test().arg("--no-run").artifacts()?;
+    let mut artifacts = build()?;
     // The slowest start first.
     artifacts.sort_by_key(|built| built["target"]["name"] != "cuda");
     let mut programs = Vec::from_iter(artifacts.iter().filter_map(test_program));
@@ -59,8 +58,17 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
+fn cargo_test() -> Command {
+    cargo(&format!("test --locked --workspace {FEATURES}"))
+}
+
+/// Builds all the tests, and gives cargo's description of what it made.
+pub fn build() -> Result<Vec<Value>> {
+    cargo_test().arg("--no-run").artifacts()
+}
+
 /// The main source file of a test program, and the command that runs it as cargo would.
-fn test_program(built: &Value) -> Option<(&str, Command)> {
+pub fn test_program(built: &Value) -> Option<(&str, Command)> {
     let executable = built["executable"].as_str().filter(|_| built["profile"]["test"] == true)?;
     let mut command = outside_cargo(executable);
     command.current_dir(Path::new(built["manifest_path"].as_str()?).parent()?);

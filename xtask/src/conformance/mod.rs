@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
-use crate::cargo::{FEATURES, Run, cargo};
+use crate::{cargo::Run, test};
 
 /// Points the wire crate's fixture test at the full set.
 pub const DATA_VARIABLE: &str = "INFERMEM_DATA";
@@ -138,8 +138,13 @@ fn wire(data: &Path) -> Result<String> {
     require(data, "wire/vllm")?;
     require(data, "wire/msgpack-test-suite.json")?;
     require(data, "wire/block_hashes.json")?;
-    cargo(&format!("test --locked --workspace {FEATURES} --test vllm_fixtures -- --nocapture"))
-        .env(DATA_VARIABLE, data)
-        .run()?;
+    // Asked for these tests alone, cargo would build ZeroMQ a second time.
+    let mut artifacts = test::build()?;
+    artifacts.retain(|built| built["target"]["name"] == "vllm_fixtures");
+    let programs = Vec::from_iter(artifacts.iter().filter_map(test::test_program));
+    ensure!(!programs.is_empty(), "no test program is called vllm_fixtures");
+    for (_, mut program) in programs {
+        program.arg("--nocapture").env(DATA_VARIABLE, data).run()?;
+    }
     Ok("every case matches".into())
 }
