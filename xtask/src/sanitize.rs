@@ -36,7 +36,13 @@ const SKIPPED: [(&str, &str, &str); 4] = [
         "a_c_program_links",
         "a C program has no sanitizer runtime for the driver",
     ),
-    (CLI, "an_outline_far_longer_than_the_message", "the sanitizer cannot start under `ulimit -d`"),
+    (
+        CLI,
+        "an_outline_far_longer too_many_values_are_refused an_array_is_not_held_in_memory \
+         a_cache_that_the_trace_cannot_fill a_cache_that_would_pass_the_limit \
+         a_report_on_more_tokens_than_fit with_no_flag_the_limit_follows",
+        "they limit the command's memory with `ulimit`, under which the sanitizer cannot start",
+    ),
     (
         "infermem-engine",
         "events:: handoff:: input:: sampling:: scheduling:: streaming:: tiers::",
