@@ -76,6 +76,11 @@ pub fn outside_cargo(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// The program that one of cargo's artifacts is, if it is a test.
+pub fn test_executable(artifact: &Value) -> Option<&Path> {
+    artifact["executable"].as_str().filter(|_| artifact["profile"]["test"] == true).map(Path::new)
+}
+
 /// Ways to run a command that fail if it does.
 pub trait Run {
     fn run(&mut self) -> Result<()>;

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use crate::{
-    cargo::{Run, cargo, target},
+    cargo::{Run, cargo, target, test_executable},
     conformance::DATA_VARIABLE,
     members::{self, Member},
     test::GPU_VARIABLE,
@@ -117,9 +117,7 @@ fn untested(name: &str) -> Result<String> {
 }
 
 fn test_of<'a>(member: &Member, artifact: &'a Value) -> Option<&'a Path> {
-    let is_its = artifact["package_id"] == member.metadata["id"];
-    let executable = artifact["executable"].as_str().map(Path::new);
-    executable.filter(|_| is_its && artifact["profile"]["test"] == true)
+    test_executable(artifact).filter(|_| artifact["package_id"] == member.metadata["id"])
 }
 
 fn cargo_test(members: &[Member]) -> Result<Command> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::{
     bundle::jobs,
-    cargo::{FEATURES, Run, cargo, outside_cargo},
+    cargo::{FEATURES, Run, cargo, outside_cargo, test_executable},
     conformance::DATA_VARIABLE,
 };
 
@@ -69,8 +69,7 @@ pub fn build() -> Result<Vec<Value>> {
 
 /// The main source file of a test program, and the command that runs it as cargo would.
 pub fn test_program(built: &Value) -> Option<(&str, Command)> {
-    let executable = built["executable"].as_str().filter(|_| built["profile"]["test"] == true)?;
-    let mut command = outside_cargo(executable);
+    let mut command = outside_cargo(test_executable(built)?);
     command.current_dir(Path::new(built["manifest_path"].as_str()?).parent()?);
     Some((built["target"]["src_path"].as_str()?, command))
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use infermem::kv::{Group, KvError, KvManager, Metadata, Prompt, Sequence, Slots};
+use infermem::kv::{KvError, KvManager, Metadata, Prompt, Sequence, Slots};
 
 use super::{Misses, Outcome, groups, host::HostMemory};
 use crate::request_trace::{self, Request};
@@ -30,7 +30,7 @@ pub(super) fn run(
     metadata: Option<(Vec<i32>, Vec<i64>)>,
 ) -> Result<Outcome> {
     let mut engine = Engine {
-        is_recurrent: kv.groups().iter().any(|group| matches!(group, Group::Recurrent { .. })),
+        is_recurrent: groups::is_any_recurrent(kv.groups()),
         metadata,
         host: HostMemory::new(kv, schedule.copy_steps),
         kv,

@@ -34,6 +34,10 @@ impl Groups {
     }
 }
 
+pub(super) fn is_any_recurrent(groups: &[Group]) -> bool {
+    groups.iter().any(|group| matches!(group, Group::Recurrent { .. }))
+}
+
 /// How many tokens a group reads at most, if it gives back the blocks of the rest.
 pub(super) fn window_tokens(group: Group) -> Option<usize> {
     match group {

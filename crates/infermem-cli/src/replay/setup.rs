@@ -165,7 +165,7 @@ impl Setup {
     }
 
     pub fn is_recurrent(&self) -> bool {
-        self.groups.iter().any(|group| matches!(group, Group::Recurrent { .. }))
+        groups::is_any_recurrent(&self.groups)
     }
 
     /// What a token and a block take. With no model, the unit is the token.

@@ -9,9 +9,10 @@ use super::{
     forms::{BYTES_PER_TOKEN, Form, MEDIA_TOKENS},
     id_size::IdSizes,
     prefix_tree::hash,
-    summary::{Remarks, counted},
+    summary::Remarks,
     times::{self, Time, Timeline},
 };
+use crate::report::words::counted;
 
 /// With both limits reached, reading takes about 2 GiB.
 const MAX_REQUESTS: usize = 10_000_000;

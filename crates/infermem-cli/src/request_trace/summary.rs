@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{Request, forms::Form};
+use crate::report::words::counted;
 
 /// It is serialised and displayed without its requests. No sentence holds text from the log.
 #[derive(Clone, Debug, Serialize)]
@@ -71,11 +72,6 @@ impl fmt::Display for Trace {
         self.notes.iter().try_for_each(|note| write!(f, "\n{note}"))?;
         self.warnings.iter().try_for_each(|warning| write!(f, "\nWarning: {warning}"))
     }
-}
-
-pub(super) fn counted(count: usize, noun: &str) -> String {
-    let count_text = crate::report::words::grouped(count as u64);
-    format!("{count_text} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 const UNITS: [(&str, &str, f64); 5] = [

@@ -1,7 +1,7 @@
 //! Which layer of a model is of which kind.
 //!
 //! A recent config lists its layers in `layer_types`, and that list always wins. For older ones each
-//! family has an [`LayerOrder`], the rule by which transformers would fill the list in.
+//! family has a [`LayerOrder`], the rule by which transformers would fill the list in.
 
 use serde_json::Value;
 
