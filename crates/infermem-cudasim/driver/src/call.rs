@@ -85,11 +85,6 @@ impl Call {
         self.record_violation(name, rule);
     }
 
-    /// Whether the null stream means the thread's own stream, and not the legacy one.
-    pub fn is_per_thread(&self) -> bool {
-        is_per_thread(self.name)
-    }
-
     /// Lets go of the lock until a host function returns, or for `limit`.
     pub fn sleep(&mut self, limit: Duration) {
         self.state = self.state.take().map(|guard| {
@@ -101,6 +96,7 @@ impl Call {
     }
 }
 
+/// Whether an entry point takes the null stream as the thread's own, and not as the legacy one.
 pub fn is_per_thread(name: &str) -> bool {
     name.ends_with("_ptsz") || name.ends_with("_ptds")
 }

@@ -1,7 +1,5 @@
 //! Contexts, and each thread's stack of them.
 
-use std::collections::BTreeSet;
-
 use crate::call::Call;
 use crate::error::{INVALID_CONTEXT, Result, misuse, require};
 use crate::schedule::Role;
@@ -14,14 +12,12 @@ pub struct Context {
     retains: Option<usize>,
     /// Whether a thread sleeps while it waits for a stream or the context. Otherwise it spins.
     pub sleeps: bool,
-    /// The events for which a waiting thread sleeps.
-    pub sleeping_events: BTreeSet<CUevent>,
 }
 
 impl Context {
     fn new(device: CUdevice, flags: u32) -> Self {
         let sleeps = flags & CU_CTX_SCHED_MASK == CU_CTX_SCHED_BLOCKING_SYNC;
-        Self { device, retains: None, sleeps, sleeping_events: BTreeSet::new() }
+        Self { device, retains: None, sleeps }
     }
 }
 

@@ -51,6 +51,8 @@ pub struct Event {
     pub point: Option<SyncPoint>,
     /// Set if the latest record was captured, and then there is no `point`.
     pub captured: Option<CapturedRecord>,
+    /// Whether a thread sleeps while it waits for the event. Otherwise it spins.
+    pub sleeps: bool,
 }
 
 /// Ordered maps throughout: the schedule must depend on the seed alone.

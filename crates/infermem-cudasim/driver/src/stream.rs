@@ -1,8 +1,6 @@
 //! Stream and event handles.
 
-use std::collections::BTreeSet;
-
-use crate::call::Call;
+use crate::call::{Call, is_per_thread};
 use crate::error::{INVALID_HANDLE, NOT_READY, Result, failure, misuse, require};
 use crate::schedule::{Role, Stream, SyncPoint, Work};
 use crate::state::{Event, new_handle};
@@ -12,7 +10,7 @@ impl Call {
     /// The key of a live stream. The default streams belong to the current context.
     pub fn stream(&mut self, handle: CUstream) -> Result<CUstream> {
         let role = match handle {
-            0 if self.is_per_thread() => Role::PerThread(self.thread),
+            0 if is_per_thread(self.name) => Role::PerThread(self.thread),
             CU_STREAM_PER_THREAD => Role::PerThread(self.thread),
             0 | CU_STREAM_LEGACY => Role::Legacy,
             _ => return self.created_stream(handle).map(|_| handle),
@@ -113,27 +111,17 @@ impl Call {
         event.ok_or_else(|| misuse(INVALID_HANDLE, format!("{handle:#x} is not a live event")))
     }
 
-    /// The sleeping events of an event's context.
-    fn sleeping_events(&mut self, handle: CUevent) -> Result<&mut BTreeSet<CUevent>> {
-        let context = self.event(handle)?.context;
-        let context = self.contexts.get_mut(&context).expect("an event ends with its context");
-        Ok(&mut context.sleeping_events)
-    }
-
     pub fn create_event(&mut self, flags: u32) -> Result<CUevent> {
         let context = self.current()?;
         let known = CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING;
         require!(flags & !known == 0, INVALID_VALUE, "flags {flags:#x} are not simulated");
-        let handle = new_handle();
-        self.events.insert(handle, Event { context, point: None, captured: None });
-        if flags & CU_EVENT_BLOCKING_SYNC != 0 {
-            self.sleeping_events(handle)?.insert(handle);
-        }
+        let (handle, sleeps) = (new_handle(), flags & CU_EVENT_BLOCKING_SYNC != 0);
+        self.events.insert(handle, Event { context, point: None, captured: None, sleeps });
         Ok(handle)
     }
 
     pub fn destroy_event(&mut self, handle: CUevent) -> Result {
-        self.sleeping_events(handle)?.remove(&handle);
+        self.event(handle)?;
         self.events.remove(&handle);
         Ok(())
     }
@@ -167,7 +155,7 @@ impl Call {
 
     pub fn synchronize_event(&mut self, handle: CUevent) -> Result {
         let point = self.event_end(handle)?;
-        let sleeps = self.sleeping_events(handle)?.contains(&handle);
+        let sleeps = self.event(handle)?.sleeps;
         self.synchronize(point.as_slice(), sleeps)
     }
 }

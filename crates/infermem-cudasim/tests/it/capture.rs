@@ -89,14 +89,10 @@ fn events_fork_and_join_and_order_nothing_else() {
 #[test]
 fn the_per_thread_stream_can_be_captured() {
     let _sim = start(0);
-    let (data, context) = (zeros(1), context());
+    let data = zeros(1);
     ok!(cuStreamBeginCapture_v2_ptsz(0, THREAD_LOCAL));
     ok!(cuMemsetD8Async(data, 4, 1, 2));
-    let elsewhere = std::thread::spawn(move || {
-        ok!(cuCtxSetCurrent(context));
-        status(2)
-    });
-    assert_eq!([elsewhere.join().unwrap(), status(2)], [0, 1]);
+    assert_eq!([on_another_thread(|| status(2)), status(2)], [0, 1]);
     ok!(cuGraphLaunch_ptsz(instantiate(end(2)), 0));
     assert_eq!(download(data, 1, 2), [4]);
 }

@@ -1,20 +1,9 @@
 //! What breaks a capture.
 
-use std::thread;
-
 use crate::graph_support::*;
 use crate::support::*;
 
 const IMPLICIT: u32 = 906;
-
-fn on_another_thread<T: Send>(run: impl FnOnce() -> T + Send) -> T {
-    let context = context();
-    let bound = || {
-        ok!(cuCtxSetCurrent(context));
-        run()
-    };
-    thread::scope(|scope| scope.spawn(bound).join().unwrap())
-}
 
 #[test]
 fn a_mistake_invalidates_a_capture_of_any_mode() {

@@ -56,10 +56,6 @@ pub fn memset_node(to: usize, value: usize, element: usize, width: usize) -> [us
     [to, 0, element << 32 | value, width, 1]
 }
 
-pub fn context() -> usize {
-    get!(cuCtxGetCurrent())
-}
-
 /// Device memory that holds zeros.
 pub fn zeros(bytes: usize) -> usize {
     let memory = get!(cuMemAlloc_v2(bytes));

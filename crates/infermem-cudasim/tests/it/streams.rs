@@ -50,13 +50,9 @@ fn only_blocking_streams_take_turns_with_the_legacy_stream() {
 #[test]
 fn each_thread_has_its_own_default_stream() {
     let _sim = start(0);
-    let (context, held) = (get!(cuCtxGetCurrent()), hold(2));
+    let held = hold(2);
     assert_eq!(cu!(cuStreamQuery_ptsz(0)), NOT_READY);
-    let other = thread::spawn(move || {
-        ok!(cuCtxSetCurrent(context));
-        cu!(cuStreamQuery_ptsz(0))
-    });
-    assert_eq!(other.join().unwrap(), 0);
+    assert_eq!(on_another_thread(|| cu!(cuStreamQuery_ptsz(0))), 0);
     // A host function that never ran would leak its closure.
     drop(held);
     ok!(cuCtxSynchronize());
@@ -197,7 +193,7 @@ fn stale_streams_and_events_are_refused() {
 #[test]
 fn many_threads_keep_their_own_bytes() {
     let sim = start(0);
-    let context = get!(cuCtxGetCurrent());
+    let context = context();
     let work = |value: u8| {
         ok!(cuCtxSetCurrent(context));
         let stream = stream();

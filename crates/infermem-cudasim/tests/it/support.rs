@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::mpsc::{Sender, channel};
+use std::thread;
 
 use infermem_cudasim::Sim;
 use libloading::Library;
@@ -74,6 +75,20 @@ pub fn broke(sim: &Sim, code: u32, expected: u32, words: &str) {
     let violations = sim.take_violations();
     assert!(matches!(&violations[..], [only] if only.contains(words)), "{violations:?}");
     assert_eq!(code, expected);
+}
+
+pub fn context() -> usize {
+    get!(cuCtxGetCurrent())
+}
+
+/// Runs `run` on a new thread that has this one's context.
+pub fn on_another_thread<T: Send>(run: impl FnOnce() -> T + Send) -> T {
+    let context = context();
+    let bound = || {
+        ok!(cuCtxSetCurrent(context));
+        run()
+    };
+    thread::scope(|scope| scope.spawn(bound).join().unwrap())
 }
 
 /// A stream that does not take turns with the legacy one.
