@@ -37,7 +37,7 @@ thread_local! {
 }
 
 /// Who is using one allocation.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Claims {
     /// The number of readers, or `WRITER`.
     count: AtomicUsize,

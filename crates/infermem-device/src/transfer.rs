@@ -11,7 +11,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::{fmt, thread};
+use std::thread;
 
 use crate::{Result, lock};
 
@@ -99,11 +99,5 @@ impl Transfers {
             (writes || transfer.writes) && !transfer.timeline.is_behind_this_thread(transfer.number)
         };
         list.iter().rfind(conflicts).cloned()
-    }
-}
-
-impl fmt::Debug for Transfers {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transfers").finish_non_exhaustive()
     }
 }

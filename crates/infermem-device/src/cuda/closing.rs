@@ -49,8 +49,7 @@ pub(super) fn close(stream: Arc<GpuStream>) {
 }
 
 /// Waits at exit for the clean-up threads, which must not be in the driver when it shuts down.
-/// Exit handlers run in reverse order,
-/// so this one comes before the driver's own.
+/// Exit handlers run in reverse order, so this one comes before the driver's own.
 #[cfg(unix)]
 fn wait_at_exit() {
     use std::process;

@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
-use std::{fmt, mem, ptr};
+use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUresult};
 use libloading::Library;
@@ -285,7 +285,8 @@ pub(super) fn code_of(error: &Error) -> Option<u32> {
 }
 
 /// What the driver answered: the cause of an [`Error::Backend`] on a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{name} ({code})")]
 pub struct DriverError {
     code: u32,
     name: &'static str,
@@ -297,11 +298,3 @@ impl DriverError {
         self.code
     }
 }
-
-impl fmt::Display for DriverError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.name, self.code)
-    }
-}
-
-impl std::error::Error for DriverError {}
