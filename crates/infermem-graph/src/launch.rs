@@ -74,7 +74,7 @@ pub struct Launch<K = HostKernel> {
     work: Work<K>,
     pub(crate) args: Vec<Arg>,
     pub(crate) dims: Dims,
-    is_eager: bool,
+    pub(crate) is_eager: bool,
 }
 
 impl<K> Launch<K> {
@@ -159,10 +159,6 @@ impl<K> Launch<K> {
             Work::Kernel(kernel) => Some(kernel),
             Work::Copy { .. } | Work::Memset { .. } => None,
         }
-    }
-
-    pub(crate) fn is_eager(&self) -> bool {
-        self.is_eager
     }
 
     /// Its arguments.

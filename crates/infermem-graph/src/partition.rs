@@ -1,7 +1,5 @@
 //! How a list of launches is split into graphs.
 
-use crate::{Error, Result};
-
 /// The lengths of an executor's graphs. An eager launch, or the end of the list, cuts one short.
 ///
 /// Small graphs first let the device start while the host updates the later ones. Large graphs cost
@@ -24,13 +22,6 @@ pub enum Partition {
 }
 
 impl Partition {
-    pub(crate) fn check(self) -> Result<()> {
-        match self.len_of(0) {
-            0 => Err(Error::EmptyPartition),
-            _ => Ok(()),
-        }
-    }
-
     /// The most launches in the graph with this index.
     pub(crate) fn len_of(self, graph: usize) -> usize {
         let doubled =

@@ -20,6 +20,13 @@ macro_rules! scalars {
                 }
             }
 
+            #[cfg(feature = "cuda")]
+            pub(crate) fn as_bytes(&self) -> &[u8] {
+                match self {
+                    $(Self::$variant(value) => bytemuck::bytes_of(value),)*
+                }
+            }
+
             /// Whether a kernel could not tell the two apart.
             #[inline]
             pub(crate) fn has_same_bits(self, other: Self) -> bool {

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use bytes::Bytes;
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
-use serde::ser::{self, Serialize, SerializeTuple, Serializer};
+use serde::ser::{self, Serialize, Serializer};
 
 use crate::error::{Error, mismatch};
 
@@ -144,10 +144,7 @@ impl Serialize for Pair<'_> {
             }
         }
 
-        let mut pair = serializer.serialize_tuple(2)?;
-        pair.serialize_element(&self.0.code)?;
-        pair.serialize_element(&Binary(self.0.data))?;
-        pair.end()
+        (self.0.code, Binary(self.0.data)).serialize(serializer)
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use infermem_device::{BoxError, Buffer, Stream};
 use infermem_pool::caching::{Arena, Footprint};
 
-use super::check::{Reader, Snapshot, replay_checked};
+use super::check::{Reader, preserving, replay_checked};
 use super::graph::{self, Graph};
 use super::input::Inputs;
 use super::pass::{Copier, Origin};
@@ -230,7 +230,7 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
         let saved = self.inputs.with_state(largest, &self.state)?;
         let stream = self.stream.clone();
         self.in_arena = None;
-        Snapshot::around(&stream, &saved, || {
+        preserving(&stream, &saved, || {
             for &bucket in buckets.iter().rev() {
                 let _span = tracing::debug_span!("capture", num_rows = bucket).entered();
                 let mut forward = |pass: &mut Pass| {
@@ -280,7 +280,7 @@ impl<K: Clone + Eq + Hash, T: Send + Sync + 'static> GraphCache<K, T> {
             let largest = self.graphs.values().map(|graph| graph.num_rows).max().unwrap_or(0);
             let saved = self.inputs.with_state(largest, &self.state)?;
             self.in_arena = None;
-            Snapshot::around(&self.stream, &saved, || {
+            preserving(&self.stream, &saved, || {
                 for graph in self.graphs.values_mut() {
                     self.inputs.write_padding(graph.num_rows)?;
                     graph.launch(&self.stream)?;

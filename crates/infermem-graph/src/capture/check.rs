@@ -8,38 +8,33 @@ use super::{Error, Pass, Result};
 /// Gives the bytes of so many rows of an output.
 pub(super) type Reader<T> = Box<dyn Fn(&T, usize) -> Result<Vec<u8>, BoxError> + Send + Sync>;
 
-/// What some buffers held at one moment.
-pub(super) struct Snapshot<'a> {
+/// Runs `work`, and then puts back what `buffers` held, even after an error or a panic.
+pub(super) fn preserving<R>(
+    stream: &Stream,
+    buffers: &[Buffer],
+    work: impl FnOnce() -> Result<R>,
+) -> Result<R> {
+    let mut undo = Undo { stream, buffers, contents: read_all(stream, buffers)? };
+    let outcome = work();
+    let restored = undo.restore();
+    outcome.and_then(|value| restored.map(|()| value))
+}
+
+fn read_all(stream: &Stream, buffers: &[Buffer]) -> Result<Vec<Vec<u8>>> {
+    buffers.iter().map(|buffer| Ok(buffer.typed()?.to_vec(stream)?)).collect()
+}
+
+/// What some buffers held at one moment, until it is restored.
+struct Undo<'a> {
     stream: &'a Stream,
     buffers: &'a [Buffer],
     contents: Vec<Vec<u8>>,
 }
 
-impl<'a> Snapshot<'a> {
-    fn new(stream: &'a Stream, buffers: &'a [Buffer]) -> Result<Self> {
-        let contents = buffers.iter().map(|buffer| Ok(buffer.typed()?.to_vec(stream)?));
-        Ok(Self { stream, buffers, contents: contents.collect::<Result<_>>()? })
-    }
-
-    /// Runs `work`, and then puts back what `buffers` held, even after an error or a panic.
-    pub(super) fn around<R>(
-        stream: &'a Stream,
-        buffers: &'a [Buffer],
-        work: impl FnOnce() -> Result<R>,
-    ) -> Result<R> {
-        let mut undo = Undo(Some(Self::new(stream, buffers)?));
-        let outcome = work();
-        let restored = undo.restore();
-        outcome.and_then(|value| restored.map(|()| value))
-    }
-}
-
-struct Undo<'a>(Option<Snapshot<'a>>);
-
 impl Undo<'_> {
     fn restore(&mut self) -> Result<()> {
-        let Some(Snapshot { stream, buffers, contents }) = self.0.take() else { return Ok(()) };
-        Ok(buffers.iter().zip(contents).try_for_each(|(dst, src)| stream.upload(&src, dst))?)
+        let mut pairs = self.buffers.iter().zip(self.contents.drain(..));
+        Ok(pairs.try_for_each(|(dst, src)| self.stream.upload(&src, dst))?)
     }
 }
 
@@ -61,10 +56,10 @@ pub(super) fn replay_checked<T: Send + Sync + 'static>(
     forward: impl FnOnce(&mut Pass) -> Result<T, BoxError>,
 ) -> Result<()> {
     let num_rows = graph.num_rows;
-    let (eager_output, eager_state) = Snapshot::around(stream, state, || {
+    let (eager_output, eager_state) = preserving(stream, state, || {
         let (output, _pass) = Pass::run(num_rows, forward)?;
         stream.synchronize()?;
-        Ok((read(&output)?, Snapshot::new(stream, state)?.contents))
+        Ok((read(&output)?, read_all(stream, state)?))
     })?;
     graph.launch(stream)?;
 
@@ -78,7 +73,7 @@ pub(super) fn replay_checked<T: Send + Sync + 'static>(
     };
     stream.synchronize()?;
     compare(&eager_output, &read(&graph.kept.output)?, None)?;
-    let pairs = eager_state.iter().zip(Snapshot::new(stream, state)?.contents);
+    let pairs = eager_state.iter().zip(read_all(stream, state)?);
     pairs
         .zip(state)
         .try_for_each(|((eager, replayed), buffer)| compare(eager, &replayed, Some(buffer)))

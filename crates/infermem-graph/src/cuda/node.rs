@@ -1,6 +1,5 @@
 //! A launch in the device's terms.
 
-use bytemuck::bytes_of;
 use infermem_device::cuda::{INLINE_ARGS, Kernel, KernelArg, KernelCall, Node};
 use infermem_device::{Error, Result};
 
@@ -42,25 +41,8 @@ pub(super) fn with_node<R>(
 fn kernel_arg(arg: &Arg) -> Result<KernelArg<'_>> {
     match arg {
         Arg::Buffer(buffer, access) => Ok(KernelArg::Buffer(buffer, *access)),
-        Arg::Scalar(scalar) => Ok(KernelArg::Bytes(scalar_bytes(scalar))),
+        Arg::Scalar(scalar) => Ok(KernelArg::Bytes(scalar.as_bytes())),
         Arg::Bytes(bytes) => Ok(KernelArg::Bytes(bytes)),
         Arg::Intermediate(..) => Err(MALFORMED),
-    }
-}
-
-fn scalar_bytes(scalar: &Scalar) -> &[u8] {
-    match scalar {
-        Scalar::Bool(value) => bytes_of(value),
-        Scalar::I8(value) => bytes_of(value),
-        Scalar::U8(value) => bytes_of(value),
-        Scalar::I16(value) => bytes_of(value),
-        Scalar::U16(value) => bytes_of(value),
-        Scalar::I32(value) => bytes_of(value),
-        Scalar::U32(value) => bytes_of(value),
-        Scalar::I64(value) => bytes_of(value),
-        Scalar::U64(value) => bytes_of(value),
-        Scalar::Usize(value) => bytes_of(value),
-        Scalar::F32(value) => bytes_of(value),
-        Scalar::F64(value) => bytes_of(value),
     }
 }

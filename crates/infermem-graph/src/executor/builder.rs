@@ -58,14 +58,16 @@ impl<B: GraphBackend> ExecutorBuilder<B> {
     /// Places the intermediates, checks the launches and captures them. Nothing runs yet.
     pub fn build(self, mut launches: Vec<Launch<B::Kernel>>) -> Result<GraphBatchExecutor<B>> {
         let Self { mut backend, partition, in_order, is_checking } = self;
-        partition.check()?;
+        if partition.len_of(0) == 0 {
+            return Err(Error::EmptyPartition);
+        }
         let arena_bytes = place_intermediates(&backend, &mut launches)?;
         let mut record = Record::new(&backend, launches)?;
 
         let (mut steps, mut start, mut num_graphs) = (Vec::new(), 0, 0);
         while start < record.launches().len() {
             let rest = &record.launches()[start..];
-            let is_node = |launch: &&Launch<_>| !launch.is_eager() && backend.can_capture(launch);
+            let is_node = |launch: &&Launch<_>| !launch.is_eager && backend.can_capture(launch);
             let len = rest.iter().take(partition.len_of(num_graphs)).take_while(is_node).count();
             let mut step = Step { launches: start..start + len.max(1), graph: None };
             if len > 0 {

@@ -33,11 +33,10 @@ impl<B: GraphBackend> GraphBatchExecutor<B> {
         self.replay()?;
         for (buffer, eager) in written.iter().zip(eager) {
             let replayed = read(&stream, buffer)?;
-            let offset =
-                replayed.iter().zip(eager).position(|(&replayed, eager)| replayed != eager);
-            offset
-                .and_then(|offset| self.mismatch_at(buffer.address() + offset))
-                .map_or(Ok(()), Err)?;
+            let offset = replayed.iter().zip(&eager).position(|(a, b)| a != b);
+            if let Some(mismatch) = offset.and_then(|at| self.mismatch_at(buffer.address() + at)) {
+                return Err(mismatch);
+            }
         }
         Ok(())
     }
@@ -64,7 +63,5 @@ fn writes<K>(launches: &[Launch<K>]) -> impl Iterator<Item = (usize, usize, &Buf
 }
 
 fn read(stream: &Stream, buffer: &Buffer) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; buffer.len_bytes()];
-    stream.download(buffer, &mut bytes).map_err(Error::Check)?;
-    Ok(bytes)
+    buffer.typed().and_then(|bytes| bytes.to_vec(stream)).map_err(Error::Check)
 }

@@ -106,7 +106,7 @@ impl Fetcher {
     /// Unless its chunk is resident, queue that work before the next [`fetch`](Self::fetch):
     /// afterwards the buffer may hold another chunk's bytes.
     pub fn tensor(&self, tensor: TensorId) -> Result<Buffer> {
-        let is_in = |contents: &Buffer| tensor.end_bytes() <= contents.len_bytes();
+        let is_in = |contents: &Buffer| tensor.end_bytes <= contents.len_bytes();
         match self.places.get(&tensor.chunk) {
             Some(&Place::Resident(index)) if is_in(self.resident[index].payload()) => {
                 tensor.within(self.resident[index].payload())

@@ -11,14 +11,10 @@ use super::{Error, Result};
 pub struct TensorId {
     pub(super) chunk: u64,
     start_bytes: usize,
-    end_bytes: usize,
+    pub(super) end_bytes: usize,
 }
 
 impl TensorId {
-    pub(super) fn end_bytes(self) -> usize {
-        self.end_bytes
-    }
-
     /// Its bytes in any copy of its chunk.
     pub(super) fn within(self, copy: &Buffer) -> Result<Buffer> {
         Ok(copy.slice(self.start_bytes..self.end_bytes)?)
