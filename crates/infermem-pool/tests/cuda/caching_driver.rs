@@ -3,12 +3,11 @@
 mod simulated {
 
     use infermem_device::StreamMode::Queued;
-    use infermem_pool::caching::CachingAllocator;
     use rstest::rstest;
 
     use crate::caching::Growth::{self, Pages, Segments};
-    use crate::caching::builder;
     use crate::caching::streams::{CORRECT, Program, count_wrong_reads};
+    use crate::caching::{builder, set_up};
     use crate::{HARNESS, device, thoroughly};
 
     const ATTRIBUTE_VIRTUAL_MEMORY: u32 = 102;
@@ -47,9 +46,8 @@ mod simulated {
     #[test]
     fn growing_by_a_gibibyte_takes_at_most_40_calls() {
         HARNESS.with_seed(0, |sim| {
-            let device = device();
-            let (stream, allocator) = (device.stream(Queued).unwrap(), builder(&device, Pages));
-            let (allocator, before) = (allocator.build().unwrap(), sim.total_calls());
+            let (stream, allocator) = set_up(Queued, builder(&device(), Pages));
+            let before = sim.total_calls();
             let _buffer = allocator.alloc(&stream, 1 << 30, "large").unwrap();
             assert!(sim.total_calls() - before <= 40, "{} calls", sim.total_calls() - before);
         });
@@ -65,12 +63,11 @@ mod simulated {
     ) {
         const PAGE: usize = 2 << 20;
         HARNESS.with_seed(0, |_| {
-            let device = device();
-            let stream = device.stream(Queued).unwrap();
-            let allocator = builder(&device, Pages).limit_bytes(limit_bytes).build().unwrap();
+            let (stream, allocator) =
+                set_up(Queued, builder(&device(), Pages).limit_bytes(limit_bytes));
             let alloc = |num_pages| allocator.alloc(&stream, num_pages * PAGE, "x").unwrap();
             let reserved_pages = || {
-                let info = device.memory_info().unwrap();
+                let info = stream.device().memory_info().unwrap();
                 assert_eq!(allocator.stats().reserved_bytes, info.total_bytes - info.free_bytes);
                 allocator.stats().reserved_bytes / PAGE
             };
@@ -92,9 +89,7 @@ mod simulated {
     #[test]
     fn one_stream_makes_no_driver_call_once_it_is_warm() {
         HARNESS.with_seed(0, |sim| {
-            let device = device();
-            let (stream, allocator) =
-                (device.stream(Queued).unwrap(), CachingAllocator::new(&device).unwrap());
+            let (stream, allocator) = set_up(Queued, builder(&device(), Pages));
             let pass = || {
                 drop(
                     [1 << 20, 300, 3 << 20].map(|len| allocator.alloc(&stream, len, "x").unwrap()),
@@ -111,9 +106,7 @@ mod simulated {
             sim.set_device_attribute(ATTRIBUTE_VIRTUAL_MEMORY, 0);
             sim.set_device_memory_bytes(48 << 20);
 
-            let device = device();
-            let (stream, allocator) =
-                (device.stream(Queued).unwrap(), CachingAllocator::new(&device).unwrap());
+            let (stream, allocator) = set_up(Queued, builder(&device(), Pages));
             let _live = [30 << 20, 4 << 20].map(|len| allocator.alloc(&stream, len, "x").unwrap());
             assert_eq!(allocator.stats().reserved_bytes, 36 << 20);
         });

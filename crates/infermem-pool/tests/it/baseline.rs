@@ -4,7 +4,7 @@ use infermem_pool::{BlockSpec, Error, ForeignBlock, MemoryPool, PrivateBlock, Pu
 
 use crate::Outcome;
 
-fn pool_of(num_blocks: usize) -> MemoryPool {
+pub fn pool_of(num_blocks: usize) -> MemoryPool {
     let mut pool = MemoryPool::new(&Device::host());
     pool.allocate_public_blocks(num_blocks).unwrap();
     pool

@@ -1,12 +1,12 @@
-use infermem_device::{Device, StreamMode};
-use infermem_pool::{Error, MemoryPool};
+use infermem_device::StreamMode;
+use infermem_pool::Error;
 
 use crate::Outcome;
+use crate::baseline::pool_of;
 
 #[test]
 fn a_block_is_not_reused_until_the_work_queued_on_it_is_done() -> Outcome {
-    let mut pool = MemoryPool::new(&Device::host());
-    pool.allocate_public_blocks(2)?;
+    let mut pool = pool_of(2);
     let stream = pool.device().stream(StreamMode::Queued)?;
     let (hold, busy) = (stream.hold()?, pool.pop_public_block()?);
     let busy_id = busy.id();
@@ -32,8 +32,7 @@ fn a_block_is_not_reused_until_the_work_queued_on_it_is_done() -> Outcome {
 
 #[test]
 fn a_slice_that_was_kept_holds_its_block_back() -> Outcome {
-    let mut pool = MemoryPool::new(&Device::host());
-    pool.allocate_public_blocks(1)?;
+    let mut pool = pool_of(1);
     let block = pool.pop_public_block()?;
     let kept = block.payload().slice(..4)?;
     pool.free_public_block(block)?;
@@ -45,8 +44,7 @@ fn a_slice_that_was_kept_holds_its_block_back() -> Outcome {
 
 #[test]
 fn a_block_outlives_its_pool() -> Outcome {
-    let mut pool = MemoryPool::new(&Device::host());
-    pool.allocate_public_blocks(1)?;
+    let mut pool = pool_of(1);
     let block = pool.pop_public_block()?;
     drop(pool);
     let stream = block.device().stream(StreamMode::Inline)?;

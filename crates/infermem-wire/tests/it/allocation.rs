@@ -5,10 +5,10 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use infermem_wire::{Bytes, Decoder, Encoder, ErrorKind, Limit, Limits, Tensor, Value};
+use infermem_wire::{Bytes, Decoder, Encoder, ErrorKind, Limit, Tensor, Value};
 use serde::Deserialize;
 
-use crate::counting;
+use crate::{counting, exceeded, limits_with};
 
 struct Counting;
 
@@ -79,23 +79,19 @@ fn a_round_trip_allocates_nothing_in_proportion_to_its_tensors() {
 
 #[test]
 fn an_oversized_header_is_refused_before_the_rest_is_written() {
-    let mut limits = Limits::default();
-    limits.max_header_bytes = 1 << 10;
+    let limits = limits_with(Limit::HeaderBytes, 1 << 10);
     let words = vec!["a word"; 1 << 16];
     let (len_bytes, result) = allocated_bytes(|| Encoder::new().with_limits(limits).encode(&words));
-    let error = result.unwrap_err();
-    assert!(matches!(error.kind(), ErrorKind::LimitExceeded { limit: Limit::HeaderBytes, .. }));
+    assert_eq!(exceeded(result.unwrap_err().kind()).0, Limit::HeaderBytes);
     assert!(len_bytes < 1 << 13, "{len_bytes} bytes");
 }
 
 #[test]
 fn inline_tensors_past_the_header_limit_are_refused_before_they_are_copied() {
-    let mut limits = Limits::default();
-    limits.max_header_bytes = 1 << 10;
+    let limits = limits_with(Limit::HeaderBytes, 1 << 10);
     let mut encoder = Encoder::new().with_threshold_bytes(usize::MAX).with_limits(limits);
     let clones = vec![counting(&[1 << 16]); 64];
     let (len_bytes, result) = allocated_bytes(|| encoder.encode(&clones));
-    let error = result.unwrap_err();
-    assert!(matches!(error.kind(), ErrorKind::LimitExceeded { limit: Limit::HeaderBytes, .. }));
+    assert_eq!(exceeded(result.unwrap_err().kind()).0, Limit::HeaderBytes);
     assert!(len_bytes < 1 << 12, "{len_bytes} bytes");
 }

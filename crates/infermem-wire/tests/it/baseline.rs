@@ -144,7 +144,6 @@ fn a_codec_refuses_other_ext_types_and_reports_its_own_errors() {
         read(1, 4).unwrap_err().to_string(),
         "at byte 0: expected ext type 42, found ext type 1"
     );
-    assert!(
-        matches!(read(42, 3).unwrap_err().kind(), ErrorKind::Custom(text) if text.contains("slice"))
-    );
+    let too_short = read(42, 3).unwrap_err();
+    assert_kind!(too_short.kind(), ErrorKind::Custom(text) if text.contains("slice"));
 }

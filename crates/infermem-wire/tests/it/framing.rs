@@ -11,7 +11,7 @@ use infermem_wire::{
 
 use crate::allocation::allocated_bytes;
 use crate::random::{bytes, value};
-use crate::{counting, encode};
+use crate::{counting, encode, limits_with};
 
 /// Moves a few bytes at a time, and is often interrupted or not ready.
 struct Choppy<S> {
@@ -215,16 +215,10 @@ fn bytes_that_are_no_message_are_refused_for_good() {
 fn both_ends_refuse_a_message_past_a_limit_before_any_frame_moves() {
     let frames = [Bytes::from_static(b"abc"), Bytes::from_static(b"defg")];
     let stream = specified(&frames);
-    type Set = fn(&mut Limits, u64);
-    let cases: [(Limit, u64, u64, Set); 3] = [
-        (Limit::Frames, 2, 4, |limits, n| limits.max_frames = n as usize),
-        (Limit::HeaderBytes, 3, 8, |limits, n| limits.max_header_bytes = n as usize),
-        (Limit::MessageBytes, 7, 8, |limits, n| limits.max_message_bytes = n),
-    ];
-    for (limit, actual, offset, set) in cases {
-        let ends = |max| {
-            let mut limits = Limits::default();
-            set(&mut limits, max);
+    let cases = [(Limit::Frames, 2, 4), (Limit::HeaderBytes, 3, 8), (Limit::MessageBytes, 7, 8)];
+    for (limit, actual, offset) in cases {
+        let ends = |max: u64| {
+            let limits = limits_with(limit, max as usize);
             let reader = FrameReader::new(&stream[..]).with_limits(limits);
             (reader, FrameWriter::new(Vec::new()).with_limits(limits))
         };
@@ -273,10 +267,7 @@ fn a_half_written_message_is_finished_before_the_next_starts() {
 
     *writer.get_mut() = &mut rest[..];
     let error = writer.write(&second).unwrap_err();
-    assert!(
-        matches!(error.kind(), FramingErrorKind::Unfinished { pending_bytes: 262, .. }),
-        "{error}"
-    );
+    assert_kind!(error.kind(), FramingErrorKind::Unfinished { pending_bytes: 262, .. });
     writer.flush().unwrap();
     writer.write(&second).unwrap();
     let expected = [specified(&first), specified(&second)].concat();

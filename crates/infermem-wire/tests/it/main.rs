@@ -1,6 +1,6 @@
 //! Tests through the public API.
 
-/// Asserts that an [`infermem_wire::ErrorKind`] matches a pattern, which may have a guard.
+/// Asserts that the kind of an error matches a pattern, which may have a guard.
 macro_rules! assert_kind {
     ($kind:expr, $($pattern:tt)+) => {
         match $kind {
@@ -23,7 +23,7 @@ mod tensors;
 
 use std::fmt::Debug;
 
-use infermem_wire::{Bytes, Decoder, Encoder, Error, ErrorKind, Limit, Message, Tensor};
+use infermem_wire::{Bytes, Decoder, Encoder, Error, ErrorKind, Limit, Limits, Message, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -45,6 +45,19 @@ fn round_trip<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: &T) ->
     let message = encode(value);
     assert_eq!(Decoder::new().decode::<T>(&message).unwrap(), *value);
     message
+}
+
+/// The default limits, but for one.
+fn limits_with(limit: Limit, max: usize) -> Limits {
+    let mut limits = Limits::default();
+    match limit {
+        Limit::Depth => limits.max_depth = max,
+        Limit::Frames => limits.max_frames = max,
+        Limit::HeaderBytes => limits.max_header_bytes = max,
+        Limit::MessageBytes => limits.max_message_bytes = max as u64,
+        _ => panic!("{limit} is fixed"),
+    }
+    limits
 }
 
 /// The limit that was passed, its value, and what was needed.

@@ -185,10 +185,7 @@ fn every_truncation_is_an_error() {
             cut[0].truncate(end);
             for error in decode_every_way(&cut) {
                 let error = error.unwrap_or_else(|| panic!("seed {seed}, cut at {end}"));
-                assert!(
-                    matches!(error.kind(), infermem_wire::ErrorKind::Truncated { .. }),
-                    "{error}"
-                );
+                assert_kind!(error.kind(), infermem_wire::ErrorKind::Truncated { .. });
                 assert!(error.offset().unwrap() <= end);
             }
         }

@@ -1,11 +1,9 @@
 //! Bad input, and the error that each kind gets.
 
-use infermem_wire::{
-    Bytes, DType, Decoder, Encoder, Error, ErrorKind, Ext, Limit, Limits, Tensor, Value,
-};
+use infermem_wire::{Bytes, DType, Decoder, Encoder, Error, ErrorKind, Ext, Limit, Tensor, Value};
 use serde::de::IgnoredAny;
 
-use crate::{convert, counting, decode, encode, exceeded};
+use crate::{convert, counting, decode, encode, exceeded, limits_with};
 
 /// Decodes `["uint8", [4], data]`, whose data starts at byte 9, beside one frame of four bytes.
 fn with_data(data: &[u8]) -> Result<Tensor, Error> {
@@ -23,12 +21,6 @@ fn kind_at<T: std::fmt::Debug>(result: Result<T, Error>, offset: usize) -> Error
     let error = result.unwrap_err();
     assert_eq!(error.offset(), Some(offset), "{error}");
     error.kind().clone()
-}
-
-fn limits(change: impl FnOnce(&mut Limits)) -> Limits {
-    let mut limits = Limits::default();
-    change(&mut limits);
-    limits
 }
 
 #[test]
@@ -176,16 +168,14 @@ fn nesting_is_limited_in_both_directions_and_while_skipping() {
 fn encoder_and_decoder_agree_on_each_limit() {
     let value = [counting(&[64]), counting(&[64])];
     let message = encode(&value);
-    type Set = fn(&mut Limits, usize);
-    let cases: [(Limit, usize, Set); 4] = [
-        (Limit::Depth, 3, |limits, n| limits.max_depth = n),
-        (Limit::Frames, 3, |limits, n| limits.max_frames = n),
-        (Limit::HeaderBytes, message[0].len(), |limits, n| limits.max_header_bytes = n),
-        (Limit::MessageBytes, message.len_bytes(), |limits, n| limits.max_message_bytes = n as u64),
-    ];
-    for (limit, needed, set) in cases {
+    for (limit, needed) in [
+        (Limit::Depth, 3),
+        (Limit::Frames, 3),
+        (Limit::HeaderBytes, message[0].len()),
+        (Limit::MessageBytes, message.len_bytes()),
+    ] {
         let both = |max| {
-            let limits = limits(|limits| set(limits, max));
+            let limits = limits_with(limit, max);
             let decoder = Decoder::new().with_limits(limits);
             [
                 Encoder::new().with_limits(limits).encode(&value).err(),

@@ -7,12 +7,10 @@ use infermem_device::StreamMode;
 use infermem_graph::capture::{GraphCache, Pass};
 
 use super::{PADDING, Rig, capture, no_graph};
-use crate::on_gpu;
 
 #[test]
 fn a_step_takes_the_smallest_bucket_of_its_key_or_runs_eagerly() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let mut graphs = rig.builder(&[4, 1, 4]).build()?;
         capture(&mut graphs, 2, rig.scale(2))?;
         capture(&mut graphs, 3, rig.scale(3))?;
@@ -34,8 +32,7 @@ fn a_step_takes_the_smallest_bucket_of_its_key_or_runs_eagerly() {
 
 #[test]
 fn warm_ups_see_only_padding_and_leave_inputs_and_state_as_they_were() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let (state, tokens) = (rig.device.alloc_typed::<u32>(2, "state")?, rig.tokens.buffer());
         state.upload(&rig.stream, &[1, 2])?;
         tokens.upload(&rig.stream, &[3, 4])?;
@@ -62,8 +59,7 @@ fn warm_ups_see_only_padding_and_leave_inputs_and_state_as_they_were() {
 
 #[test]
 fn a_cache_captured_on_one_thread_replays_on_another() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let mut graphs = rig.builder(&[1]).build()?;
         capture(&mut graphs, 0, rig.scale(2))?;
         let output = thread::scope(|scope| scope.spawn(|| rig.replay(&mut graphs, 0, &[4])).join());
@@ -74,8 +70,7 @@ fn a_cache_captured_on_one_thread_replays_on_another() {
 
 #[test]
 fn an_inline_stream_is_captured_too() {
-    on_gpu(4, || {
-        let mut rig = Rig::new()?;
+    Rig::on_gpu(4, |mut rig| {
         rig.stream = rig.device.stream(StreamMode::Inline)?;
         let mut graphs = rig.builder(&[2]).build()?;
         capture(&mut graphs, 0, rig.scale(2))?;
@@ -86,8 +81,7 @@ fn an_inline_stream_is_captured_too() {
 
 #[test]
 fn a_full_cache_evicts_the_graph_used_longest_ago() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let mut graphs = rig.builder(&[1]).max_graphs(2).build()?;
         capture(&mut graphs, 1, rig.scale(1))?;
         capture(&mut graphs, 2, rig.scale(2))?;
@@ -101,8 +95,7 @@ fn a_full_cache_evicts_the_graph_used_longest_ago() {
 
 #[test]
 fn a_graph_dropped_in_flight_keeps_its_result_and_memory_until_it_is_done() {
-    on_gpu(4, || {
-        let mut rig = Rig::new()?;
+    Rig::on_gpu(4, |mut rig| {
         let (result, seen) = (Arc::new(()), rig.device.alloc_typed::<u32>(1, "seen")?);
         let builder = GraphCache::builder(&rig.stream, [1]);
         let mut graphs = builder.allocator(&rig.allocator).input(&rig.tokens).build()?;

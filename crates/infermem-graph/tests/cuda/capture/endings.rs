@@ -7,15 +7,13 @@ use infermem_graph::capture::Error;
 use rstest::rstest;
 
 use super::{PADDING, Rig, capture};
-use crate::on_gpu;
 
 #[rstest]
 fn an_error_or_a_panic_leaves_the_stream_the_cache_and_the_allocator_working(
     #[values(false, true)] panics: bool,
     #[values(false, true)] is_in_the_capture: bool,
 ) {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let state = rig.device.alloc_typed::<u32>(2, "state")?;
         let mut graphs = rig.builder(&[1, 2]).state(&state).build()?;
         let failing = || {
@@ -51,8 +49,7 @@ fn an_error_or_a_panic_leaves_the_stream_the_cache_and_the_allocator_working(
 
 #[test]
 fn a_pass_that_reads_the_device_is_told_that_it_cannot() {
-    on_gpu(1, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(1, |rig| {
         let mut graphs = rig.builder(&[1]).build()?;
         let outcome = capture(&mut graphs, 0, |pass| {
             let y = rig.scale(2)(pass)?;

@@ -5,12 +5,10 @@ use std::sync::Arc;
 use infermem_graph::capture::{Error, Input, Pass};
 
 use super::{PADDING, Rig, capture, no_graph};
-use crate::on_gpu;
 
 #[test]
 fn a_step_of_100_rows_in_a_graph_of_112_sees_nothing_of_the_step_before() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let offsets = Input::offsets(&rig.device.alloc_typed::<u32>(113, "offsets")?);
         let tables = Input::rows(&rig.device.alloc_typed::<i64>(112 * 3, "tables")?, 3, -1);
         let mut graphs = rig.builder(&[112]).input(&offsets).input(&tables).build()?;
@@ -42,8 +40,7 @@ fn a_step_of_100_rows_in_a_graph_of_112_sees_nothing_of_the_step_before() {
 
 #[test]
 fn argument_storage_that_was_handed_over_lives_as_long_as_the_graph() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let storage = Arc::new(rig.device.alloc_typed::<u32>(1, "arguments")?);
         storage.upload(&rig.stream, &[20])?;
         let (mut graphs, watch) = (rig.builder(&[1]).build()?, Arc::downgrade(&storage));
@@ -63,8 +60,7 @@ fn argument_storage_that_was_handed_over_lives_as_long_as_the_graph() {
 
 #[test]
 fn a_buffer_replaced_after_the_capture_is_not_reused_and_checking_finds_it() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let weights = |value| {
             let weights = rig.tensor(1).unwrap();
             weights.upload(&rig.stream, &[value]).and_then(|()| rig.stream.synchronize()).unwrap();
@@ -98,8 +94,7 @@ fn a_buffer_replaced_after_the_capture_is_not_reused_and_checking_finds_it() {
 
 #[test]
 fn checking_finds_a_host_value_that_only_the_state_depends_on() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let state = rig.device.alloc_typed::<u32>(2, "state")?;
         let forward = |a, pass: &mut Pass| {
             rig.raw(&rig.kernels.mix, [rig.tokens.buffer(), &state], a, pass.num_rows())?;
@@ -120,8 +115,7 @@ fn checking_finds_a_host_value_that_only_the_state_depends_on() {
 
 #[test]
 fn an_output_is_fed_back_unless_another_graph_has_overwritten_it() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let mut graphs = rig.builder(&[2]).build()?;
         capture(&mut graphs, 2, rig.scale(2))?;
         let first = graphs.run(2, 2, &[rig.tokens.upload(&[1, 2])], no_graph)?.clone();
@@ -142,8 +136,7 @@ fn an_output_is_fed_back_unless_another_graph_has_overwritten_it() {
 
 #[test]
 fn a_graph_may_write_its_own_next_input() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let (mut graphs, tokens) = (rig.builder(&[2]).build()?, rig.tokens.buffer());
         let forward = |_: &mut Pass| {
             rig.raw(&rig.kernels.scale, [tokens, tokens], 2, 2)?;
@@ -160,8 +153,7 @@ fn a_graph_may_write_its_own_next_input() {
 
 #[test]
 fn a_strict_cache_takes_copies_of_pinned_memory() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let pinned = rig.device.alloc_pinned(4, "pinned")?;
         let mut graphs = rig.builder(&[1]).strict().build()?;
         capture(&mut graphs, 0, |pass| {

@@ -10,15 +10,13 @@ use infermem_pool::caching::{self, CachingAllocator};
 use rstest::rstest;
 
 use super::{MIB, Rig, capture, launch};
-use crate::on_gpu;
 
 #[rstest]
 fn the_bytes_held_follow_the_peak_of_the_largest_bucket(
     #[values(false, true)] has_segments: bool,
     #[values(false, true)] is_raw: bool,
 ) {
-    on_gpu(1, || {
-        let mut rig = Rig::new()?;
+    Rig::on_gpu(1, |mut rig| {
         if has_segments {
             rig.allocator = CachingAllocator::builder(&rig.device).segment_bytes(MIB).build()?;
         }
@@ -50,8 +48,7 @@ fn the_bytes_held_follow_the_peak_of_the_largest_bucket(
 
 #[test]
 fn a_buffer_from_outside_the_arena_lives_as_long_as_the_graph_that_copies_it() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let weights = rig.device.alloc_typed::<u32>(1, "weights")?;
         let mut graphs = rig.builder(&[1]).build()?;
         capture(&mut graphs, 0, |_| {
@@ -68,8 +65,7 @@ fn a_buffer_from_outside_the_arena_lives_as_long_as_the_graph_that_copies_it() {
 
 #[rstest]
 fn eager_work_never_gets_what_a_graph_uses(#[values(false, true)] is_checking: bool) {
-    on_gpu(4, || {
-        let mut rig = Rig::new()?;
+    Rig::on_gpu(4, |mut rig| {
         rig.allocator = CachingAllocator::builder(&rig.device).checking(is_checking).build()?;
         let mut earlier = Some(rig.tensor(1)?);
         earlier.as_ref().unwrap().upload(&rig.stream, &[5])?;
@@ -92,8 +88,7 @@ fn eager_work_never_gets_what_a_graph_uses(#[values(false, true)] is_checking: b
 
 #[test]
 fn another_thread_allocates_frees_and_trims_during_a_capture() {
-    on_gpu(8, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(8, |rig| {
         let side = rig.device.stream(Queued)?;
         let mut graphs = rig.builder(&[1]).build()?;
         let mut earlier = Some(rig.tensor(MIB)?);
@@ -115,8 +110,7 @@ fn another_thread_allocates_frees_and_trims_during_a_capture() {
 
 #[test]
 fn an_allocator_that_the_cache_does_not_know_refuses_the_capture() {
-    on_gpu(1, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(1, |rig| {
         let mut graphs = super::Cache::builder(&rig.stream, [1]).build()?;
         let Err(Error::Forward(cause)) = capture(&mut graphs, 0, rig.scale(2)) else { panic!() };
         assert!(matches!(cause.downcast_ref(), Some(caching::Error::NoArena { .. })));

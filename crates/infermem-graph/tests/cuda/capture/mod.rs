@@ -15,8 +15,8 @@ use infermem_device::{BoxError, Buffer, Device, Stream, TypedBuffer};
 use infermem_graph::capture::{GraphCache, GraphCacheBuilder, Input, Pass};
 use infermem_pool::caching::CachingAllocator;
 
-use crate::Outcome;
 use crate::kernels::Kernels;
+use crate::{Outcome, on_gpu};
 
 const MIB: usize = 1 << 20;
 const PADDING: u32 = 1000;
@@ -43,6 +43,10 @@ impl Rig {
             tokens: Input::rows(&device.alloc_typed(128, "tokens")?, 1, PADDING),
             device,
         })
+    }
+
+    fn on_gpu(num_seeds: u64, test: impl Fn(Self) -> Outcome) {
+        on_gpu(num_seeds, || test(Self::new()?));
     }
 
     fn builder(&self, buckets: &[usize]) -> GraphCacheBuilder<u32, Tensor> {

@@ -9,12 +9,10 @@ use infermem_graph::{Launch, Update};
 
 use super::{Rig, WARP};
 use crate::kernels::PTX;
-use crate::on_gpu;
 
 #[test]
 fn an_update_does_not_reach_a_queued_launch() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let (x, first, second) = (rig.words(1)?, rig.words(1)?, rig.words(1)?);
         let mut step = rig.executor(vec![rig.fill(&x, 1), Launch::copy(&x, &first)])?;
         let hold = rig.stream.hold()?;
@@ -28,8 +26,7 @@ fn an_update_does_not_reach_a_queued_launch() {
 
 #[test]
 fn a_replaced_buffer_lives_until_the_earlier_launches_are_done_and_no_longer() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let (old, new, y) = (rig.words(1)?, rig.words(1)?, rig.words(1)?);
         rig.stream.upload(&[5u32], &old)?;
         rig.stream.synchronize()?;
@@ -53,8 +50,7 @@ fn a_replaced_buffer_lives_until_the_earlier_launches_are_done_and_no_longer() {
 #[test]
 fn a_dropped_executor_keeps_its_buffers_and_module_until_its_launches_are_done() {
     for (is_held, is_eager) in [(true, false), (true, true), (false, false), (false, true)] {
-        on_gpu(8, || {
-            let rig = Rig::new()?;
+        Rig::on_gpu(8, |rig| {
             let (x, y) = (rig.words(1)?, rig.words(1)?);
             let launches = [rig.fill(&x, 3), rig.mix(&x, &y, 2)];
             let launches = launches.map(|one| if is_eager { one.eager() } else { one });
@@ -74,8 +70,7 @@ fn a_dropped_executor_keeps_its_buffers_and_module_until_its_launches_are_done()
 
 #[test]
 fn everything_can_be_dropped_in_flight() {
-    on_gpu(16, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(16, |rig| {
         let pinned = rig.stream.device().alloc_pinned(4, "pinned")?;
         let x = rig.words(1)?;
         rig.executor(vec![rig.fill(&x, 3), Launch::copy(&x, &pinned)])?.execute([])?;
@@ -88,8 +83,7 @@ fn everything_can_be_dropped_in_flight() {
 #[test]
 fn views_of_pinned_memory_wait_for_the_launches_that_touch_it() {
     for is_eager in [false, true] {
-        on_gpu(16, || {
-            let rig = Rig::new()?;
+        Rig::on_gpu(16, |rig| {
             let pinned = || rig.stream.device().alloc_pinned(4, "pinned");
             let (input, outputs) = (pinned()?, [pinned()?, pinned()?]);
             let mix = rig.mix(&input, &outputs[0], 1);
@@ -107,8 +101,7 @@ fn views_of_pinned_memory_wait_for_the_launches_that_touch_it() {
 
 #[test]
 fn an_engines_function_keeps_its_owner_until_the_launch_is_done() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let (device, x, owner) = (rig.stream.device(), rig.words(2)?, Arc::new(()));
         // SAFETY: the module is loaded in the device's context, and unloaded after the launch.
         unsafe {

@@ -12,7 +12,7 @@ use infermem_graph::{CudaGraphs, Dims, Error, GraphBatchExecutor, Launch, Partit
 use infermem_pool::caching::CachingAllocator;
 
 use crate::kernels::Kernels;
-use crate::on_gpu;
+use crate::{Outcome, on_gpu};
 
 type Executor = GraphBatchExecutor<CudaGraphs>;
 
@@ -33,6 +33,10 @@ impl Rig {
         let tracked = Tracked::new(CudaBackend::new(0)?);
         let device = Device::new(tracked.clone());
         Ok(Self { stream: device.stream(mode)?, kernels: Kernels::load(&device)?, tracked })
+    }
+
+    fn on_gpu(num_seeds: u64, test: impl Fn(Self) -> Outcome) {
+        on_gpu(num_seeds, || test(Self::new()?));
     }
 
     fn backend(&self) -> CudaGraphs {
@@ -67,8 +71,7 @@ impl Rig {
 
 #[test]
 fn empty_copies_and_memsets_do_nothing_even_when_given_longer_buffers() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let (none, x, y) = (rig.words(0)?, rig.words(2)?, rig.words(2)?);
         let empties = [Launch::copy(&none, &y), Launch::memset(&none, 9)];
         let launches = [&[rig.fill(&x, 5)], &empties[..], &empties.clone().map(Launch::eager)];
@@ -85,8 +88,7 @@ fn empty_copies_and_memsets_do_nothing_even_when_given_longer_buffers() {
 
 #[test]
 fn copies_and_memsets_move_between_plain_and_virtual_memory() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let allocator = CachingAllocator::new(rig.stream.device())?;
         let (plain, mapped) = (rig.words(1)?, allocator.alloc(&rig.stream, 4, "mapped")?);
         let (one, sum) = (rig.words(1)?, rig.words(1)?);
@@ -105,8 +107,7 @@ fn copies_and_memsets_move_between_plain_and_virtual_memory() {
 
 #[test]
 fn replay_with_updates_allocates_nothing() {
-    on_gpu(2, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(2, |rig| {
         let pinned = rig.stream.device().alloc_pinned(4, "pinned")?;
         let (x, ys) = (rig.words(1)?, [rig.words(1)?, rig.words(1)?]);
         // With no element to work on, the simulator's twins allocate nothing either.
@@ -141,8 +142,7 @@ fn replay_with_updates_allocates_nothing() {
 
 #[test]
 fn the_checking_mode_passes_and_leaves_the_bytes_of_one_run() {
-    on_gpu(4, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(4, |rig| {
         let (x, y) = (rig.words(2)?, rig.words(2)?);
         let builder = Executor::builder(rig.backend()).partition(Partition::Single).checking(true);
         let mut step = builder.build(vec![rig.fill(&x, 1), rig.mix(&x, &y, 1)])?;

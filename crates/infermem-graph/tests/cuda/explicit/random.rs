@@ -9,7 +9,6 @@ use infermem_graph::{Error, GraphBackend, GraphBatchExecutor, Launch, Partition}
 
 use super::Rig;
 use super::model::{self, NUM_SLABS, Part, SLAB_WORDS};
-use crate::on_gpu;
 
 const PARTITIONS: [Partition; 3] =
     [Partition::Doubling, Partition::Capped { first: 3, max: 10 }, Partition::Single];
@@ -69,8 +68,7 @@ pub fn trial(
 fn replay_equals_eager_execution_and_the_model() {
     let num_rebinds = Cell::new(0);
     for seed in 0..36 {
-        on_gpu(2, || {
-            let rig = Rig::new()?;
+        Rig::on_gpu(2, |rig| {
             let trial = trial(&rig, rig.backend(), seed)?;
             let [replayed, eager, modelled] = trial.memories;
             assert_eq!(eager, modelled, "program {seed}, eagerly");

@@ -5,12 +5,10 @@ use infermem_graph::{CudaGraphs, Dims, Error, Launch, Update};
 use rstest::rstest;
 
 use super::{Executor, Rig};
-use crate::on_gpu;
 
 #[test]
 fn dimensions_that_no_gpu_takes_are_refused_when_recorded() {
-    on_gpu(1, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(1, |rig| {
         let fill = rig.fill(&rig.words(1)?, 0);
         for (grid, block) in [
             ([0, 1, 1], [1; 3]),
@@ -31,8 +29,7 @@ fn dimensions_that_no_gpu_takes_are_refused_when_recorded() {
 
 #[rstest]
 fn an_update_that_a_launch_cannot_take_changes_nothing(#[values(false, true)] is_eager: bool) {
-    on_gpu(2, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(2, |rig| {
         let (x, y) = (rig.words(1)?, rig.words(1)?);
         let pinned = rig.stream.device().alloc_pinned(4, "pinned")?;
         let last = if is_eager { rig.fill(&y, 0).eager() } else { rig.fill(&y, 0) };
@@ -58,8 +55,7 @@ fn an_update_that_a_launch_cannot_take_changes_nothing(#[values(false, true)] is
 
 #[test]
 fn an_eager_copy_may_change_its_type_of_memory() {
-    on_gpu(2, || {
-        let rig = Rig::new()?;
+    Rig::on_gpu(2, |rig| {
         let (x, pinned) = (rig.words(1)?, rig.stream.device().alloc_pinned(4, "pinned")?);
         let copy = Launch::copy(&x, &rig.words(1)?).eager();
         rig.executor(vec![rig.fill(&x, 3), copy])?.execute([Update::buffer(1, 1, &pinned)])?;
@@ -70,8 +66,8 @@ fn an_eager_copy_may_change_its_type_of_memory() {
 
 #[test]
 fn what_belongs_to_another_device_is_refused() {
-    on_gpu(1, || {
-        let (rig, other) = (Rig::new()?, Rig::new()?);
+    Rig::on_gpu(1, |rig| {
+        let other = Rig::new()?;
         let (own, foreign) = (rig.words(1)?, other.words(1)?);
         let error = rig.executor(vec![other.fill(&own, 0)]).unwrap_err();
         assert!(matches!(error, Error::BadLaunch { cause: Cause::ForeignKernel { .. }, .. }));

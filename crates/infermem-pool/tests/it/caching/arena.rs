@@ -6,7 +6,7 @@ use infermem_pool::caching::{Arena, CachingAllocator, Error, Footprint};
 use rstest::rstest;
 
 use super::Growth::{self, Pages, Segments};
-use super::{MIB, builder, bytes_of, raw};
+use super::{MIB, builder, bytes_of, raw, set_up};
 use crate::{backend, device, once};
 
 fn routed<T>(arena: &Arena, stream: &Stream, work: impl FnOnce() -> T) -> (T, Footprint) {
@@ -16,9 +16,8 @@ fn routed<T>(arena: &Arena, stream: &Stream, work: impl FnOnce() -> T) -> (T, Fo
 }
 
 fn parts(growth: Growth, limit_bytes: usize) -> (Stream, CachingAllocator, Arena) {
-    let device = device();
-    let allocator = builder(&device, growth).limit_bytes(limit_bytes).build().unwrap();
-    (device.stream(Queued).unwrap(), allocator.clone(), allocator.arena().unwrap())
+    let (stream, allocator) = set_up(Queued, builder(&device(), growth).limit_bytes(limit_bytes));
+    (stream, allocator.clone(), allocator.arena().unwrap())
 }
 
 #[rstest]
@@ -94,15 +93,13 @@ fn earlier_and_recorded_buffers_stay_until_the_footprint_goes(
 fn a_footprint_outlives_the_arena_and_the_allocator(#[values(Pages, Segments)] growth: Growth) {
     once(|| {
         let tracked = Tracked::new(backend());
-        let device = Device::new(tracked.clone());
-        let stream = device.stream(Inline).unwrap();
-        let allocator = builder(&device, growth).build().unwrap();
+        let (stream, allocator) = set_up(Inline, builder(&Device::new(tracked.clone()), growth));
         let earlier = allocator.alloc(&stream, 4, "earlier").unwrap();
         let (addresses, footprint) = routed(&allocator.arena().unwrap(), &stream, || {
             [earlier, allocator.alloc(&stream, 4, "inside").unwrap()].map(|kept| kept.address())
         });
         drop(allocator);
-        for bytes in addresses.map(|address| raw(&device, address, 4)) {
+        for bytes in addresses.map(|address| raw(stream.device(), address, 4)) {
             stream.memset(&bytes, 5).unwrap();
             assert_eq!(bytes_of(&stream, &bytes), [5; 4]);
         }

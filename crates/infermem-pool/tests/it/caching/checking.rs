@@ -6,7 +6,7 @@ use infermem_pool::caching::{CachingAllocator, Error, POISON};
 use rstest::rstest;
 
 use super::Growth::{self, Pages, Segments};
-use super::{builder, bytes_of, raw};
+use super::{builder, bytes_of, raw, set_up};
 use crate::{device, once};
 
 fn damage(allocator: &CachingAllocator) -> (CorruptionKind, usize, Option<String>) {
@@ -23,14 +23,12 @@ fn one_stray_byte_is_found_once(
     #[values(false, true)] is_freed: bool,
 ) {
     once(|| {
-        let device = device();
-        let stream = device.stream(Queued).unwrap();
-        let allocator = builder(&device, Pages).checking(true).build().unwrap();
+        let (stream, allocator) = set_up(Queued, builder(&device(), Pages).checking(true));
         let buffer = allocator.alloc(&stream, 100, "victim").unwrap();
         stream.memset(&buffer, 1).unwrap();
         allocator.check().unwrap();
         let address = buffer.address().wrapping_add_signed(stray.1);
-        stream.memset(&raw(&device, address, 1), 1).unwrap();
+        stream.memset(&raw(stream.device(), address, 1), 1).unwrap();
         let _kept = (!is_freed).then_some(buffer);
         assert_eq!(damage(&allocator), (stray.0, address, Some("victim".into())));
     });
@@ -42,13 +40,11 @@ fn freed_memory_is_poisoned_and_a_write_to_it_is_found(
     #[values("check", "reuse", "trim")] found_by: &str,
 ) {
     once(|| {
-        let device = device();
-        let stream = device.stream(Inline).unwrap();
-        let allocator = builder(&device, growth).checking(true).build().unwrap();
+        let (stream, allocator) = set_up(Inline, builder(&device(), growth).checking(true));
         let buffer = allocator.alloc(&stream, 100, "gone").unwrap();
         assert_eq!(bytes_of(&stream, &buffer), [POISON; 100]);
         stream.memset(&buffer, 1).unwrap();
-        let stale = raw(&device, buffer.address() + 7, 2);
+        let stale = raw(stream.device(), buffer.address() + 7, 2);
         drop(buffer);
         allocator.check().unwrap();
         assert_eq!(bytes_of(&stream, &stale), [POISON; 2]);

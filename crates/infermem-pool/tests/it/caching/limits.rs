@@ -6,7 +6,7 @@ use infermem_pool::caching::{CachingAllocator, Error};
 use rstest::rstest;
 
 use super::Growth::{self, Pages, Segments};
-use super::{MIB, builder, bytes_of};
+use super::{MIB, builder, bytes_of, set_up};
 use crate::{backend, device, once};
 
 #[rstest]
@@ -44,8 +44,7 @@ fn the_cache_is_given_back_before_memory_is_said_to_be_out(
     once(|| {
         let (theirs, ours) = if is_the_devices_limit { (8, 64) } else { (64, 8) };
         let device = Device::new(Limited::new(backend(), theirs * MIB));
-        let stream = device.stream(Queued).unwrap();
-        let allocator = builder(&device, growth).limit_bytes(ours * MIB).build().unwrap();
+        let (stream, allocator) = set_up(Queued, builder(&device, growth).limit_bytes(ours * MIB));
         let alloc = |len_bytes| allocator.alloc(&stream, len_bytes, "x");
         let [a, _b, c, _d] = [2 * MIB, 2 * MIB, 2 * MIB, MIB].map(|len| alloc(len).unwrap());
         drop((a, c));
@@ -70,9 +69,7 @@ fn the_cache_is_given_back_before_memory_is_said_to_be_out(
 #[test]
 fn finished_work_is_made_to_let_go_before_memory_is_said_to_be_out() {
     once(|| {
-        let device = device();
-        let stream = device.stream(Queued).unwrap();
-        let allocator = CachingAllocator::builder(&device).limit_bytes(2 * MIB).build().unwrap();
+        let (stream, allocator) = set_up(Queued, builder(&device(), Pages).limit_bytes(2 * MIB));
         for _ in 0..4 {
             stream.memset(&allocator.alloc(&stream, 2 * MIB, "all").unwrap(), 1).unwrap();
         }
@@ -84,9 +81,7 @@ fn finished_work_is_made_to_let_go_before_memory_is_said_to_be_out() {
 fn holes_are_shed_before_a_wasteful_peak_but_a_loop_settles() {
     once(|| {
         let tracked = Tracked::new(backend());
-        let device = Device::new(tracked.clone());
-        let stream = device.stream(Inline).unwrap();
-        let allocator = CachingAllocator::new(&device).unwrap();
+        let (stream, allocator) = set_up(Inline, builder(&Device::new(tracked.clone()), Pages));
         let alloc = |mib| allocator.alloc(&stream, mib * MIB, "x").unwrap();
         let pass = || {
             let (hole, _pin) = (alloc(10), alloc(2));
@@ -169,9 +164,7 @@ fn memory_is_out_only_when_no_cached_range_is_large_enough(
     #[values(Pages, Segments)] growth: Growth,
 ) {
     once(|| {
-        let device = device();
-        let stream = device.stream(Inline).unwrap();
-        let allocator = builder(&device, growth).limit_bytes(12 * MIB).build().unwrap();
+        let (stream, allocator) = set_up(Inline, builder(&device(), growth).limit_bytes(12 * MIB));
         let (mut rng, mut live, mut num_refused) =
             (fastrand::Rng::with_seed(1), Vec::<Buffer>::new(), 0);
         for _ in 0..400 {
@@ -202,9 +195,7 @@ fn memory_is_out_only_when_no_cached_range_is_large_enough(
 #[test]
 fn a_hole_with_no_pages_does_not_hide_a_range_that_has_them() {
     once(|| {
-        let device = device();
-        let stream = device.stream(Inline).unwrap();
-        let allocator = builder(&device, Pages).limit_bytes(6 * MIB).build().unwrap();
+        let (stream, allocator) = set_up(Inline, builder(&device(), Pages).limit_bytes(6 * MIB));
         let alloc = |len_bytes| allocator.alloc(&stream, len_bytes, "x").unwrap();
         let [_first, second, _third] = [2 * MIB, 2 * MIB, MIB].map(alloc);
         drop(second);

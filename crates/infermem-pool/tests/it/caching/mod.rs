@@ -9,7 +9,7 @@ pub mod streams;
 
 use std::thread;
 
-use infermem_device::StreamMode::{Inline, Queued};
+use infermem_device::StreamMode::{self, Inline, Queued};
 use infermem_device::{Buffer, Device, Stream, Tracked};
 use infermem_pool::caching::{CachingAllocator, CachingAllocatorBuilder, Error};
 use rstest::rstest;
@@ -33,6 +33,12 @@ pub fn builder(device: &Device, growth: Growth) -> CachingAllocatorBuilder {
     }
 }
 
+/// An allocator with these settings, and a stream of its device.
+pub fn set_up(mode: StreamMode, settings: CachingAllocatorBuilder) -> (Stream, CachingAllocator) {
+    let allocator = settings.build().unwrap();
+    (allocator.device().stream(mode).unwrap(), allocator)
+}
+
 /// The same bytes with no hold on them, as a kernel launched on a raw handle has.
 fn raw(device: &Device, address: usize, len_bytes: usize) -> Buffer {
     let memory_type = device.alloc(0, "").unwrap().memory_type();
@@ -50,9 +56,7 @@ fn reused_memory_keeps_its_bytes_and_takes_the_new_label(
     #[values(Pages, Segments)] growth: Growth,
 ) {
     once(|| {
-        let device = device();
-        let stream = device.stream(Inline).unwrap();
-        let allocator = builder(&device, growth).build().unwrap();
+        let (stream, allocator) = set_up(Inline, builder(&device(), growth));
         stream.memset(&allocator.alloc(&stream, 100, "first").unwrap(), 7).unwrap();
         let second = allocator.alloc(&stream, 10, "second").unwrap();
         assert_eq!((bytes_of(&stream, &second), second.label()), (vec![7; 10], "second"));
@@ -70,9 +74,8 @@ fn reused_memory_keeps_its_bytes_and_takes_the_new_label(
 #[rstest]
 fn a_clone_a_slice_or_queued_work_keeps_the_range(#[values(Pages, Segments)] growth: Growth) {
     once(|| {
-        let device = device();
-        let (stream, side) = (device.stream(Inline).unwrap(), device.stream(Queued).unwrap());
-        let allocator = builder(&device, growth).build().unwrap();
+        let (stream, allocator) = set_up(Inline, builder(&device(), growth));
+        let side = stream.device().stream(Queued).unwrap();
         let next_address = || allocator.alloc(&stream, 512, "next").unwrap().address();
         let buffer = allocator.alloc(&stream, 512, "kept").unwrap();
         let (address, clone) = (buffer.address(), buffer.clone());
@@ -165,9 +168,7 @@ fn buffers_that_outlive_their_allocator_keep_only_their_own_memory(
 ) {
     once(|| {
         let tracked = Tracked::new(backend());
-        let device = Device::new(tracked.clone());
-        let stream = device.stream(Inline).unwrap();
-        let allocator = builder(&device, growth).build().unwrap();
+        let (stream, allocator) = set_up(Inline, builder(&Device::new(tracked.clone()), growth));
         let [early, late, last] = [(); 3].map(|()| allocator.alloc(&stream, 2 * MIB, "x").unwrap());
         drop((early, allocator));
         stream.synchronize().unwrap();

@@ -6,7 +6,7 @@ use infermem_pool::caching::CachingAllocator;
 use rstest::rstest;
 
 use super::Growth::{self, Pages, Segments};
-use super::{MIB, builder, bytes_of, raw};
+use super::{MIB, builder, bytes_of, raw, set_up};
 use crate::{backend, device, once};
 
 /// What a random program tells the allocator.
@@ -137,12 +137,10 @@ fn memory_outlasts_the_allocator_until_its_streams_are_done(
 ) {
     once(|| {
         let tracked = Tracked::new(backend());
-        let device = Device::new(tracked.clone());
-        let stream = device.stream(Queued).unwrap();
-        let allocator = builder(&device, growth).build().unwrap();
+        let (stream, allocator) = set_up(Queued, builder(&Device::new(tracked.clone()), growth));
         let address = allocator.alloc(&stream, 64, "gone").unwrap().address();
         let hold = stream.hold().unwrap();
-        stream.memset(&raw(&device, address, 64), 1).unwrap();
+        stream.memset(&raw(stream.device(), address, 64), 1).unwrap();
         drop(allocator);
         assert_eq!(tracked.stats().num_live, 1);
         drop(hold);
