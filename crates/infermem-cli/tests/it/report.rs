@@ -1,14 +1,12 @@
 //! `infermem report`, run as a user would.
 
-use std::{
-    fs, io,
-    process::{Command, Output},
-};
+use std::{fs, io};
 
 use roxmltree::{Document, ParsingOptions};
 use rstest::rstest;
 use serde_json::{Value, json};
-use tempfile::TempDir;
+
+use crate::folder::{Folder, lines, outputs};
 
 /// A token takes 128 KiB.
 const CONFIG: &str = r#"{"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32,
@@ -16,46 +14,24 @@ const CONFIG: &str = r#"{"num_hidden_layers": 32, "hidden_size": 4096, "num_atte
 
 /// Six conversations that take turns, each growing by a chunk a turn.
 fn trace() -> String {
-    let line = |index: usize| {
+    lines((0..18).map(|index: usize| {
         let ids = Vec::from_iter((0..=index / 6).map(|turn| 6 * turn + index % 6));
-        let line = json!({
+        json!({
             "timestamp": 1000 * index, "input_length": 512 * ids.len(),
             "output_length": 20, "hash_ids": ids,
-        });
-        format!("{line}\n")
-    };
-    (0..18).map(line).collect()
+        })
+    }))
 }
 
-/// It starts with `t.jsonl` and `config.json`.
-struct Folder(TempDir);
+fn inputs() -> Folder {
+    Folder::new().with("t.jsonl", trace()).with("config.json", CONFIG)
+}
 
-impl Folder {
-    fn new() -> Self {
-        Self(TempDir::new().unwrap()).with("t.jsonl", trace()).with("config.json", CONFIG)
-    }
-
-    fn with(self, name: &str, content: impl AsRef<[u8]>) -> Self {
-        fs::write(self.0.path().join(name), content).unwrap();
-        self
-    }
-
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.0.path().join(name)).unwrap()
-    }
-
-    fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_infermem"));
-        command.current_dir(&self.0).args(arguments.split_whitespace());
-        command
-    }
-
-    fn json(&self, arguments: &str) -> Value {
-        let Output { stdout, stderr, .. } = self.command(arguments).arg("--json").output().unwrap();
-        // Nor is there a progress bar, since this is no terminal.
-        assert_eq!(String::from_utf8_lossy(&stderr), "");
-        serde_json::from_slice(&stdout).unwrap()
-    }
+fn json(folder: &Folder, arguments: &str) -> Value {
+    let (stdout, stderr) = outputs(folder.command(arguments).arg("--json"), 0);
+    // Nor is there a progress bar, since this is no terminal.
+    assert_eq!(stderr, "");
+    serde_json::from_str(&stdout).unwrap()
 }
 
 fn parse(page: &str) -> Document<'_> {
@@ -73,9 +49,9 @@ fn texts(page: &str, tag: &str) -> Vec<String> {
 fn every_figure_is_that_of_a_replay(
     #[values("", "--block-size 100 --concurrency 3", "--prompts-only")] flags: &str,
 ) {
-    let folder = Folder::new();
-    let report = folder.json(&format!("report t.jsonl --out r.html {flags}"));
-    let replay = |flags: String| folder.json(&format!("replay t.jsonl {flags}"));
+    let folder = inputs();
+    let report = json(&folder, &format!("report t.jsonl --out r.html {flags}"));
+    let replay = |flags: String| json(&folder, &format!("replay t.jsonl {flags}"));
     let runs = report["runs"].as_array().unwrap();
     assert!(runs.len() >= 12 && runs[0]["miss_tokens"]["evicted"] != 0, "{report}");
     let host_runs = report["host_runs"].as_array().unwrap();
@@ -116,11 +92,12 @@ fn every_figure_is_that_of_a_replay(
 
 #[test]
 fn the_page_leads_with_the_least_that_gets_most_hits() {
-    let folder = Folder::new();
+    let folder = inputs();
     let sizes = "--capacity-tokens 20k --capacity-tokens 1k --capacity-tokens 1.25GiB";
-    let report = folder.json(&format!(
-        "report t.jsonl --out r.html --svg r.svg --model-config config.json {sizes}"
-    ));
+    let report = json(
+        &folder,
+        &format!("report t.jsonl --out r.html --svg r.svg --model-config config.json {sizes}"),
+    );
     assert_eq!(report["runs"][0]["rejected"], 12);
     assert_eq!(report["enough"]["capacity_tokens"], 10_240);
     assert_eq!(report["enough"]["capacity_bytes"], 5 << 28);
@@ -137,13 +114,12 @@ fn enough_holds_the_requests_in_flight() {
     // Every prompt has the same first chunk, which is all that a cache can serve.
     let line = |index: usize| {
         let ids = [0, 1 + 2 * index, 2 + 2 * index];
-        let line = json!({
+        json!({
             "timestamp": 1000 * index, "input_length": 1536, "output_length": 17, "hash_ids": ids,
-        });
-        format!("{line}\n")
+        })
     };
-    let folder = Folder::new().with("t.jsonl", String::from_iter((0..32).map(line)));
-    let report = folder.json("report t.jsonl --concurrency 16");
+    let folder = inputs().with("t.jsonl", lines((0..32).map(line)));
+    let report = json(&folder, "report t.jsonl --concurrency 16");
     assert_eq!(report["in_flight_tokens"], 512 + 16 * (1024 + 16));
     assert_eq!(report["runs"][0]["hit_tokens"], report["ceiling"]["hit_tokens"]);
     for answer in ["enough", "enough_adaptive", "enough_lru"] {
@@ -156,8 +132,7 @@ fn enough_holds_the_requests_in_flight() {
 fn the_terminal_has_both_answers_and_what_host_memory_adds() {
     let arguments = "report t.jsonl --bytes-per-token 1MiB --device-budget 2GiB \
                      --host-capacity-tokens 16GiB";
-    let text =
-        String::from_utf8(Folder::new().command(arguments).output().unwrap().stdout).unwrap();
+    let text = inputs().text(arguments);
     let words = Vec::from_iter(text.split_whitespace()).join(" ");
     for expected in [
         "LRU, which stock engines run, needs",
@@ -172,16 +147,13 @@ fn the_terminal_has_both_answers_and_what_host_memory_adds() {
 
 #[test]
 fn a_warning_about_the_trace_is_on_the_terminal_and_the_page() {
-    let folder = Folder::new();
-    let report = folder.json("report t.jsonl --time-unit ns --out r.html");
+    let folder = inputs();
+    let report = json(&folder, "report t.jsonl --time-unit ns --out r.html");
     let warnings = report["trace"]["warnings"].as_array().unwrap();
     assert!(warnings.iter().any(|warning| warning.as_str().unwrap().contains("--time-unit")));
     let page = folder.read("r.html");
     let page = String::from_iter(parse(&page).descendants().filter_map(|node| node.text()));
-    let texts = ["report", "replay"].map(|command| {
-        let output = folder.command(&format!("{command} t.jsonl --time-unit ns")).output();
-        String::from_utf8(output.unwrap().stdout).unwrap()
-    });
+    let texts = ["report", "replay"].map(|it| folder.text(&format!("{it} t.jsonl --time-unit ns")));
     for text in texts.iter().chain([&page]) {
         assert!(warnings.iter().all(|warning| text.contains(warning.as_str().unwrap())), "{text}");
     }
@@ -189,28 +161,26 @@ fn a_warning_about_the_trace_is_on_the_terminal_and_the_page() {
 
 #[test]
 fn the_number_of_threads_changes_nothing() {
-    let folder = Folder::new();
-    let [one, many] = ["1", "7"].map(|count| {
-        let mut command = folder.command("report t.jsonl --json");
-        command.env("RAYON_NUM_THREADS", count).output().unwrap()
-    });
-    assert!(one.status.success() && one.stdout == many.stdout, "{one:?} {many:?}");
+    let folder = inputs();
+    let mut command = folder.command("report t.jsonl --json");
+    let [one, many] = ["1", "7"].map(|count| outputs(command.env("RAYON_NUM_THREADS", count), 0).0);
+    assert_eq!(one, many);
 }
 
 #[rstest]
 #[case("one.jsonl", "This traffic gains nothing from a cache")]
 #[case("t.jsonl --capacity-tokens 16", "None of the capacities tried is enough")]
 fn the_page_says_when_there_is_no_answer(#[case] arguments: &str, #[case] headline: &str) {
-    let folder = Folder::new().with("one.jsonl", trace().lines().next().unwrap());
-    folder.json(&format!("report --out r.html {arguments}"));
+    let folder = inputs().with("one.jsonl", trace().lines().next().unwrap());
+    json(&folder, &format!("report --out r.html {arguments}"));
     assert_eq!(texts(&folder.read("r.html"), "h1"), [headline]);
 }
 
 #[test]
 fn with_no_trace_it_uses_the_workload_of_replay() {
-    let (folder, flags) = (Folder::new(), "--prompts-only --block-size 512 --capacity-tokens 1M");
-    let report = folder.json(&format!("report --host-capacity-tokens 0 {flags}"));
-    let replay = folder.json(&format!("replay {flags}"));
+    let (folder, flags) = (inputs(), "--prompts-only --block-size 512 --capacity-tokens 1M");
+    let report = json(&folder, &format!("report --host-capacity-tokens 0 {flags}"));
+    let replay = json(&folder, &format!("replay {flags}"));
     assert_eq!(report["runs"][0]["hit_tokens"], replay["hit_tokens"]);
 }
 
@@ -218,8 +188,8 @@ fn with_no_trace_it_uses_the_workload_of_replay() {
 #[test]
 fn file_names_stay_text_and_the_page_loads_nothing() {
     let (trace_name, config_name) = ("<script>a&amp;'.jsonl", "\"><img>.json");
-    let folder = Folder::new().with(trace_name, trace()).with(config_name, CONFIG);
-    folder.json(&format!("report ./{trace_name} --model-config {config_name} --out r.html"));
+    let folder = inputs().with(trace_name, trace()).with(config_name, CONFIG);
+    json(&folder, &format!("report ./{trace_name} --model-config {config_name} --out r.html"));
     let page = folder.read("r.html");
     assert_eq!(texts(&page, "bdi"), [trace_name, config_name]);
     for needle in ["<script", "<img", "<link", "href=", "src=", "url(", "@import"] {
@@ -232,19 +202,19 @@ fn file_names_stay_text_and_the_page_loads_nothing() {
 #[case::utf16(format!("\u{feff}{CONFIG}").encode_utf16().flat_map(u16::to_le_bytes).collect())]
 #[case::floats(CONFIG.replace(',', ".0,").into())]
 fn a_capacity_in_bytes_is_the_tokens_that_fit_however_the_config_was_saved(#[case] saved: Vec<u8>) {
-    let folder = Folder::new().with("config.json", saved);
-    let replay = folder.json("replay t.jsonl --capacity-tokens 8GiB --model-config config.json");
+    let folder = inputs().with("config.json", saved);
+    let replay = json(&folder, "replay t.jsonl --capacity-tokens 8GiB --model-config config.json");
     assert_eq!(replay["capacity_tokens"], 65_536);
 }
 
 #[test]
 fn a_trace_may_come_from_standard_input_and_the_page_go_to_standard_output() {
-    let folder = Folder::new();
-    let trace = fs::File::open(folder.0.path().join("t.jsonl")).unwrap();
-    let output = folder.command("report - --out - --json").stdin(trace).output().unwrap();
-    assert_eq!(texts(str::from_utf8(&output.stdout).unwrap(), "bdi"), ["standard input"]);
-    let report: Value = serde_json::from_slice(&output.stderr).unwrap();
-    assert_eq!(report, folder.json("report t.jsonl --out r.html"));
+    let folder = inputs();
+    let trace = fs::File::open(folder.path("t.jsonl")).unwrap();
+    let (page, report) = outputs(folder.command("report - --out - --json").stdin(trace), 0);
+    assert_eq!(texts(&page, "bdi"), ["standard input"]);
+    let report: Value = serde_json::from_str(&report).unwrap();
+    assert_eq!(report, json(&folder, "report t.jsonl --out r.html"));
 }
 
 #[rstest]
@@ -254,7 +224,7 @@ fn a_closed_pipe_is_no_error(
 ) {
     let (reader, writer) = io::pipe().unwrap();
     drop(reader);
-    let folder = Folder::new();
+    let folder = inputs();
     let mut command = folder.command(arguments);
     assert!(command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().success());
 }
@@ -273,13 +243,10 @@ fn a_closed_pipe_is_no_error(
 #[case("t.jsonl --out r.html --svg missing/r.svg", "cannot write missing/r.svg")]
 fn a_refusal_names_its_cause_and_changes_no_file(#[case] arguments: &str, #[case] cause: &str) {
     let long = trace().replace(r#""output_length":20"#, r#""output_length":16e6"#);
-    let folder =
-        Folder::new().with("r.html", "old").with("bad.json", "{}").with("long.jsonl", long);
-    let output = folder.command(&format!("report {arguments}")).output().unwrap();
-    let error = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(1) && error.contains(cause), "{error}");
+    let folder = inputs().with("r.html", "old").with("bad.json", "{}").with("long.jsonl", long);
+    folder.assert_refused(&format!("report {arguments}"), cause);
     assert_eq!((folder.read("r.html"), folder.read("t.jsonl")), ("old".to_owned(), trace()));
-    assert_eq!(fs::read_dir(&folder.0).unwrap().count(), 5);
+    assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 5);
 }
 
 #[test]
@@ -290,8 +257,8 @@ fn rejected_requests_do_not_lift_host_memory_over_the_ceiling() {
         )
     };
     let lines = [line(1, 161, 0), line(2, 161, 0), line(3, 9678, 1)];
-    let folder = Folder::new().with("r.jsonl", lines.join("\n"));
-    let report = folder.json("report r.jsonl --device-budget 1k");
+    let folder = inputs().with("r.jsonl", lines.join("\n"));
+    let report = json(&folder, "report r.jsonl --device-budget 1k");
     let runs = report["host_runs"].as_array().unwrap();
     assert!(runs.len() > 2 && report["ceiling"]["hit_rate"] == 0.016, "{report}");
     assert!(runs.iter().all(|run| run["rejected"] == 1 && run["hit_rate"] == 0.016), "{report}");

@@ -3,58 +3,23 @@
 use std::{
     fs::{self, File},
     io,
-    path::PathBuf,
-    process::{Command, Output},
 };
 
 use infermem::wire::{Bytes, Encoder, Ext, Tensor};
 use serde::Serialize;
-use serde_json::{Value, json};
-use tempfile::TempDir;
+use serde_json::json;
+
+use crate::folder::{Folder, outputs};
 
 const SHA256_OF_ABC: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
 
-struct Saved(TempDir);
-
-impl Saved {
-    /// `value` as frame 0, then `more`.
-    fn new(value: &impl Serialize, more: &[&[u8]]) -> Self {
-        let saved = Self(TempDir::new().unwrap());
-        let message = Encoder::new().encode(value).unwrap();
-        let frames = message.iter().map(|frame| &frame[..]).chain(more.iter().copied());
-        for (index, frame) in frames.enumerate() {
-            fs::write(saved.path(&format!("{index}.bin")), frame).unwrap();
-        }
-        saved
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn command(&self, args: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_infermem"));
-        command.current_dir(&self.0).arg("inspect").args(args.split_whitespace());
-        command
-    }
-
-    /// Standard output and standard error.
-    fn run(&self, args: &str, code: i32) -> (String, String) {
-        let Output { status, stdout, stderr } = self.command(args).output().unwrap();
-        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert_eq!(status.code(), Some(code), "{stderr}");
-        (stdout, stderr)
-    }
-
-    fn json(&self) -> Value {
-        serde_json::from_str(&self.run(". --json", 0).0).unwrap()
-    }
-
-    #[track_caller]
-    fn assert_refused(&self, args: &str, cause: &str) {
-        let (stdout, stderr) = self.run(args, 1);
-        assert!(stdout.is_empty() && stderr.contains(cause), "{stderr}");
-    }
+/// `value` as frame 0, then `more`.
+fn saved(value: &impl Serialize, more: &[&[u8]]) -> Folder {
+    let message = Encoder::new().encode(value).unwrap();
+    let frames = message.iter().map(|frame| &frame[..]).chain(more.iter().copied());
+    frames
+        .zip(0..)
+        .fold(Folder::new(), |folder, (frame, n)| folder.with(&format!("{n}.bin"), frame))
 }
 
 fn ext(code: i8, data: &'static [u8]) -> Ext {
@@ -84,7 +49,7 @@ value:
 "#,
         "5, ".repeat(32)
     );
-    assert_eq!(Saved::new(&step, &[]).run(".", 0), (expected, String::new()));
+    assert_eq!(outputs(&mut saved(&step, &[]).command("inspect ."), 0), (expected, String::new()));
 }
 
 #[test]
@@ -101,18 +66,18 @@ fn a_triple_counts_if_its_dtype_is_known_and_its_length_is_right() {
         {"dtype": "|S3", "shape": [], "frame": 1, "sha256": SHA256_OF_ABC},
         {"dtype": "int8", "shape": [3], "frame": null, "sha256": SHA256_OF_ABC},
     ]);
-    assert_eq!(Saved::new(&(others, tensors), &[b"abc"]).json()["tensors"], expected);
+    assert_eq!(saved(&(others, tensors), &[b"abc"]).json("inspect .")["tensors"], expected);
 }
 
 #[test]
 fn frames_are_ordered_by_number_and_other_files_are_ignored() {
     let triples = Vec::from_iter((1..=11).map(|index| ("uint8", [index - 1], index)));
-    let saved = Saved::new(&triples, &Vec::from_iter((0..11).map(|len| &[0; 11][..len])));
+    let saved = saved(&triples, &Vec::from_iter((0..11).map(|len| &[0; 11][..len])));
     fs::rename(saved.path("2.bin"), saved.path("002.BIN")).unwrap();
     for name in ["notes.bin", "12.bin.bak", "._0.bin", "+12.bin", ".bin"] {
         fs::write(saved.path(name), "").unwrap();
     }
-    let report = saved.json();
+    let report = saved.json("inspect .");
     let frames = report["tensors"].as_array().unwrap().iter().map(|tensor| &tensor["frame"]);
     assert_eq!(Vec::from_iter(frames), Vec::from_iter(1..=11));
 }
@@ -125,40 +90,40 @@ fn what_json_cannot_say_is_tagged() {
         u64::MAX, {"$float": "-inf"}, {"$bin": "01fe"}, {"$ext": {"code": 2, "hex": "2e"}},
         [{"a": 1}, {"$map": [["$bin", 1]]}, {"$map": [[1, 2]]}],
     ]);
-    assert_eq!(Saved::new(&value, &[]).json()["value"], expected);
+    assert_eq!(saved(&value, &[]).json("inspect .")["value"], expected);
 }
 
 #[test]
 fn strings_cannot_drive_the_terminal() {
     let hostile = "\x1b[2J\x07\r\n\x7f\u{9b}31m\u{202e}\u{2028}🦀";
     let value = json!({hostile: [hostile, [hostile, [1], 1]]});
-    let saved = Saved::new(&value, &[]);
-    for (args, num_lines) in [(".", 8), (". --json", 1)] {
-        let (stdout, stderr) = saved.run(args, 0);
+    let saved = saved(&value, &[]);
+    for (args, num_lines) in [("inspect .", 8), ("inspect . --json", 1)] {
+        let (stdout, stderr) = outputs(&mut saved.command(args), 0);
         assert!(stdout.chars().all(|c| matches!(c, ' '..='~' | '\n' | '🦀')), "{stdout:?}");
         assert_eq!((stdout.lines().count(), &*stderr), (num_lines, ""));
     }
-    assert_eq!(saved.json()["value"], value);
+    assert_eq!(saved.json("inspect .")["value"], value);
 }
 
 #[test]
 fn a_folder_that_holds_no_whole_message_is_refused() {
-    let saved = Saved::new(&[1, 2], &[b"", b"", b""]);
-    saved.assert_refused("absent", "cannot read absent: ");
-    saved.assert_refused("0.bin", "0.bin is a file; give the folder");
+    let saved = saved(&[1, 2], &[b"", b"", b""]);
+    saved.assert_refused("inspect absent", "cannot read absent: ");
+    saved.assert_refused("inspect 0.bin", "0.bin is a file; give the folder");
     fs::rename(saved.path("2.bin"), saved.path("01.bin")).unwrap();
-    saved.assert_refused(".", "are both frame 1");
+    saved.assert_refused("inspect .", "are both frame 1");
     fs::remove_file(saved.path("01.bin")).unwrap();
-    saved.assert_refused(".", ". has 3.bin but no 2.bin");
+    saved.assert_refused("inspect .", ". has 3.bin but no 2.bin");
     fs::create_dir(saved.path("2.bin")).unwrap();
-    saved.assert_refused(".", "2.bin is not a regular file");
+    saved.assert_refused("inspect .", "2.bin is not a regular file");
     fs::remove_file(saved.path("0.bin")).unwrap();
-    saved.assert_refused(". --json", ". has no 0.bin");
+    saved.assert_refused("inspect . --json", ". has no 0.bin");
 }
 
 #[test]
 fn a_bad_first_frame_is_refused_with_its_cause() {
-    let saved = Saved::new(&(), &[]);
+    let saved = Folder::new();
     for (header, cause) in [
         (&b""[..], "at byte 0: truncated"),
         (b"\x92\x01\xcd\x07", "at byte 2: truncated"),
@@ -166,38 +131,35 @@ fn a_bad_first_frame_is_refused_with_its_cause() {
         (&[0x91; 100_000], "the depth of nesting is limited to 128"),
     ] {
         fs::write(saved.path("0.bin"), header).unwrap();
-        saved.assert_refused(".", cause);
+        saved.assert_refused("inspect .", cause);
     }
     File::create(saved.path("0.bin")).unwrap().set_len((128 << 20) + 1).unwrap();
-    saved.assert_refused(".", "frame 0 is over 128.0 MiB");
+    saved.assert_refused("inspect .", "frame 0 is over 128.0 MiB");
 }
 
 #[test]
 fn too_many_values_are_refused_before_any_is_kept() {
-    let saved = Saved::new(&(), &[]);
     // Two lists of 2²³ nils would take 768 MiB.
     let nils = [&b"\xdd\0\x80\0\0"[..], &vec![0xc0; 1 << 23]].concat();
-    fs::write(saved.path("0.bin"), [&b"\x81"[..], &nils, &nils].concat()).unwrap();
-    let limited = r#"ulimit -d 100000 && exec "$0" inspect "$1""#;
-    let mut command = Command::new("sh");
-    command.args(["-c", limited, env!("CARGO_BIN_EXE_infermem")]).arg(saved.0.path());
-    let error = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    let saved = Folder::new().with("0.bin", [&b"\x81"[..], &nils, &nils].concat());
+    let (_, error) = outputs(&mut saved.limited("-d 100000", "inspect ."), 1);
     assert!(error.contains("it has 16777219 values, and the limit is 16777216"), "{error}");
 }
 
 #[test]
 fn a_last_frame_that_is_lost_or_a_frame_of_the_wrong_length_gets_a_warning() {
     let triples = [("uint8", [4], 1), ("uint8", [4], 3), ("uint8", [4], 4)];
+    let saved = saved(&triples, &[b"abc", b""]);
     let expected = "warning: 1.bin has 3 bytes, which does not fit the uint8 [4] that names it\n\
         warning: no tensor names 2.bin\n\
         warning: 3.bin, which a uint8 [4] names, is missing, and so are 1 more\n";
-    assert_eq!(Saved::new(&triples, &[b"abc", b""]).run(". --json", 0).1, expected);
+    assert_eq!(outputs(&mut saved.command("inspect . --json"), 0).1, expected);
 }
 
 #[test]
 fn a_closed_pipe_is_no_error() {
-    let saved = Saved::new(&"text", &[]);
-    for args in [".", ". --json"] {
+    let saved = saved(&"text", &[]);
+    for args in ["inspect .", "inspect . --json"] {
         let (_, writer) = io::pipe().unwrap();
         let output = saved.command(args).stdout(writer).output().unwrap();
         assert_eq!((output.status.code(), &*output.stderr), (Some(0), &b""[..]));
@@ -206,13 +168,8 @@ fn a_closed_pipe_is_no_error() {
 
 #[test]
 fn an_outline_far_longer_than_the_message_is_not_held_in_memory() {
-    let saved = Saved::new(&(), &[]);
     // 256 KiB of empty lists, 120 deep, make 64 MB of text.
     let header = [&[0x91; 120][..], b"\xdd\0\x04\0\0", &[0x90; 1 << 18]].concat();
-    fs::write(saved.path("0.bin"), header).unwrap();
-    let limited = r#"ulimit -d 40000 && exec "$0" inspect "$1" > /dev/null"#;
-    let mut command = Command::new("sh");
-    command.args(["-c", limited, env!("CARGO_BIN_EXE_infermem")]).arg(saved.0.path());
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{output:?}");
+    let saved = Folder::new().with("0.bin", header);
+    outputs(&mut saved.limited("-d 40000", "inspect . > /dev/null"), 0);
 }

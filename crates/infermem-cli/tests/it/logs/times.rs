@@ -4,7 +4,7 @@ use infermem_cli::request_trace::Trace;
 use rstest::rstest;
 use serde_json::{Value, json};
 
-use crate::{assert_says, lines, read, seconds};
+use super::{assert_says, lines, read, seconds};
 
 fn timed(times: impl IntoIterator<Item = impl Into<Value>>, flags: &str) -> Trace {
     read(

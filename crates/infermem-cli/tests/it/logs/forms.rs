@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rstest::rstest;
 use serde_json::{Value, json};
 
-use crate::{assert_refused, assert_says, hits, lengths, lines, read, seconds};
+use super::{assert_refused, assert_says, hits, lengths, lines, read, seconds};
 
 struct Logged {
     millis: u64,

@@ -1,12 +1,13 @@
 //! However a log was saved, and however it was damaged.
 
-use std::{fs, io::Write, process::Command};
+use std::io::Write;
 
 use flate2::{Compression, write::GzEncoder};
 use rstest::rstest;
 use serde_json::{Value, json};
 
-use crate::{MOONCAKE, assert_refused, assert_says, lengths, read, read_path, seconds, with_file};
+use super::{MOONCAKE, assert_refused, assert_says, lengths, read, read_path, seconds};
+use crate::folder::Folder;
 
 const LENGTHS: [[usize; 3]; 3] = [[1100, 0, 100], [1200, 1024, 100], [1100, 1100, 100]];
 
@@ -113,15 +114,19 @@ fn deep_nesting_is_refused() {
 
 #[test]
 fn a_folder_is_one_log_of_its_json_files() {
-    let folder = tempfile::tempdir().unwrap();
-    assert!(read_path(folder.path(), "").unwrap_err().contains("has no .json or .jsonl files"));
+    assert!(
+        read_path(&Folder::new().path(""), "")
+            .unwrap_err()
+            .contains("has no .json or .jsonl files")
+    );
     let lines = Vec::from_iter(MOONCAKE.lines());
-    fs::write(folder.path().join("a.jsonl.1"), lines[2]).unwrap();
-    fs::write(folder.path().join("b.JSON"), lines[0]).unwrap();
-    fs::write(folder.path().join("c.jsonl.gz"), gzip(lines[1])).unwrap();
-    fs::write(folder.path().join("README.md"), "# Traces").unwrap();
-    fs::write(folder.path().join("._b.json"), "\0").unwrap();
-    let trace = read_path(folder.path(), "").unwrap();
+    let folder = Folder::new()
+        .with("a.jsonl.1", lines[2])
+        .with("b.JSON", lines[0])
+        .with("c.jsonl.gz", gzip(lines[1]))
+        .with("README.md", "# Traces")
+        .with("._b.json", "\0");
+    let trace = read_path(&folder.path(""), "").unwrap();
     assert_eq!(lengths(&trace), LENGTHS);
     assert_says(&trace, "3 of the 4");
 }
@@ -130,9 +135,6 @@ fn a_folder_is_one_log_of_its_json_files() {
 #[test]
 fn an_array_is_not_held_in_memory() {
     let request = format!(r#"{{"prompt_ids": [1], "note": "{}"}}"#, "x".repeat(100_000));
-    let output = with_file(format!("[{}]", vec![request; 300].join(",")), |path| {
-        let limited = r#"ulimit -d 25000 && exec "$0" replay --capacity-tokens 1k "$1""#;
-        Command::new("sh").args(["-c", limited, env!("CARGO_BIN_EXE_infermem")]).arg(path).output()
-    });
-    assert!(output.as_ref().unwrap().status.success(), "{output:?}");
+    let folder = Folder::new().with("log", format!("[{}]", vec![request; 300].join(",")));
+    crate::folder::outputs(&mut folder.limited("-d 25000", "replay --capacity-tokens 1k log"), 0);
 }

@@ -1,6 +1,6 @@
 //! Replays of models' own layers, held against real caches and against each other.
 
-use std::{fs, process::Command, time::Duration};
+use std::time::Duration;
 
 use infermem::{
     DType, Device, KvCache, Metadata, Prompt, Sequence, kv, model::config, tier::HostStore,
@@ -8,9 +8,11 @@ use infermem::{
 use infermem_cli::request_trace;
 use rstest::rstest;
 use serde_json::{Value, json};
-use tempfile::TempDir;
+
+use crate::folder::{Folder, lines};
 
 const PREFILL_TOKENS: usize = 1024;
+const INPUTS: &str = "t.jsonl --model-config config.json";
 
 /// Each has its family's pattern of layers, with few and small heads. Like the real one, gpt-oss
 /// names no dtype.
@@ -48,47 +50,20 @@ fn trace(seed: u64) -> String {
             ids.truncate(rng.usize(1..=ids.len().div_ceil(2)));
         }
         ids.extend(fresh.by_ref().take(rng.usize(1..5)));
-        let line = json!({
+        json!({
             "timestamp": 1000 * turn, "input_length": 512 * ids.len() + rng.usize(1..40),
             "output_length": rng.usize(1..30), "hash_ids": ([&ids[..], &[1000 + turn]].concat()),
-        });
-        format!("{line}\n")
+        })
     };
-    (0..40).map(line).collect()
+    lines((0..40).map(line))
 }
 
-/// It has `t.jsonl` and `config.json`.
-struct Folder(TempDir);
-
-impl Folder {
-    fn new(family: &str, seed: u64) -> Self {
-        let folder = TempDir::new().unwrap();
-        fs::write(folder.path().join("t.jsonl"), trace(seed)).unwrap();
-        fs::write(folder.path().join("config.json"), config(family).to_string()).unwrap();
-        Self(folder)
-    }
-
-    fn text(&self, arguments: &str) -> String {
-        let output = Command::new(env!("CARGO_BIN_EXE_infermem"))
-            .current_dir(&self.0)
-            .args(arguments.split_whitespace())
-            .args(["t.jsonl", "--model-config", "config.json"])
-            .output()
-            .unwrap();
-        assert!(
-            output.status.success(),
-            "{arguments}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8(output.stdout).unwrap()
-    }
-
-    fn json(&self, arguments: &str) -> Value {
-        serde_json::from_str(&self.text(&format!("{arguments} --json"))).unwrap()
-    }
+fn inputs(family: &str, seed: u64) -> Folder {
+    Folder::new().with("t.jsonl", trace(seed)).with("config.json", config(family).to_string())
 }
 
-/// Waits for every copy. Evicting nothing collects those that have ended, and starts no more.
+/// Waits for every copy. Another `advance` or poll could start more, and so make the hits depend on
+/// timing. Evicting nothing only collects those that have ended.
 fn drain(cache: &mut KvCache) {
     while cache.is_transferring() {
         assert!(cache.wait(Duration::from_secs(60)));
@@ -103,8 +78,9 @@ fn run_step(cache: &mut KvCache, sequence: &Sequence, tokens: &[u32]) {
     cache.commit(sequence, tokens).unwrap();
 }
 
-/// Serves the requests one at a time, with chunked prefill.
-fn serve(cache: &mut KvCache, requests: &[request_trace::Request]) {
+/// Serves the requests of `t.jsonl` one at a time, with chunked prefill.
+pub fn serve(cache: &mut KvCache, folder: &Folder) {
+    let requests = request_trace::read(&folder.path("t.jsonl")).unwrap();
     let (mut tokens, step) = (Vec::new(), PREFILL_TOKENS / cache.block_size() * cache.block_size());
     let has_window = cache.groups().iter().any(|group| matches!(group, kv::Group::Window { .. }));
     for (index, request) in requests.iter().enumerate() {
@@ -158,11 +134,11 @@ fn a_replay_hits_as_a_real_cache_of_that_layout_does(
     };
     let mut cache =
         if policy == "lru" { builder.policy(kv::Lru) } else { builder }.build().unwrap();
-    let folder = Folder::new(family, 1);
-    serve(&mut cache, &request_trace::read(&folder.0.path().join("t.jsonl")).unwrap());
+    let folder = inputs(family, 1);
+    serve(&mut cache, &folder);
 
     let replay = folder.json(&format!(
-        "replay --policy {policy} --kv-dtype {flag} --tensor-parallel {num_gpus} \
+        "replay {INPUTS} --policy {policy} --kv-dtype {flag} --tensor-parallel {num_gpus} \
          --capacity-tokens {pool_bytes}B --host-capacity-tokens {host_mib}MiB \
          --prefill-tokens {PREFILL_TOKENS}"
     ));
@@ -189,10 +165,11 @@ fn the_ceiling_is_what_a_vast_pool_gives_for_every_kind_of_layer(
     )]
     family: &str,
 ) {
-    let folder = Folder::new(family, 2);
-    let report =
-        folder.json("report --concurrency 3 --capacity-tokens 30k --host-capacity-tokens 0");
-    let vast = folder.json("replay --concurrency 3 --capacity-tokens 20M");
+    let folder = inputs(family, 2);
+    let report = folder.json(&format!(
+        "report {INPUTS} --concurrency 3 --capacity-tokens 30k --host-capacity-tokens 0"
+    ));
+    let vast = folder.json(&format!("replay {INPUTS} --concurrency 3 --capacity-tokens 20M"));
     assert_ne!(vast["hit_tokens"], 0);
     for field in ["input_tokens", "hit_tokens", "miss_tokens"] {
         assert_eq!(report["ceiling"][field], vast[field], "{field}");
@@ -203,9 +180,10 @@ fn the_ceiling_is_what_a_vast_pool_gives_for_every_kind_of_layer(
 fn a_crowded_pool_serves_every_prompt_once(
     #[values("gemma3_text", "qwen3_5_text", "llama4_text", "mistral")] family: &str,
 ) {
-    let (folder, mut rng) = (Folder::new(family, 3), fastrand::Rng::with_seed(4));
-    let ample =
-        folder.json("report --prefill-tokens 256 --capacity-tokens 1M --host-capacity-tokens 0");
+    let (folder, mut rng) = (inputs(family, 3), fastrand::Rng::with_seed(4));
+    let ample = folder.json(&format!(
+        "report {INPUTS} --prefill-tokens 256 --capacity-tokens 1M --host-capacity-tokens 0"
+    ));
     let least = ample["in_flight_tokens"].as_u64().unwrap();
     for _ in 0..6 {
         let flags = format!(
@@ -215,18 +193,16 @@ fn a_crowded_pool_serves_every_prompt_once(
             rng.u64(1..9),
             rng.u64(..3),
         );
-        let replay = folder.json(&format!("replay --prefill-tokens 256 {flags}"));
+        let replay = folder.json(&format!("replay {INPUTS} --prefill-tokens 256 {flags}"));
         assert_eq!(replay["input_tokens"], ample["ceiling"]["input_tokens"], "{flags}");
     }
 }
 
 #[test]
 fn a_window_holds_only_one_step_of_a_long_prompt() {
-    let folder = Folder::new("mistral", 1);
-    let rejected = |step| {
-        folder.json(&format!("replay --capacity-tokens 1k --prefill-tokens {step}"))["rejected"]
-            .clone()
-    };
+    let folder = inputs("mistral", 1);
+    let arguments = format!("replay {INPUTS} --capacity-tokens 1k --prefill-tokens");
+    let rejected = |step| folder.json(&format!("{arguments} {step}"))["rejected"].clone();
     assert_eq!((rejected(512), rejected(8192)), (json!(0), json!(40)));
 }
 
@@ -234,8 +210,8 @@ fn a_window_holds_only_one_step_of_a_long_prompt() {
 fn the_terminal_has_every_assumption(
     #[values("replay", "report --host-capacity-tokens 0")] command: &str,
 ) {
-    let folder = Folder::new("gpt_oss", 1);
-    let command = format!("{command} --tensor-parallel 4 --capacity-tokens 1MiB");
+    let folder = inputs("gpt_oss", 1);
+    let command = format!("{command} {INPUTS} --tensor-parallel 4 --capacity-tokens 1MiB");
     let (text, json) = (folder.text(&command), folder.json(&command));
     // Two full layers, with K and V of one head in 16 bits.
     assert_eq!((&json["bytes_per_token"], &json["kv_dtype"]), (&json!(64), &json!("bfloat16")));

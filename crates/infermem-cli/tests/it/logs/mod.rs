@@ -6,11 +6,12 @@ mod sizes;
 mod text;
 mod times;
 
-use std::{fs, path::Path, process::Command};
+use std::path::Path;
 
 use clap::Parser;
 use infermem_cli::request_trace::{Source, Trace};
-use serde_json::Value;
+
+use crate::folder::{Folder, lines};
 
 /// The second request shares 1,024 tokens with the first, and the third is the first again.
 const MOONCAKE: &str = r#"{"timestamp": 0, "input_length": 1100, "output_length": 100, "hash_ids": [7, 8, 9]}
@@ -26,12 +27,6 @@ struct Flags {
     block_size: usize,
 }
 
-fn with_file<T>(log: impl AsRef<[u8]>, work: impl FnOnce(&Path) -> T) -> T {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, log).unwrap();
-    work(file.path())
-}
-
 fn read_path(path: &Path, flags: &str) -> Result<Trace, String> {
     let args = ["replay", path.to_str().unwrap()].into_iter().chain(flags.split_whitespace());
     let Flags { source, block_size } = Flags::parse_from(args);
@@ -39,12 +34,12 @@ fn read_path(path: &Path, flags: &str) -> Result<Trace, String> {
 }
 
 fn read(log: impl AsRef<[u8]>, flags: &str) -> Trace {
-    with_file(log, |path| read_path(path, flags)).unwrap()
+    read_path(&Folder::new().with("log", log).path("log"), flags).unwrap()
 }
 
 #[track_caller]
 fn assert_refused(log: impl AsRef<[u8]>, flags: &str, cause: &str) {
-    let error = with_file(log, |path| read_path(path, flags)).unwrap_err();
+    let error = read_path(&Folder::new().with("log", log).path("log"), flags).unwrap_err();
     assert!(error.contains(cause), "{error}");
 }
 
@@ -55,17 +50,8 @@ fn assert_says(trace: &Trace, words: &str) {
 
 /// The command's `hit_tokens`.
 fn hits(log: impl AsRef<[u8]>, flags: &str) -> u64 {
-    let output = with_file(log, |path| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_infermem"));
-        command.args(["replay", "--json"]).arg(path).args(flags.split_whitespace()).output()
-    });
-    let output = output.unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    serde_json::from_slice::<Value>(&output.stdout).unwrap()["hit_tokens"].as_u64().unwrap()
-}
-
-fn lines(records: impl IntoIterator<Item = Value>) -> String {
-    records.into_iter().map(|record| format!("{record}\n")).collect()
+    let report = Folder::new().with("log", log).json(&format!("replay log {flags}"));
+    report["hit_tokens"].as_u64().unwrap()
 }
 
 /// For each request, its input tokens, how many of them an earlier one has, and its output tokens.

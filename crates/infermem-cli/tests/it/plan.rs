@@ -3,13 +3,13 @@
 use std::{
     fs,
     io::{self, Read},
-    process::{Command, Output},
 };
 
 use flate2::read::GzDecoder;
 use rstest::rstest;
 use serde_json::{Value, json};
-use tempfile::TempDir;
+
+use crate::folder::{Folder, outputs};
 
 /// `a` and `c` can share their bytes, and `b` is live with both.
 const TABLE: &str = "id,lower,upper,size\na,0,2,3000\nb,1,3,1024\nc,2,4,3000\n";
@@ -17,64 +17,38 @@ const TABLE: &str = "id,lower,upper,size\na,0,2,3000\nb,1,3,1024\nc,2,4,3000\n";
 const SINGLE: &str = "id,lower,upper,size\na,0,1,8\n";
 const SINGLE_PLAN: &str = "id,lower,upper,size,offset\na,0,1,8,0\n";
 
-/// A folder to run in, with the input in `in.csv`.
-struct Folder(TempDir);
-
-impl Folder {
-    fn new(input: impl AsRef<[u8]>) -> Self {
-        let folder = TempDir::new().unwrap();
-        fs::write(folder.path().join("in.csv"), input).unwrap();
-        Self(folder)
-    }
-
-    fn command(&self, args: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_infermem"));
-        command.current_dir(&self.0).arg("plan").args(args.split_whitespace());
-        command
-    }
-
-    /// The report, or the error.
-    fn plan(&self, flags: &str) -> Result<Value, String> {
-        let Output { status, stdout, stderr } =
-            self.command(&format!("in.csv --json {flags}")).output().unwrap();
-        if status.success() {
-            return Ok(serde_json::from_slice(&stdout).unwrap());
-        }
-        assert_eq!((status.code(), stdout.len()), (Some(1), 0));
-        Err(String::from_utf8(stderr).unwrap())
-    }
-
-    fn bytes(&self, name: &str) -> Vec<u8> {
-        fs::read(self.0.path().join(name)).unwrap()
-    }
-
-    fn text(&self, name: &str) -> String {
-        String::from_utf8(self.bytes(name)).unwrap()
-    }
-
-    fn offsets(&self, name: &str) -> Vec<u64> {
-        let offset = |row: &str| row.rsplit(',').next().unwrap().parse().unwrap();
-        self.text(name).lines().skip(1).map(offset).collect()
-    }
+fn with(input: impl AsRef<[u8]>) -> Folder {
+    Folder::new().with("in.csv", input)
 }
 
-fn report() -> Result<Value, String> {
-    Ok(json!({"buffers": 3, "peak_bytes": 4024, "lower_bound_bytes": 4024}))
+fn offsets(folder: &Folder) -> Vec<u64> {
+    let offset = |row: &str| row.rsplit(',').next().unwrap().parse().unwrap();
+    folder.read("plan.csv").lines().skip(1).map(offset).collect()
+}
+
+fn drawing(input: &str) -> String {
+    let folder = with(input);
+    folder.json("plan in.csv --svg plan.svg");
+    folder.read("plan.svg")
+}
+
+fn report() -> Value {
+    json!({"buffers": 3, "peak_bytes": 4024, "lower_bound_bytes": 4024})
 }
 
 #[rstest]
 fn buffers_share_bytes_only_when_never_live_together(#[values("fast", "best")] effort: &str) {
-    let folder = Folder::new(TABLE);
-    assert_eq!(folder.plan(&format!("--effort {effort} --out plan.csv")), report());
-    let offsets = folder.offsets("plan.csv");
+    let folder = with(TABLE);
+    assert_eq!(folder.json(&format!("plan in.csv --effort {effort} --out plan.csv")), report());
+    let offsets = offsets(&folder);
     assert!(offsets == [0, 3000, 0] || offsets == [1024, 0, 1024], "{offsets:?}");
 }
 
 #[test]
 fn offsets_follow_the_alignment_column() {
-    let folder = Folder::new("id,lower,upper,size,alignment\na,0,1,9,1KiB\nb,0,1,9,1024\nc,0,1,9,");
-    folder.plan("--out plan.csv").unwrap();
-    let offsets = folder.offsets("plan.csv");
+    let folder = with("id,lower,upper,size,alignment\na,0,1,9,1KiB\nb,0,1,9,1024\nc,0,1,9,");
+    folder.json("plan in.csv --out plan.csv");
+    let offsets = offsets(&folder);
     assert!(offsets[0] != offsets[1] && offsets[..2].iter().all(|offset| offset % 1024 == 0));
 }
 
@@ -93,7 +67,7 @@ fn offsets_follow_the_alignment_column() {
 #[case::reordered("Size,note,UPPER,Lower,ID\n3000,,2,0,a\n1024,x,3,1,b\n3000,,4,2,c\n")]
 #[case::numbers("id,lower,upper,size\na,0.0,2.0,3k\nb,1,3,1 KiB\nc,2,4,3.0E+03\n")]
 fn the_same_table_saved_another_way_gives_the_same_report(#[case] input: impl AsRef<[u8]>) {
-    assert_eq!(Folder::new(input).plan(""), report());
+    assert_eq!(with(input).json("plan in.csv"), report());
 }
 
 #[rstest]
@@ -116,7 +90,8 @@ fn a_bad_row_is_named_with_its_cause(
     #[values("\n", "\r\n")] line_end: &str,
 ) {
     let input = format!("Title\n{TABLE}\n{row}\n").replace('\n', line_end);
-    let error = Folder::new(input).plan("").unwrap_err();
+    let (report, error) = outputs(&mut with(input).command("plan in.csv --json"), 1);
+    assert!(report.is_empty());
     assert!(error.starts_with(&format!("error: in.csv, line 7: {cause}")), "{error}");
 }
 
@@ -127,14 +102,13 @@ fn a_bad_row_is_named_with_its_cause(
 #[case("id,lower,upper,size,Size\na,0,1,2,3\n", "in.csv, line 1: two `size` columns")]
 #[case("id,lower,upper,size,alignment\na,0,1,2,0\n", "line 2: `alignment` must be a power of two")]
 fn a_bad_table_is_refused(#[case] input: &str, #[case] message: &str) {
-    let error = Folder::new(input).plan("").unwrap_err();
-    assert!(error.contains(message), "{error}");
+    with(input).assert_refused("plan in.csv --json", message);
 }
 
 #[test]
 fn an_endless_line_is_refused() {
-    let error = Folder::new(vec![b','; (16 << 20) + 1]).plan("").unwrap_err();
-    assert!(error.contains("in.csv has a line longer than 16 MiB"), "{error}");
+    with(vec![b','; (16 << 20) + 1])
+        .assert_refused("plan in.csv --json", "in.csv has a line longer than 16 MiB");
 }
 
 #[test]
@@ -143,9 +117,9 @@ fn planning_in_place_changes_only_the_offsets() {
         let before = b"\xef\xbb\xbfTitle\r\n\r\nID;offset;lower;upper;size;note\r\n007;";
         [before, offset, b";0;1.0;3M;\" caf\xe9; \"\"x\"\"\ny\"\r\n"].concat()
     };
-    let folder = Folder::new(table(b"stale"));
-    folder.plan("--out in.csv").unwrap();
-    assert_eq!(folder.bytes("in.csv"), table(b"0"));
+    let folder = with(table(b"stale"));
+    folder.json("plan in.csv --out in.csv");
+    assert_eq!(fs::read(folder.path("in.csv")).unwrap(), table(b"0"));
 }
 
 #[rstest]
@@ -156,20 +130,19 @@ fn planning_in_place_changes_only_the_offsets() {
 #[case("--out - --svg -", "the same file")]
 #[cfg_attr(target_os = "linux", case("--out in.csv --svg /dev/full", "cannot write /dev/full"))]
 fn a_failed_write_leaves_the_folder_as_it_was(#[case] flags: &str, #[case] message: &str) {
-    let folder = Folder::new(TABLE);
-    let error = folder.plan(flags).unwrap_err();
-    assert!(error.contains(message), "{error}");
-    assert_eq!(folder.text("in.csv"), TABLE);
-    assert_eq!(fs::read_dir(&folder.0).unwrap().count(), 1);
+    let folder = with(TABLE);
+    folder.assert_refused(&format!("plan in.csv --json {flags}"), message);
+    assert_eq!(folder.read("in.csv"), TABLE);
+    assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 1);
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn the_drawing_never_replaces_the_file_on_standard_input() {
-    let folder = Folder::new(TABLE);
-    let input = fs::File::open(folder.0.path().join("in.csv")).unwrap();
-    assert!(!folder.command("- --svg in.csv").stdin(input).output().unwrap().status.success());
-    assert_eq!(folder.text("in.csv"), TABLE);
+    let folder = with(TABLE);
+    let input = fs::File::open(folder.path("in.csv")).unwrap();
+    assert!(!folder.command("plan - --svg in.csv").stdin(input).output().unwrap().status.success());
+    assert_eq!(folder.read("in.csv"), TABLE);
 }
 
 #[cfg(unix)]
@@ -177,31 +150,33 @@ fn the_drawing_never_replaces_the_file_on_standard_input() {
 fn a_replaced_file_keeps_its_mode_and_symbolic_links() {
     use std::os::unix::fs::{PermissionsExt, symlink};
 
-    let folder = Folder::new(SINGLE);
-    let path = folder.0.path().join("in.csv");
+    let folder = with(SINGLE);
+    let path = folder.path("in.csv");
     fs::set_permissions(&path, fs::Permissions::from_mode(0o640)).unwrap();
-    symlink("in.csv", folder.0.path().join("link.csv")).unwrap();
-    folder.plan("--out link.csv").unwrap();
-    assert_eq!(folder.text("in.csv"), SINGLE_PLAN);
+    symlink("in.csv", folder.path("link.csv")).unwrap();
+    folder.json("plan in.csv --out link.csv");
+    assert_eq!(folder.read("in.csv"), SINGLE_PLAN);
     assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o777, 0o640);
 }
 
 #[test]
 fn an_output_named_gz_is_gzipped() {
-    let folder = Folder::new(SINGLE);
-    folder.plan("--out plan.csv.gz").unwrap();
+    let folder = with(SINGLE);
+    folder.json("plan in.csv --out plan.csv.gz");
     let mut text = String::new();
-    GzDecoder::new(&folder.bytes("plan.csv.gz")[..]).read_to_string(&mut text).unwrap();
+    GzDecoder::new(fs::File::open(folder.path("plan.csv.gz")).unwrap())
+        .read_to_string(&mut text)
+        .unwrap();
     assert_eq!(text, SINGLE_PLAN);
 }
 
 #[test]
 fn as_a_filter_it_reports_on_standard_error() {
-    let folder = Folder::new(SINGLE);
-    let input = fs::File::open(folder.0.path().join("in.csv")).unwrap();
-    let output = folder.command("- --out -").stdin(input).output().unwrap();
-    assert_eq!(output.stdout, SINGLE_PLAN.as_bytes());
-    assert!(String::from_utf8(output.stderr).unwrap().contains("8 B  optimal"));
+    let folder = with(SINGLE);
+    let input = fs::File::open(folder.path("in.csv")).unwrap();
+    let (plan, report) = outputs(folder.command("plan - --out -").stdin(input), 0);
+    assert_eq!(plan, SINGLE_PLAN);
+    assert!(report.contains("8 B  optimal"));
 }
 
 /// Buffers that follow one another.
@@ -212,16 +187,13 @@ fn chain(len: usize) -> String {
 
 #[rstest]
 fn a_closed_pipe_is_no_error(#[values("", "--out -", "--svg -")] flags: &str) {
-    let (folder, (_, writer)) = (Folder::new(chain(2000)), io::pipe().unwrap());
-    let output = folder.command(&format!("in.csv {flags}")).stdout(writer).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
+    let (folder, (_, writer)) = (with(chain(2000)), io::pipe().unwrap());
+    outputs(folder.command(&format!("plan in.csv {flags}")).stdout(writer), 0);
 }
 
 #[test]
 fn the_drawing_has_a_box_for_each_buffer_and_ids_stay_text() {
-    let folder = Folder::new(TABLE.replace("\nb,", "\n</text><script>&amp;\u{1b}]]>,"));
-    folder.plan("--svg plan.svg").unwrap();
-    let svg = folder.text("plan.svg");
+    let svg = drawing(&TABLE.replace("\nb,", "\n</text><script>&amp;\u{1b}]]>,"));
     let svg = roxmltree::Document::parse(&svg).unwrap();
     let of_class = |class| svg.descendants().filter(move |n| n.attribute("class") == Some(class));
     let ids = Vec::from_iter(of_class("id").filter_map(|label| label.text()));
@@ -237,9 +209,7 @@ fn the_drawing_has_a_box_for_each_buffer_and_ids_stay_text() {
 
 #[test]
 fn the_drawing_of_many_buffers_stays_small() {
-    let folder = Folder::new(chain(5000));
-    folder.plan("--svg plan.svg").unwrap();
-    let svg = folder.text("plan.svg");
+    let svg = drawing(&chain(5000));
     assert!(svg.contains("5000 too thin") && svg.len() < 50_000, "{} bytes", svg.len());
 }
 
@@ -248,8 +218,6 @@ fn the_drawing_of_many_buffers_stays_small() {
 #[case::all_of_time("a,0,18446744073709551615,4TiB")]
 #[case::end_of_time("a,18446744073709551614,18446744073709551615,1")]
 fn extremes_can_be_drawn(#[case] row: &str) {
-    let folder = Folder::new(format!("id,lower,upper,size\n{row}\n"));
-    folder.plan("--svg plan.svg").unwrap();
-    let svg = folder.text("plan.svg");
+    let svg = drawing(&format!("id,lower,upper,size\n{row}\n"));
     assert!(roxmltree::Document::parse(&svg).is_ok() && !svg.contains("NaN"));
 }

@@ -3,7 +3,7 @@
 use rstest::rstest;
 use serde_json::{Value, json};
 
-use crate::{assert_refused, assert_says, lengths, lines, read, seconds};
+use super::{assert_refused, assert_says, lengths, lines, read, seconds};
 
 /// The lengths of requests, with every shared token seen.
 fn exact(records: impl IntoIterator<Item = Value>) -> Vec<[usize; 3]> {

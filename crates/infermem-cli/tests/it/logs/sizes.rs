@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::{assert_refused, assert_says, lengths, lines, read};
+use super::{assert_refused, assert_says, lengths, lines, read};
 
 fn log(requests: &[(usize, &[u32])]) -> String {
     lines(
