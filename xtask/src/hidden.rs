@@ -5,16 +5,10 @@
 
 use std::fs;
 
-use serde_json::Value;
-
-use crate::members::{self, Member};
+use crate::members;
 
 /// The command's library is hidden as a whole: it exists for the benchmarks.
 const MAY_HIDE: &str = "infermem-cli";
-
-fn dependencies(member: &Member) -> impl Iterator<Item = &Value> {
-    member.metadata["dependencies"].as_array().unwrap().iter()
-}
 
 /// Whether source code has `doc(hidden)` outside its comments, under `cfg_attr` or not.
 fn hides(source: &str) -> bool {
@@ -28,7 +22,7 @@ fn hides(source: &str) -> bool {
 fn no_published_crate_can_call_a_hidden_item_of_another() {
     let mut found = Vec::new();
     for member in members::published().unwrap() {
-        assert!(dependencies(&member).all(|it| it["name"] != MAY_HIDE), "{}", member.name);
+        assert!(member.dependencies().all(|it| it["name"] != MAY_HIDE), "{}", member.name);
         if member.name != MAY_HIDE {
             found.extend(members::files(&member.folder.join("src")).unwrap());
         }
@@ -40,7 +34,7 @@ fn no_published_crate_can_call_a_hidden_item_of_another() {
 #[test]
 fn no_dependency_is_pinned_to_an_exact_version() {
     for member in members::all().unwrap() {
-        for dependency in dependencies(&member) {
+        for dependency in member.dependencies() {
             let (name, versions) = (&dependency["name"], dependency["req"].as_str().unwrap());
             let is_exact = versions.split(',').any(|bound| bound.trim_start().starts_with('='));
             assert!(!is_exact, "{} pins {name} to {versions}", member.name);

@@ -1,13 +1,9 @@
 //! Holds the crate map in `docs/architecture.md` against what cargo sees, and the layers in the
 //! headers of `infermem-device` against what its files import.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, fs, path::Path};
 
-use crate::cargo::{Run, cargo, root};
+use crate::{cargo::root, members};
 
 /// Each crate, and the crates of ours that it names.
 type Layers = BTreeMap<String, Vec<String>>;
@@ -28,20 +24,13 @@ fn documented() -> Layers {
 }
 
 fn actual() -> Layers {
-    let metadata = cargo("metadata --format-version 1 --no-deps").json().unwrap();
-    let name = |item: &serde_json::Value| item["name"].as_str().unwrap().to_owned();
-    let packages = metadata["packages"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(|package| package["name"] != "xtask");
-    packages
-        .map(|package| {
-            let dependencies = package["dependencies"].as_array().unwrap().iter();
-            let ours = dependencies.filter(|d| d["kind"] != "dev" && d["path"].is_string());
-            (name(package), ours.map(name).collect())
-        })
-        .collect()
+    let mut layers = Layers::new();
+    for member in members::all().unwrap().iter().filter(|member| member.name != "xtask") {
+        let ours = member.dependencies().filter(|d| d["kind"] != "dev" && d["path"].is_string());
+        let names = ours.map(|dependency| dependency["name"].as_str().unwrap().to_owned());
+        layers.insert(member.name.clone(), names.collect());
+    }
+    layers
 }
 
 fn violations(allowed: &Layers, actual: &Layers) -> Vec<String> {
@@ -116,9 +105,9 @@ fn imports<'a>(code: &'a str, prefix: &str) -> Vec<&'a str> {
 /// The Rust files at or under `path`, without their comments.
 fn code_of(path: &Path) -> String {
     if path.is_dir() {
-        let paths = fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
-        let is_rust = |path: &PathBuf| path.extension().is_none_or(|extension| extension == "rs");
-        return paths.filter(is_rust).map(|path| code_of(&path)).collect();
+        let mut files = members::files(path).unwrap();
+        files.retain(|file| file.extension().is_some_and(|extension| extension == "rs"));
+        return files.iter().map(|file| code_of(file)).collect();
     }
     let text = fs::read_to_string(path.with_extension("rs")).unwrap();
     text.lines().flat_map(|line| [line.split("//").next().unwrap(), "\n"]).collect()

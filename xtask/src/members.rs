@@ -26,6 +26,10 @@ impl Member {
     pub fn features(&self) -> impl Iterator<Item = &str> {
         self.metadata["features"].as_object().into_iter().flatten().map(|(name, _)| name.as_str())
     }
+
+    pub fn dependencies(&self) -> impl Iterator<Item = &Value> {
+        self.metadata["dependencies"].as_array().expect("cargo always lists them").iter()
+    }
 }
 
 pub fn all() -> Result<Vec<Member>> {

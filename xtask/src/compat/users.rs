@@ -89,7 +89,7 @@ impl<'a> Users<'a> {
             let on = Vec::from_iter(member.features().filter(|_| features == Features::All));
             writeln!(manifest, "{} = {{ workspace = true, features = {on:?} }}", member.name)?;
             // A user who names another crate's type has the version that the release asked for.
-            for dependency in member.metadata["dependencies"].as_array().into_iter().flatten() {
+            for dependency in member.dependencies() {
                 let (name, version) = (&dependency["name"], &dependency["req"]);
                 if others.remove(&name.as_str().unwrap_or_default().replace('-', "_")) {
                     writeln!(

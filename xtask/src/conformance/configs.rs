@@ -6,7 +6,7 @@ use std::{fs, path::Path};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
-use super::{Checks, require};
+use super::{Checks, judged, require};
 use crate::cargo::{Run, cargo};
 
 const CONTEXT_TOKENS: u64 = 32_768;
@@ -46,8 +46,7 @@ pub fn run(data: &Path, checks: &mut Checks) -> Result<()> {
             "{mean:.4}× as a geometric mean, where {MAX_MEAN_RATIO} is allowed, and {worst:.4}× \
              for {name}, where {MAX_RATIO} is"
         );
-        ensure!(mean <= MAX_MEAN_RATIO && *worst <= MAX_RATIO, "{found}");
-        Ok(found)
+        judged(mean <= MAX_MEAN_RATIO && *worst <= MAX_RATIO, found)
     };
     checks.record(&format!("configs: pool ÷ ideal bytes at {CONTEXT_TOKENS} tokens"), judge());
     Ok(())

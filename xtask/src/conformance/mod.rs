@@ -127,6 +127,12 @@ impl Checks {
     }
 }
 
+/// The outcome of a check, which says what was `found` whether or not it `holds`.
+fn judged(holds: bool, found: String) -> Result<String> {
+    ensure!(holds, "{found}");
+    Ok(found)
+}
+
 /// A file or folder that the data folder must have.
 pub fn require(data: &Path, name: &str) -> Result<PathBuf> {
     let path = data.join(name);

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use infermem_testredis::Server;
 use serde_json::{Value, json};
 
-use super::{Checks, require};
+use super::{Checks, judged, require};
 use crate::{
     cargo::{self, Run},
     demo,
@@ -136,8 +136,7 @@ fn check_tier(mut reference: Reference, flags: &[&OsStr]) -> Result<String> {
     let cached = || anyhow::Ok(reference.compare(&reference.run("prompt_ids", flags)?)?[0]);
     let (name, first, second) = (&reference.cases[0]["name"], cached()?, cached()?);
     let found = format!("{name} exact, with {first} cached tokens and then {second}");
-    ensure!((first, second) == (0, TIER_TOKENS), "{found}");
-    Ok(found)
+    judged((first, second) == (0, TIER_TOKENS), found)
 }
 
 /// The decoder must get every prompt but its last token from the prefiller.
@@ -154,8 +153,7 @@ fn check_handoff(reference: Reference) -> Result<String> {
     let holds =
         cases.clone().zip(cached).all(|(case, cached)| cached + 1 == len(case, "prompt_ids"))
             && computed == cases.map(|case| len(case, "output_ids")).sum::<u64>();
-    ensure!(holds, "{found}");
-    Ok(found)
+    judged(holds, found)
 }
 
 fn check(reference: &Reference, flags: &str, also: Also) -> Result<String> {
@@ -175,8 +173,7 @@ fn check(reference: &Reference, flags: &str, also: Also) -> Result<String> {
         Also::Preemptions => preemptions > 0,
         Also::Streaming => return Ok(format!("{found}, {}", check_streaming(&report)?)),
     };
-    ensure!(holds, "{found}");
-    Ok(found)
+    judged(holds, found)
 }
 
 /// Holds a run under a budget of 160 MiB against the fewest loads that the model's shape allows.
@@ -198,6 +195,5 @@ fn check_streaming(report: &Value) -> Result<String> {
     let found = format!("a peak of {peak} bytes, {ratio:.3} of the fewest bytes a pass");
     // Far fewer than the fewest would mean that the count is wrong.
     let holds = (first_fill..=BUDGET_BYTES).contains(&peak) && (0.95..=1.15).contains(&ratio);
-    ensure!(holds, "{found}");
-    Ok(found)
+    judged(holds, found)
 }

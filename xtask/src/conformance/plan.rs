@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Checks, require};
+use super::{Checks, judged, require};
 use crate::cargo::{Run, cargo, target};
 
 const COLUMNS: [&str; 5] = ["id", "lower", "upper", "size", "offset"];
@@ -58,8 +58,7 @@ fn check_set(data: &Path, set: &Set, effort: &str, limit: f64, checks: &mut Chec
         ensure!(ratios.len() == set.files.len(), "some files have no valid plan");
         let figure = (set.summarize)(&ratios);
         let found = format!("{figure:.4}× the lower bound, where {limit} is allowed");
-        ensure!(figure <= limit, "{found}");
-        Ok(found)
+        judged(figure <= limit, found)
     };
     checks.record(&format!("plan: {effort} on {}, {}", set.folder, set.figure), judge());
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Checks, require};
+use super::{Checks, judged, require};
 use crate::cargo::{Run, cargo};
 
 const TRACES: [&str; 3] =
@@ -31,6 +31,5 @@ fn check(data: &Path, trace: &str) -> Result<String> {
     ensure!(live > 0.0 && reserved >= live, "the trace is empty, or the report is wrong: {report}");
     let most = MAX_RATIO * live + ALLOWANCE_MIB;
     let found = format!("{reserved:.0} MiB for {live:.1} MiB live, where {most:.1} is allowed");
-    ensure!(reserved <= most, "{found}");
-    Ok(found)
+    judged(reserved <= most, found)
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Checks, require};
+use super::{Checks, judged, require};
 use crate::cargo::{Run, cargo};
 
 const CAPACITIES: [&str; 3] = ["1M", "3M", "10M"];
@@ -114,8 +114,7 @@ pub fn samples(data: &Path, checks: &mut Checks) {
         let outcome = replay(data, &format!("formats/{file}"), "10M", "").and_then(|report| {
             let (input, hits) = (&report["input_tokens"], &report["hit_tokens"]);
             let found = format!("{hits} hits in {input} tokens");
-            ensure!(*input == input_tokens && *hits == hit_tokens, "{found}");
-            Ok(found)
+            judged(*input == input_tokens && *hits == hit_tokens, found)
         });
         checks.record(&format!("replay: {file} as it comes"), outcome);
     }
@@ -161,8 +160,7 @@ fn with_host(data: &Path, file: &str, host: &str, least: f64) -> Result<String> 
         "{found:.2}%; slow copies cost {:.2} points, and {:.2} for prompts alone",
         losses[0], losses[1]
     );
-    ensure!(losses.iter().all(|&loss| loss <= LEVEL_POINTS), "{found}");
-    Ok(found)
+    judged(losses.iter().all(|&loss| loss <= LEVEL_POINTS), found)
 }
 
 /// The percentages that `adaptive` and `lru` hit.

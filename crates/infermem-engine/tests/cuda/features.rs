@@ -1,10 +1,10 @@
 //! Each of the engine's features, in each graph mode.
 
 use rstest::rstest;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::rig::{Rig, seeds};
-use crate::tiny::{column, tokens};
+use crate::tiny::{cached, tokens};
 
 const FLAGS: &str = "--max-tokens 6 --kv-blocks 32";
 
@@ -16,10 +16,6 @@ fn prompts() -> Vec<Vec<u32>> {
 
 fn rigs() -> impl Iterator<Item = Rig> {
     seeds().map(|seed| Rig::new(seed, json!({})))
-}
-
-fn cached(report: &Value) -> Vec<usize> {
-    column(report, "cached_tokens")
 }
 
 #[rstest]

@@ -6,8 +6,8 @@ use std::process::Stdio;
 use rstest::rstest;
 use serde_json::{Value, json};
 
-use crate::scheduling::{MAX_TOKENS, cached, prompts, run_on};
-use crate::tiny::{Tiny, column, tokens};
+use crate::scheduling::{MAX_TOKENS, prompts, run_on};
+use crate::tiny::{Tiny, cached, column, tokens};
 
 #[rstest]
 fn the_decoder_computes_only_the_last_token_of_each_prompt(

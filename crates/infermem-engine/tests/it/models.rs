@@ -1,6 +1,5 @@
 //! Each variety of Llama checkpoint gives the reference's tokens, or a clear refusal.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use rstest::rstest;
@@ -41,13 +40,7 @@ fn a_supported_configuration_gives_the_reference_tokens(#[case] changes: Value) 
 #[test]
 fn sharded_weights_give_the_reference_tokens() {
     let model = Tiny::new();
-    let shard = |name: &str| if name.contains("mlp") { "a.safetensors" } else { "b.safetensors" };
-    for file in ["a.safetensors", "b.safetensors"] {
-        model.write_weights(file, Dtype::BF16, |name| shard(name) == file);
-    }
-    let map: BTreeMap<_, _> = model.tensors.keys().map(|name| (name, shard(name))).collect();
-    model.write("model.safetensors.index.json", json!({ "weight_map": map }).to_string());
-    fs::remove_file(model.path("model.safetensors")).unwrap();
+    model.shard();
     assert_matches_reference(&model);
 }
 

@@ -4,7 +4,7 @@ use rstest::rstest;
 use serde_json::{Value, json};
 
 use crate::reference;
-use crate::tiny::{Tiny, column, tokens};
+use crate::tiny::{Tiny, cached, column, tokens};
 
 pub const MAX_TOKENS: usize = 12;
 
@@ -25,10 +25,6 @@ pub fn run_on(model: &Tiny, prompts: &[Vec<u32>], flags: &str) -> Value {
         prompts.iter().map(|prompt| reference::generate(model, prompt, MAX_TOKENS)).collect();
     assert_eq!(column::<Vec<u32>>(&report, "output_ids"), expected, "{flags}");
     report
-}
-
-pub fn cached(report: &Value) -> Vec<usize> {
-    column(report, "cached_tokens")
 }
 
 /// The tokens that go through the model if nothing is cached or computed twice.

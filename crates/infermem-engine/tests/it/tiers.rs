@@ -1,7 +1,7 @@
 //! Tiers change what is computed, and never a token.
 
 use std::net::TcpListener;
-use std::{fs, thread};
+use std::thread;
 
 use infermem::dtype::bf16;
 use infermem::tier::DiskStore;
@@ -10,8 +10,8 @@ use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::scheduling::{cached, prompts, run_on};
-use crate::tiny::{Tiny, column, tokens};
+use crate::scheduling::{prompts, run_on};
+use crate::tiny::{Tiny, cached, column, tokens};
 
 /// Runs one prompt of 50 tokens, checks the answer, and tells how many were cached.
 fn cached_with(model: &Tiny, disk: &TempDir, flags: &str) -> usize {
@@ -40,13 +40,7 @@ fn a_copy_of_the_model_hits_however_it_is_stored_and_run() {
     let (disk, copy) = (TempDir::new().unwrap(), Tiny::new());
     assert_eq!(cached_with(&Tiny::new(), &disk, ""), 0);
 
-    let file_of = |name: &str| if name.contains("mlp") { "a.safetensors" } else { "b.safetensors" };
-    for file in ["a.safetensors", "b.safetensors"] {
-        copy.write_weights(file, Dtype::BF16, |name| file_of(name) == file);
-    }
-    let files = Value::from_iter(copy.tensors.keys().map(|name| (name.clone(), file_of(name))));
-    copy.write("model.safetensors.index.json", json!({ "weight_map": files }).to_string());
-    fs::remove_file(copy.path("model.safetensors")).unwrap();
+    copy.shard();
     copy.write("config.json", format!("{:#}", copy.config));
     assert_eq!(cached_with(&copy, &disk, "--weight-budget-mib 1 --kv-blocks 9"), 48);
 }

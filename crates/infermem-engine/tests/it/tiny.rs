@@ -137,6 +137,18 @@ impl Tiny {
         self.write(file, safetensors::serialize(views, None).unwrap());
     }
 
+    /// Moves the weights into two files, with an index.
+    pub fn shard(&self) {
+        let file_of =
+            |name: &str| if name.contains("mlp") { "a.safetensors" } else { "b.safetensors" };
+        for file in ["a.safetensors", "b.safetensors"] {
+            self.write_weights(file, Dtype::BF16, |name| file_of(name) == file);
+        }
+        let map: BTreeMap<_, _> = self.tensors.keys().map(|name| (name, file_of(name))).collect();
+        self.write("model.safetensors.index.json", json!({ "weight_map": map }).to_string());
+        fs::remove_file(self.path("model.safetensors")).unwrap();
+    }
+
     /// The engine's command line for this model, with `flags` split at spaces.
     pub fn command(&self, flags: &str) -> Command {
         let mut command = Command::new(engine());
@@ -187,4 +199,8 @@ pub fn tokens(seed: u64, len: usize) -> Vec<u32> {
 pub fn column<T: serde::de::DeserializeOwned>(report: &Value, name: &str) -> Vec<T> {
     let requests = report["requests"].as_array().unwrap();
     requests.iter().map(|request| T::deserialize(&request[name]).unwrap()).collect()
+}
+
+pub fn cached(report: &Value) -> Vec<usize> {
+    column(report, "cached_tokens")
 }
