@@ -241,7 +241,7 @@ pub enum KvError {
         num_sequences: usize,
         /// Prefixes still pinned.
         num_pins: usize,
-        /// Leases and loads not yet ended.
+        /// Offloads, saves, leases and loads not yet ended.
         num_transfers: usize,
     },
 }

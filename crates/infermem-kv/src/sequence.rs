@@ -127,9 +127,10 @@ pub(crate) struct Table {
 }
 
 /// How far a sequence has got with cross attention's K and V.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum EncoderStage {
     /// The next step writes them, if the sequence has any.
+    #[default]
     Due,
     Prepared,
     Written,
@@ -163,8 +164,9 @@ pub(crate) struct Checkpoint {
 }
 
 /// How far a sequence has got with its prompt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Phase {
+    #[default]
     Waiting,
     Prefill,
     /// The prompt is in the statistics.
@@ -181,7 +183,7 @@ pub(crate) enum Phase {
 /// The tokens that are committed or published are those on the path to `last`, and then `tail`. The
 /// tables name the index's blocks for that path, except where the sequence has kept a duplicate.
 /// The sequence has a reference on every block but the full-attention blocks of the index.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 // A decode step mostly touches only the first fields, which share a cache line.
 #[repr(C, align(64))]
 pub(crate) struct SequenceState {
@@ -254,38 +256,9 @@ impl SequenceState {
     fn new(serial: u64, num_groups: usize, tail_tokens: usize) -> Self {
         Self {
             serial,
-            committed: 0,
-            prepared: 0,
-            reserved: 0,
-            writable: 0,
             tail: Vec::with_capacity(tail_tokens),
-            phase: Phase::Waiting,
-            has_fast_commit: false,
-            copies_before: None,
             tables: smallvec![Table::default(); num_groups],
-            last: NodeId::ROOT,
-            cow_source: None,
-            keys: Keys::default(),
-            usage: SequenceUsage::default(),
-            is_resumed: false,
-            awaited_load: None,
-            hit_tokens: 0,
-            matched_blocks: 0,
-            matched_run: NodeId::ROOT,
-            num_drafts: 0,
-            checkpoints: Vec::new(),
-            deferred_frees: Vec::new(),
-            batch: 0,
-            is_invalid: false,
-            encoder_stage: EncoderStage::Due,
-            duplicates: Vec::new(),
-            num_published: 0,
-            handed_out: 0,
-            valid_tokens: 0,
-            is_append_only: false,
-            is_pin: false,
-            rolling: None,
-            divergence_tokens: 0,
+            ..Self::default()
         }
     }
 

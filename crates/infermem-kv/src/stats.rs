@@ -8,7 +8,7 @@ pub struct BlockCounts {
     pub free: usize,
     /// Blocks that are cached and can be evicted.
     pub idle: usize,
-    /// Blocks that a sequence or a pin holds.
+    /// Blocks that a sequence, a pin or a transfer holds.
     pub held: usize,
 }
 

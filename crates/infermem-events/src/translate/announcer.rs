@@ -32,7 +32,7 @@ impl VllmMedium {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Announcer {
     pub(super) groups: Vec<Group>,
     pub(super) whole_digests: bool,
@@ -47,8 +47,7 @@ pub(super) struct Announcer {
 
 impl Announcer {
     pub(super) fn new(groups: Vec<Group>) -> Self {
-        let (pending, copies) = Default::default();
-        Self { groups, whole_digests: false, dynamo_keys: false, pending, key_bytes: 0, copies }
+        Self { groups, ..Self::default() }
     }
 
     pub(super) fn add(&mut self, block: &Block, group: usize, medium: VllmMedium) {

@@ -30,7 +30,7 @@ struct Class {
     youngest: Heap,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct LeafQueue {
     classes: Vec<Class>,
     len: usize,
@@ -51,16 +51,11 @@ pub(crate) struct LeafQueue {
 impl LeafQueue {
     pub(crate) fn new(num_nodes: usize) -> Self {
         Self {
-            classes: Vec::new(),
-            len: 0,
-            expiring: Heap::default(),
             queued: Vec::with_capacity(num_nodes),
             oldest_places: Vec::with_capacity(num_nodes),
             youngest_places: Vec::with_capacity(num_nodes),
             expiring_places: Vec::with_capacity(num_nodes),
-            newest: None,
-            victim: None,
-            chosen_micros: 0,
+            ..Self::default()
         }
     }
 

@@ -11,7 +11,7 @@ const LEAST_MARGIN_DIVISOR: usize = 64;
 const MARGIN_MEMORY_POOLS: f32 = 8.0;
 
 /// Host blocks are numbered from 1 like the device's, so that [`BlockId::NULL`] can mean none.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Host {
     num_blocks: usize,
     free: Vec<BlockId>,
@@ -28,8 +28,8 @@ pub(crate) struct Host {
     /// Their copies are dropped first.
     pub(super) in_both: VecDeque<NodeId>,
     /// The device blocks of the leaving runs, and how many of those no copy holds.
-    pub(super) leaving_blocks: usize,
-    pub(super) idle_leaving_blocks: usize,
+    pub(crate) leaving_blocks: usize,
+    pub(crate) idle_leaving_blocks: usize,
     pub(super) margin: Margin,
     /// The most positions that one reservation has had.
     pub(crate) largest_step_blocks: u32,
@@ -39,21 +39,7 @@ pub(crate) struct Host {
 
 impl Host {
     pub(super) fn new(num_blocks: usize) -> Self {
-        Self {
-            num_blocks,
-            free: Vec::new(),
-            extra_refs: vec![0],
-            num_extra_refs: 0,
-            leaving: LeafQueue::new(0),
-            leaves: LeafQueue::new(0),
-            in_both: VecDeque::new(),
-            leaving_blocks: 0,
-            idle_leaving_blocks: 0,
-            margin: Margin::default(),
-            largest_step_blocks: 0,
-            evicted_blocks: 0,
-            missed_blocks: 0,
-        }
+        Self { num_blocks, extra_refs: vec![0], ..Self::default() }
     }
 
     #[inline]
@@ -108,11 +94,6 @@ impl Host {
         let mut owners = Vec::from_iter(self.extra_refs.iter().map(|further| further + 1));
         self.free.iter().for_each(|block| owners[block.index()] -= 1);
         owners
-    }
-
-    #[cfg(test)]
-    pub(crate) fn leaving_counts(&self) -> [usize; 2] {
-        [self.leaving_blocks, self.idle_leaving_blocks]
     }
 }
 

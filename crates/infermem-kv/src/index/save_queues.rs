@@ -41,7 +41,7 @@ pub(crate) struct StoreQueue {
 }
 
 /// With no stores, the queues cost one untaken branch for each run.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct SaveQueues {
     pub(crate) queues: Vec<StoreQueue>,
     /// By block id, a bit for each store that has not been given the block.
@@ -54,12 +54,7 @@ pub(crate) struct SaveQueues {
 
 impl SaveQueues {
     pub(crate) fn new(num_tiers: usize) -> Self {
-        Self {
-            queues: vec![StoreQueue::default(); num_tiers],
-            unsaved: Vec::new(),
-            flags: Vec::new(),
-            digests: HashMap::new(),
-        }
+        Self { queues: vec![StoreQueue::default(); num_tiers], ..Self::default() }
     }
 
     #[inline]

@@ -38,7 +38,8 @@ pub(crate) const MAX_RUN_BLOCKS: usize = 16;
 /// With large blocks, runs are shortened to about this many tokens so that rows stay small.
 const RUN_TOKENS: u32 = 256;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The default is the root.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct NodeId(pub(crate) u32);
 
 impl NodeId {

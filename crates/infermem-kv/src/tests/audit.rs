@@ -158,7 +158,8 @@ fn audit_locations(kv: &KvManager) {
         let runs = tree.runs().filter(|&id| is_counted(tree[id].holds));
         runs.map(|id| tree[id].leaving_blocks as usize).sum::<usize>()
     };
-    assert_eq!(host.leaving_counts(), [leaving(|_| true), leaving(|holds| holds == 0)]);
+    assert_eq!(host.leaving_blocks, leaving(|_| true));
+    assert_eq!(host.idle_leaving_blocks, leaving(|holds| holds == 0));
     let in_transfers = kv.transfers.in_flight.values().flat_map(|transfer| &transfer.host_blocks);
     in_transfers.for_each(|block| owners[block.index()] += 1);
     assert_eq!(owners[1..], host.owners()[1..]);

@@ -7,8 +7,6 @@ use rstest::rstest;
 use super::{harness::*, mirror::Mirror};
 use crate::{BlockId, Group, KvError, Media, Metadata, Prompt, Retention, Sequence, Slots};
 
-const RECURRENT: Group = Group::Recurrent { checkpoint_tokens: 16 };
-
 /// Prepares a step, and gives the blocks to clear.
 fn prepare(kv: &mut Pool, sequence: &Sequence) -> Vec<usize> {
     let mut metadata = Vec::from_iter(kv.groups().iter().map(|_| Metadata::new()));

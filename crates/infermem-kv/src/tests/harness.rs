@@ -8,6 +8,8 @@ use crate::{BlockCopy, Group, KvManager, KvManagerBuilder, Prompt, Retention, Se
 /// Nine tokens, so that a warm hit is eight.
 pub(super) const P: &[u32] = &[1, 2, 3, 4, 5, 6, 7, 8, 9];
 
+pub(super) const RECURRENT: Group = Group::Recurrent { checkpoint_tokens: 16 };
+
 pub(super) fn tokens(first: u32, len: u32) -> Vec<u32> {
     (first..first + len).collect()
 }
@@ -59,15 +61,19 @@ impl Pool {
         copies
     }
 
-    /// Admits a prompt and computes the rest of it, ending steps where checkpoints are wanted.
-    pub(super) fn prefill(&mut self, prompt: Prompt<'_>) -> Sequence {
-        let (sequence, tokens) = (self.admit(prompt).unwrap(), prompt.tokens());
-        while let done = self.num_committed(&sequence).unwrap()
+    /// Computes the rest of a sequence's prompt, ending steps where checkpoints are wanted.
+    pub(super) fn compute(&mut self, sequence: &Sequence, tokens: &[u32]) {
+        while let done = self.num_committed(sequence).unwrap()
             && done < tokens.len()
         {
-            let end = self.next_checkpoint(&sequence).unwrap().unwrap_or(usize::MAX);
-            self.step(&sequence, &tokens[done..end.min(tokens.len())]);
+            let end = self.next_checkpoint(sequence).unwrap().unwrap_or(usize::MAX);
+            self.step(sequence, &tokens[done..end.min(tokens.len())]);
         }
+    }
+
+    pub(super) fn prefill(&mut self, prompt: Prompt<'_>) -> Sequence {
+        let sequence = self.admit(prompt).unwrap();
+        self.compute(&sequence, prompt.tokens());
         sequence
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rstest::rstest;
 
-use super::harness::{Pool, tokens, window};
+use super::harness::{Pool, RECURRENT, tokens, window};
 use crate::{Event, Group, Medium, Prompt, Retention, Sequence, transfer::Load};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -49,12 +49,7 @@ impl Pool {
         let (sequence, load) = self.admit_loading(tokens);
         load.into_iter().for_each(|load| self.finish_load(load, |_| Some(0)).unwrap());
         let hit = self.stop_loading(&sequence).unwrap();
-        while let done = self.num_committed(&sequence).unwrap()
-            && done < tokens.len()
-        {
-            let end = self.next_checkpoint(&sequence).unwrap().unwrap_or(usize::MAX);
-            self.step(&sequence, &tokens[done..end.min(tokens.len())]);
-        }
+        self.compute(&sequence, tokens);
         self.release_with(sequence, retention).unwrap();
         if let Some(offload) = self.begin_offload(usize::MAX) {
             self.finish_offload(offload, |_| true).unwrap();
@@ -103,7 +98,7 @@ fn the_two_capacities_add_up() {
 
 #[rstest]
 #[case::window(&[Group::Full, window(8)])]
-#[case::recurrent(&[Group::Full, Group::Recurrent { checkpoint_tokens: 16 }])]
+#[case::recurrent(&[Group::Full, RECURRENT])]
 #[case::no_full_attention(&[window(8)])]
 fn a_hybrid_prompt_comes_back_whole(#[case] groups: &[Group]) {
     let mut pool = Pool::with(64, |builder| builder.groups(groups.to_vec()).host_blocks(64));

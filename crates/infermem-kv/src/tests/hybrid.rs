@@ -3,8 +3,6 @@
 use super::harness::*;
 use crate::{Group, KvError, Prompt, Slots};
 
-const RECURRENT: Group = Group::Recurrent { checkpoint_tokens: 16 };
-
 #[test]
 fn a_window_runs_far_past_the_size_of_the_pool() {
     let mut kv = Pool::with_groups(3, [window(8)]);

@@ -245,17 +245,13 @@ impl Memory {
 
     /// The blocks that `owner`'s queued steps will read or write.
     pub(super) fn blocks_in_flight(&self, owner: u64) -> Vec<usize> {
-        let launches = self.queue.iter().flat_map(|step| &step.launches);
-        let touched = launches.filter(|launch| launch.owner == owner).flat_map(|launch| match self
-            .groups[launch.group]
-        {
+        let block = |launch: &Launch, token: usize| launch.table[token / self.block_size];
+        let touched = |launch: &Launch| match self.groups[launch.group] {
             Group::Recurrent { .. } => launch.table[..=launch.num_drafts].to_vec(),
-            _ => self
-                .tokens_read(launch)
-                .map(|token| launch.table[token / self.block_size])
-                .collect(),
-        });
-        touched.collect()
+            _ => self.tokens_read(launch).map(|token| block(launch, token)).collect(),
+        };
+        let launches = self.queue.iter().flat_map(|step| &step.launches);
+        launches.filter(|launch| launch.owner == owner).flat_map(touched).collect()
     }
 
     fn tokens_read(&self, launch: &Launch) -> impl Iterator<Item = usize> + use<> {

@@ -63,9 +63,7 @@ impl KvManager {
             let last = index.tree.ancestor_reaching(node, end);
             index.save_queues.set_digest(last, digests.last().map(|&digest| (end, digest)));
             blocks.extend_from_slice(save.blocks());
-            if let Some(own) =
-                save.into_transfer_id().and_then(|id| self.transfers.in_flight.remove(&id))
-            {
+            if let Some(own) = save.id.and_then(|id| self.transfers.in_flight.remove(&id)) {
                 transfer.nodes.extend(own.nodes);
                 transfer.blocks.extend(own.blocks);
             }

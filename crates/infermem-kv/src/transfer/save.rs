@@ -19,8 +19,8 @@ pub struct Save {
     /// The manager that made it, and between which resets.
     owner: u32,
     generation: Generation,
-    /// Absent if it holds nothing.
-    id: Option<TransferId>,
+    /// Absent if it holds nothing. A [`Lease`](super::Lease) takes over what it holds.
+    pub(super) id: Option<TransferId>,
     tier: usize,
     is_check: bool,
     prefix: Arc<Prefix>,
@@ -262,11 +262,6 @@ impl Save {
             && run.location != Location::Host
             && !run.eviction.is_invalid)
             .then_some(id)
-    }
-
-    /// Gives up what it holds, for a [`Lease`](super::Lease) to take over.
-    pub(super) fn into_transfer_id(self) -> Option<TransferId> {
-        self.id
     }
 }
 
