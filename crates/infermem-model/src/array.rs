@@ -168,6 +168,10 @@ impl Array {
         }
     }
 
+    pub(crate) fn entry_bytes(&self) -> usize {
+        self.num_elements().saturating_mul(self.dtype.size_in_bytes())
+    }
+
     fn value_dim(&self) -> usize {
         self.value_dim.unwrap_or(self.shape[1])
     }
@@ -255,8 +259,7 @@ impl Array {
                 return Err(LayoutError::UnalignedHead { head_dim, dtype });
             }
         }
-        let entry_bytes = self.num_elements().saturating_mul(dtype.size_in_bytes());
-        check("the size of an array's entry in bytes", entry_bytes, MAX_ENTRY_BYTES)?;
+        check("the size of an array's entry in bytes", self.entry_bytes(), MAX_ENTRY_BYTES)?;
         check("the number of tokens in an entry", self.tokens_per_entry, kv::MAX_BLOCK_SIZE)?;
 
         let is_fused = matches!(format, KvFormat::FusedNhd | KvFormat::FusedHnd);

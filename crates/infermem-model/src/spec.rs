@@ -106,13 +106,11 @@ impl LayerSpec {
     /// The nearest that a [`Layer`] comes to saying it.
     pub(crate) fn summary(&self) -> Layer {
         let ([(span, arrays)], None) = (&self.parts[..], self.source) else { return Layer::Other };
-        let bytes =
-            |array: &Array| array.num_elements().saturating_mul(array.dtype().size_in_bytes());
         match *span {
             Span::Full => Layer::Full,
             Span::Window { window_tokens } => Layer::Window { window_tokens },
             Span::Recurrent => Layer::Recurrent {
-                state_bytes: arrays.iter().map(bytes).fold(0, usize::saturating_add),
+                state_bytes: arrays.iter().map(Array::entry_bytes).fold(0, usize::saturating_add),
             },
             Span::SinkWindow { .. } | Span::Chunked { .. } | Span::Cross => Layer::Other,
         }

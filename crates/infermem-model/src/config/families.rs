@@ -12,6 +12,7 @@ use super::{
         Role::{self, Full, FullAndState, Window},
     },
     state::State,
+    unread::is_in,
 };
 
 #[derive(Clone, Copy)]
@@ -47,17 +48,17 @@ const REFUSED: [(&str, &str); 2] = [
 impl Family {
     /// The family, if it is known. A multimodal model's name also finds its language model.
     pub(super) fn named(model_type: &str) -> Result<Option<Self>> {
-        if has_name(ENCODERS, model_type) {
+        if is_in(ENCODERS, model_type) {
             let expected = "a model that generates tokens: an encoder keeps no cache".into();
             return Err(invalid(("model_type", &model_type.into()), expected));
         }
-        if let Some(&(_, reason)) = REFUSED.iter().find(|(names, _)| has_name(names, model_type)) {
+        if let Some(&(_, reason)) = REFUSED.iter().find(|(names, _)| is_in(names, model_type)) {
             let family = format!("\"{model_type}\"");
             return Err(HfConfigError::Family { family, reason: reason.into() });
         }
         Ok(["", "_text", "_text_model"].iter().find_map(|suffix| {
             let name = format!("{model_type}{suffix}");
-            FAMILIES.iter().find(|family| has_name(family.names, &name)).copied()
+            FAMILIES.iter().find(|family| is_in(family.names, &name)).copied()
         }))
     }
 
@@ -91,10 +92,6 @@ impl Family {
     const fn state(self, state: State) -> Self {
         Self { state: Some(state), ..self }
     }
-}
-
-fn has_name(names: &str, name: &str) -> bool {
-    names.split(' ').any(|known| known == name)
 }
 
 const fn family(names: &'static str, sizes: [usize; 5], order: LayerOrder) -> Family {

@@ -4,11 +4,13 @@
 //! since another layout would orphan those models' stored blocks. [`read`] checks each answer, and
 //! replaces one that is too small. A new family belongs there, and not here.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{
     error::{HfConfigError, Result, unsupported},
-    json, read,
+    json::{self, Object},
+    keys::{Found, whole},
+    read,
 };
 use crate::{Array, DType, KvLayout, Layer, LayerSpec, Span, layout::MAX_DIMENSION};
 
@@ -85,9 +87,7 @@ impl KvLayout {
 
 /// Whether a layer that keeps one thing has room for all that another keeps, and for as long.
 fn holds((ours, needed): (&LayerSpec, &LayerSpec)) -> bool {
-    let bytes = |arrays: &[Array]| -> usize {
-        arrays.iter().map(|array| array.num_elements() * array.dtype().size_in_bytes()).sum()
-    };
+    let bytes = |arrays: &[Array]| arrays.iter().map(Array::entry_bytes).sum::<usize>();
     let outlasts = |ours, needed| match (ours, needed) {
         (Span::Full, Span::Window { .. } | Span::Chunked { .. }) => true,
         (Span::Window { window_tokens }, Span::Window { window_tokens: n }) => window_tokens >= n,
@@ -98,20 +98,16 @@ fn holds((ours, needed): (&LayerSpec, &LayerSpec)) -> bool {
     })
 }
 
-struct Config<'a>(&'a Map<String, Value>);
+struct Config<'a>(&'a Object);
 
 impl Config<'_> {
     /// The first of these spellings that is present and not null.
-    fn find(&self, keys: &[&'static str]) -> Option<(&'static str, &Value)> {
+    fn find(&self, keys: &[&'static str]) -> Option<Found<'_>> {
         keys.iter().find_map(|&key| Some((key, self.0.get(key).filter(|value| !value.is_null())?)))
     }
 
     fn count(&self, keys: &[&'static str]) -> Result<Option<usize>> {
-        let whole =
-            |number: &f64| number.fract() == 0.0 && (0.0..=f64::from(i32::MAX)).contains(number);
-        let parse = |found: (_, &Value)| {
-            found.1.as_f64().filter(whole).map(|n| n as usize).ok_or_else(|| unsupported(found))
-        };
+        let parse = |found: Found| whole(found.1).ok_or_else(|| unsupported(found));
         self.find(keys).map(parse).transpose()
     }
 
@@ -128,7 +124,7 @@ impl Config<'_> {
     }
 
     fn dtype(&self) -> Result<Option<DType>> {
-        let parse = |found: (_, &Value)| {
+        let parse = |found: Found| {
             found.1.as_str().and_then(DType::from_name).ok_or_else(|| unsupported(found))
         };
         self.find(&["dtype", "torch_dtype"]).map(parse).transpose()

@@ -64,7 +64,8 @@ pub(super) fn find<'a>(object: &'a Object, is_read: impl Fn(&str) -> bool) -> Ve
     object.iter().filter_map(suspect).collect()
 }
 
-fn is_in(list: &str, word: &str) -> bool {
+/// Whether `word` is in a list that has spaces between its words.
+pub(super) fn is_in(list: &str, word: &str) -> bool {
     list.split(' ').any(|listed| listed == word)
 }
 

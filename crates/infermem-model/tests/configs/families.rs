@@ -1,4 +1,4 @@
-//! What each family's layers keep. The figures are worked out by hand from the families' shapes.
+//! What each family's layers keep. The figures are worked out from the families' shapes.
 
 use infermem_dtype::DType;
 use rstest::rstest;
