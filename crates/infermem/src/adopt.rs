@@ -31,7 +31,7 @@ pub(crate) fn dense(
     num_shards: usize,
 ) -> Result<Vec<StridedBuffer>, BuildError> {
     let lens = placement.buffer_block_bytes();
-    check_count("storage buffers", buffers.len(), lens.len() * num_shards)?;
+    BuildError::check_count("storage buffers", buffers.len(), lens.len() * num_shards)?;
     let strided = |(buffer, &len)| StridedBuffer::new(buffer, len, len);
     Ok(buffers.into_iter().zip(lens.iter().cycle()).map(strided).collect())
 }
@@ -43,7 +43,7 @@ pub(crate) fn check_fit(
     num_shards: usize,
 ) -> Result<(), BuildError> {
     let needed = buffers.len().max(1).next_multiple_of(num_shards);
-    check_count("storage buffers", buffers.len(), needed)?;
+    BuildError::check_count("storage buffers", buffers.len(), needed)?;
     for (buffer, strided) in buffers.iter().enumerate() {
         let (block_bytes, stride_bytes) = (strided.block_bytes(), strided.stride_bytes());
         if !(1..=stride_bytes).contains(&block_bytes) {
@@ -54,7 +54,7 @@ pub(crate) fn check_fit(
     for (shard, buffers) in buffers.chunks(per_shard).enumerate() {
         let lens = || buffers.iter().map(StridedBuffer::block_bytes);
         let total_bytes = lens().fold(0, usize::saturating_add);
-        check_count("bytes of each block", total_bytes, placement.bytes_per_block())?;
+        BuildError::check_count("bytes of each block", total_bytes, placement.bytes_per_block())?;
         let offsets = BufferOffsets::new(lens());
         for layer in 0..placement.num_layers() {
             for place in placement.tensors(layer) {
@@ -91,8 +91,4 @@ pub(crate) fn count_ids(
         }
     }
     Ok(buffers.iter().map(num_ids).min().unwrap_or(0))
-}
-
-fn check_count(what: &'static str, given: usize, needed: usize) -> Result<(), BuildError> {
-    if given == needed { Ok(()) } else { Err(BuildError::WrongCount { what, given, needed }) }
 }

@@ -297,13 +297,7 @@ fn check_streams(
     let Some(streams) = streams else {
         return devices.iter().map(|device| Ok(device.stream(StreamMode::Inline)?)).collect();
     };
-    if streams.len() != devices.len() {
-        return Err(BuildError::WrongCount {
-            what: "streams",
-            given: streams.len(),
-            needed: devices.len(),
-        });
-    }
+    BuildError::check_count("streams", streams.len(), devices.len())?;
     match devices.iter().zip(&streams).position(|(device, stream)| stream.device() != device) {
         Some(shard) => Err(BuildError::ForeignStream { shard }),
         None => Ok(streams),

@@ -98,6 +98,12 @@ pub enum BuildError {
     },
 }
 
+impl BuildError {
+    pub(crate) fn check_count(what: &'static str, given: usize, needed: usize) -> Result<(), Self> {
+        if given == needed { Ok(()) } else { Err(Self::WrongCount { what, given, needed }) }
+    }
+}
+
 impl From<tier::SetupError> for BuildError {
     fn from(error: tier::SetupError) -> Self {
         match error {

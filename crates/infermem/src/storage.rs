@@ -98,7 +98,7 @@ impl StorageBuffer {
         Ok(Self { buffer, block_bytes, stride_bytes: block_bytes, reservation: None })
     }
 
-    /// A slab with no memory yet, and addresses for `max_ids` blocks.
+    /// A buffer with no memory yet, and addresses for `max_ids` blocks.
     pub(crate) fn resizable(
         device: &Device,
         block_bytes: usize,

@@ -33,6 +33,7 @@ struct StoreFlush {
     error: Option<Error>,
 }
 
+#[derive(Default)]
 pub(super) struct Flush {
     is_offloading: bool,
     host_error: Option<Error>,
@@ -41,11 +42,7 @@ pub(super) struct Flush {
 
 impl Flush {
     pub(super) fn new(num_stores: usize) -> Self {
-        Self {
-            is_offloading: false,
-            host_error: None,
-            stores: vec![StoreFlush::default(); num_stores],
-        }
+        Self { stores: vec![StoreFlush::default(); num_stores], ..Self::default() }
     }
 
     pub(super) fn fail_host(&mut self, error: Error) {

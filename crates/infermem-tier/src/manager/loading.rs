@@ -27,6 +27,7 @@ const MAX_ABANDONED_LOOKUPS: usize = 1023;
 /// A [`Refusal`] stands for one poll for each of this many blocks.
 const BLOCKS_PER_POLL: usize = 16;
 
+#[derive(Default)]
 pub(super) struct Loads {
     /// The sequences that the engine has yet to be told are ready.
     waiting: HashMap<SequenceId, Stage>,
@@ -110,16 +111,7 @@ impl Loading {
 
 impl Loads {
     pub(super) fn new(num_stores: usize) -> Self {
-        let (waiting, by_first_block, num_abandoned) =
-            (HashMap::new(), HashMap::new(), vec![0; num_stores]);
-        Self {
-            waiting,
-            by_first_block,
-            num_open: 0,
-            num_abandoned,
-            num_dropped: 0,
-            first_unseen: 0,
-        }
+        Self { num_abandoned: vec![0; num_stores], ..Self::default() }
     }
 
     pub(super) fn has_open_lookups(&self) -> bool {

@@ -46,6 +46,7 @@ struct Transfer {
     outcome: Option<Outcome>,
 }
 
+#[derive(Default)]
 pub(super) struct TransferTable {
     num_ranks: usize,
     transfers: BTreeMap<TransferId, Transfer>,
@@ -61,16 +62,7 @@ pub(super) struct TransferTable {
 
 impl TransferTable {
     pub(super) fn new(num_ranks: usize) -> Self {
-        Self {
-            num_ranks,
-            transfers: BTreeMap::new(),
-            next_id: 0,
-            num_holding: 0,
-            num_plans: 0,
-            started: Vec::new(),
-            cancelled: Vec::new(),
-            joining: (0..num_ranks).collect(),
-        }
+        Self { num_ranks, joining: (0..num_ranks).collect(), ..Self::default() }
     }
 
     pub(super) fn start(&mut self, kind: TransferKind, task: Task) -> TransferId {

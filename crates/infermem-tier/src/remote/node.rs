@@ -12,7 +12,7 @@ use super::RemoteError;
 use super::connection::Connection;
 use crate::lock;
 
-/// A cache calls from three threads, and a few caches may share a store.
+/// A cache calls from four threads, and a few caches may share a store.
 const MAX_IDLE_CONNECTIONS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -79,14 +79,7 @@ impl WorkerBuilder {
         let blocks_in = |bytes: usize| bytes / sizes.block_bytes;
         let staging_blocks = sizes.staging_blocks;
         let batch_blocks = blocks_in(BATCH_BYTES).clamp(1, MAX_BATCH_BLOCKS).min(staging_blocks);
-        let is_host = devices.iter().all(|device| device.kind() == DeviceKind::Host);
         let sources = ranks.first_replicas();
-        let num_distinct =
-            sources.iter().enumerate().filter(|(rank, first)| rank == *first).count();
-        // A rank that repeats another's bytes gets them through batches of its own pinned memory.
-        let is_direct = !is_host && num_distinct == devices.len();
-        let host_batch_blocks =
-            blocks_in(if is_direct { HOST_BATCH_BYTES } else { 0 }).max(batch_blocks);
         let pool = |(rank, device)| {
             let is_distinct = sources[rank] == rank;
             // A store has its staging memory, and each reader fills a batch while its last is copied.
@@ -105,6 +98,11 @@ impl WorkerBuilder {
         };
         let pools = devices.iter().enumerate().map(pool).collect::<Result<Vec<_>, _>>()?;
         let slots = PinnedSlots::new(&pools, sources, sizes.host_blocks, sizes.swap_blocks)?;
+        let is_host = devices.iter().all(|device| device.kind() == DeviceKind::Host);
+        // A rank that repeats another's bytes gets them through batches of its own pinned memory.
+        let is_direct = !is_host && slots.num_distinct_ranks() == devices.len();
+        let host_batch_blocks =
+            blocks_in(if is_direct { HOST_BATCH_BYTES } else { 0 }).max(batch_blocks);
 
         let (mut threads, mut queues) = (Threads::new(), Vec::new());
         for store in &stores {

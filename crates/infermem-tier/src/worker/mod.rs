@@ -38,7 +38,7 @@ pub use self::builder::WorkerBuilder;
 use self::{
     job::{Completions, Job, JobHandle},
     load::Reader,
-    mover::{DeviceBuffers, Mover},
+    mover::{DeviceBuffers, Direction, Mover},
     pinned::PinnedSlots,
     ranks::Ranks,
     store::WatchedStore,
@@ -146,12 +146,12 @@ impl Worker {
         match task.clone() {
             Task::Lookup { blocks, num_cached } => self.lookup(handle, blocks, num_cached),
             Task::Load { from_host, from_stores } => {
-                self.load_from_host(handle.clone(), from_host);
+                self.copy_host(handle.clone(), Direction::ToDevice, from_host);
                 from_stores
                     .into_iter()
                     .for_each(|(prompt, blocks)| self.load(handle.clone(), prompt, blocks));
             }
-            Task::Offload(blocks) => self.offload(handle, blocks),
+            Task::Offload(blocks) => self.copy_host(handle, Direction::ToHost, blocks),
             Task::Save { blocks, indices, ids, is_check } => {
                 self.save(handle, blocks, indices, ids, is_check);
             }

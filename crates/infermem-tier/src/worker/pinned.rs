@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::mover::{Direction, Move, Mover};
-use super::{JobHandle, Queue, Shared, Worker};
+use super::{JobHandle, Shared, Worker};
 use crate::plan::{PinnedCopy, TransferId};
 use crate::{Block, BlockPool, Result, lock};
 
@@ -83,32 +83,20 @@ impl Shared {
 }
 
 impl Worker {
-    pub(super) fn offload(&self, handle: JobHandle, blocks: Vec<PinnedCopy>) {
-        self.copy_in_turns(
-            &self.to_host,
-            handle,
-            Direction::ToHost,
-            blocks,
-            self.shared.batch_blocks,
-        );
-    }
-
-    pub(super) fn load_from_host(&self, handle: JobHandle, blocks: Vec<PinnedCopy>) {
-        let batch_blocks = self.shared.host_batch_blocks;
-        self.copy_in_turns(&self.to_device, handle, Direction::ToDevice, blocks, batch_blocks);
-    }
-
-    fn copy_in_turns(
+    /// Copies to or from the host tier, with other transfers taking turns between its batches.
+    pub(super) fn copy_host(
         &self,
-        queue: &Queue<Mover>,
         handle: JobHandle,
         direction: Direction,
         blocks: Vec<PinnedCopy>,
-        batch_blocks: usize,
     ) {
         if blocks.is_empty() {
             return;
         }
+        let (queue, batch_blocks) = match direction {
+            Direction::ToHost => (&self.to_host, self.shared.batch_blocks),
+            Direction::ToDevice => (&self.to_device, self.shared.host_batch_blocks),
+        };
         let (shared, mut first) = (Arc::clone(&self.shared), 0);
         queue.take_turns(move |mover| {
             let batch = &blocks[first..blocks.len().min(first + batch_blocks)];
