@@ -86,11 +86,11 @@ fn a_manager_reports_each_tier_to_the_recorder_that_it_was_built_under() {
     let stores: [Arc<dyn Store>; 2] = [Arc::new(HostStore::new(3 * 100)), Arc::new(Refusing)];
     let mut engine =
         metrics::with_local_recorder(&board, || Engine::new(&devices, 100, 8, &stores));
-    // The gauge of used bytes is registered only with the first report.
-    metrics::with_local_recorder(&board, || engine.exchange());
     let (host, remote) = ("tier=host index=0", "tier=remote index=1");
     let count = |name, labels| board.bits(&format!("{name}_total"), labels);
     let gauges = |name| [host, remote].map(|labels| board.gauge(name, labels));
+    engine.exchange();
+    assert_eq!(gauges("used_bytes"), [Some(0.0), None]);
 
     // The remote store refuses the first prompt and then rests, since the clock stands still. In the
     // host store, the second prompt displaces the first.
@@ -128,12 +128,4 @@ fn a_manager_reports_each_tier_to_the_recorder_that_it_was_built_under() {
     engine.until(|kv| kv.tier_stats().iter().all(|it| it.is_healthy && it.used_bytes < Some(1)));
     assert_eq!(gauges("used_bytes"), [Some(0.0), None]);
     assert_eq!(gauges("healthy"), [Some(1.0); 2]);
-}
-
-#[test]
-fn a_stores_used_bytes_go_to_the_recorder_that_the_manager_was_built_under() {
-    let (board, devices) = (Board::default(), [Device::host()]);
-    let stores: [Arc<dyn Store>; 1] = [Arc::new(HostStore::new(100))];
-    metrics::with_local_recorder(&board, || Engine::new(&devices, 100, 8, &stores)).exchange();
-    assert_eq!(board.gauge("used_bytes", "tier=host index=0"), Some(0.0));
 }

@@ -3,14 +3,13 @@
 //! Each entry holds a hash of its place in the model and of all the tokens up to its last. A step
 //! first checks every entry that its kernels would read, so a lost or misplaced byte shows.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use infermem::kv::{Group, Media};
 use infermem::model::{Array, LayerSpec, Span};
 use infermem::{DType, KvCache, KvFormat, KvLayout, KvTensor, Metadata, Prompt, Sequence};
 
-use crate::tiers::rig::{Rig, ready};
+use crate::tiers::rig::{Rig, hash, ready};
 
 pub const BLOCK_SIZE: usize = 8;
 const ENCODER_TOKENS: usize = 13;
@@ -261,10 +260,4 @@ impl Model {
         let tokens = with(&[100, 101, 102, 103]);
         assert_eq!(self.resume(&mut third, &imported, &tokens), prompt.len() + 3);
     }
-}
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }

@@ -1,12 +1,10 @@
 //! A worker whose bytes depend on the model's head and not on the shard that holds it, as real K and
 //! V do. It goes with a [dry](Rig::dry) rig, and knows the formats `Nhd`, `Hnd` and `Mla`.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use infermem::kv::Group;
 use infermem::{KvCache, KvFormat, Metadata, Sequence};
 
-use super::rig::Rig;
+use super::rig::{PATIENCE, Rig, hash};
 
 /// The heads of every recurrent state, in the whole model.
 pub const STATE_HEADS: usize = 8;
@@ -54,6 +52,14 @@ impl Heads {
             rig.commit(&seq, &tokens[start..end]).unwrap();
         }
         (seq, num_bytes)
+    }
+
+    /// As [`prefill`](Self::prefill), but it ends the sequence and flushes.
+    pub fn persist(self, rig: &mut Rig, tokens: &[u32]) -> usize {
+        let (seq, num_bytes) = self.prefill(rig, tokens);
+        rig.release(seq).unwrap();
+        rig.flush(PATIENCE).unwrap();
+        num_bytes
     }
 
     /// Waits for a sequence, checks every head that it gets, and tells how many tokens that is.
@@ -117,10 +123,10 @@ impl Heads {
                         let slot = token % block_size * token_stride + head * head_stride;
                         let offset = block.index() * tensor.block_stride_bytes() + slot * len;
                         let place = [layer, index, first_head + head, token + 1];
-                        let mut hasher = DefaultHasher::new();
-                        (place, &tokens[..=token]).hash(&mut hasher);
-                        let word = self.ink.map_or(hasher.finish().to_le_bytes(), |ink| [ink; 8]);
-                        let right = Vec::from_iter(word.into_iter().cycle().take(len));
+                        let right = match self.ink {
+                            Some(ink) => vec![ink; len],
+                            None => head_bytes(place, tokens).take(len).collect(),
+                        };
                         visit(&mut bytes[offset..][..len], &right, place);
                     }
                 }
@@ -128,4 +134,9 @@ impl Heads {
             }
         }
     }
+}
+
+/// The bytes that belong at a place: a layer, a tensor, a head and a number of tokens.
+pub fn head_bytes(place: [usize; 4], tokens: &[u32]) -> impl Iterator<Item = u8> {
+    hash((place, &tokens[..place[3]])).to_le_bytes().into_iter().cycle()
 }

@@ -30,9 +30,9 @@ fn random_transfers_never_serve_a_wrong_byte() {
     assert!(loaded_blocks.min(num_restores) > num_seeds, "{loaded_blocks} {num_restores}");
 }
 
-struct Request {
-    seq: Sequence,
-    tokens: Vec<u32>,
+pub struct Request {
+    pub seq: Sequence,
+    pub tokens: Vec<u32>,
 }
 
 struct Engine {

@@ -61,9 +61,7 @@ fn each_rank_loads_its_own_heads_from_a_store_that_all_share(
         for rank in 0..2 {
             let mut rig = process(rank);
             assert_eq!(heads(rank).hit(&mut rig, P), 0);
-            let (seq, _) = heads(rank).prefill(&mut rig, P);
-            rig.release(seq).unwrap();
-            rig.flush(PATIENCE).unwrap();
+            heads(rank).persist(&mut rig, P);
         }
         assert_eq!([0, 1].map(|rank| heads(rank).hit(&mut process(rank), P)), [8, 8]);
     });
@@ -74,9 +72,7 @@ fn a_shards_layout_needs_no_rank_for_host_memory_of_its_own() {
     seeded(|| {
         let builder = sharded(&with_heads(2).shard(2).unwrap(), 1).tier(HostStore::new(16 * 256));
         let (mut rig, heads) = (Rig::dry(builder), Heads::new(2).of_rank(1, 2));
-        let (seq, _) = heads.prefill(&mut rig, P);
-        rig.release(seq).unwrap();
-        rig.flush(PATIENCE).unwrap();
+        heads.persist(&mut rig, P);
         rig.displace();
         rig.fill(0);
         assert_eq!(heads.hit(&mut rig, P), 8);
@@ -96,9 +92,7 @@ fn a_replicated_block_is_stored_once(
         let tier = TestTier::new(kind, stored_bytes / 256, 256);
         let (heads, prompt) = (Heads::new(layout.num_kv_heads()), prompt_of(0, 4));
         let mut rig = Rig::dry(tier.under(sharded(&layout, 4)));
-        let (seq, _) = heads.prefill(&mut rig, &prompt);
-        rig.release(seq).unwrap();
-        rig.flush(PATIENCE).unwrap();
+        heads.persist(&mut rig, &prompt);
         assert_eq!(rig.tier_stats()[0].saved_bytes, stored_bytes as u64);
 
         // Every shard gets it back, in blocks that hold something else by then.

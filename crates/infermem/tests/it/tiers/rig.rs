@@ -1,6 +1,6 @@
 //! A small engine. Its K and V are a hash of all that they depend on, so a wrong byte shows.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::task::Poll;
@@ -30,6 +30,10 @@ pub const P: &[u32] = &[1, 2, 3, 4, 5, 6, 7, 8, 9];
 pub const FULL: [Layer; 2] = [Layer::Full; 2];
 pub const WINDOW: [Layer; 2] = [Layer::Full, Layer::Window { window_tokens: 6 }];
 pub const RECURRENT: [Layer; 2] = [Layer::Recurrent { state_bytes: 48 }, Layer::Full];
+
+pub fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
 
 pub fn tokens(first: u32, len: u32) -> Vec<u32> {
     (first..first + len).collect()
@@ -315,9 +319,8 @@ impl Rig {
                     tensor.shape()[1..].iter().product::<usize>() * tensor.dtype().size_in_bytes();
                 let at = |position: usize| table[position].index() * tensor.block_stride_bytes();
                 let bytes = |end: usize, len: usize| {
-                    let mut hasher = DefaultHasher::new();
-                    (self.salt, &tokens[..end], shard, layer, index).hash(&mut hasher);
-                    hasher.finish().to_le_bytes().into_iter().cycle().take(len)
+                    let word = hash((self.salt, &tokens[..end], shard, layer, index));
+                    word.to_le_bytes().into_iter().cycle().take(len)
                 };
                 let mut parts: Vec<(usize, Vec<u8>)> = Vec::new();
                 let first = match *kind {

@@ -1,10 +1,10 @@
 //! A store that answers every call, but late, costs hits and nothing else.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use infermem::KvCache;
-use infermem::tier::{Block, BlockPool, Key, Medium, Result, Store};
+use infermem::tier::Medium;
 use rstest::rstest;
 
 use super::rig::*;
@@ -14,59 +14,17 @@ use crate::once;
 /// Longer than a worker waits for a store that takes nothing, and far shorter than `tier_timeout`.
 const DELAY: Duration = Duration::from_millis(300);
 
-/// A store that takes [`DELAY`] over one kind of call.
-#[derive(Debug)]
-struct SlowStore {
-    store: Arc<TestStore>,
-    slow_call: Mutex<Option<Call>>,
-}
-
-impl SlowStore {
-    fn enter(&self, call: Call) -> &TestStore {
-        let is_slow = *self.slow_call.lock().unwrap() == Some(call);
-        std::thread::sleep(DELAY * u32::from(is_slow));
-        &self.store
-    }
-}
-
-impl Store for SlowStore {
-    fn medium(&self) -> Medium {
-        Medium::Remote
-    }
-
-    fn contains(&self, keys: &[Key]) -> Result<Vec<bool>> {
-        self.enter(Call::Contains).contains(keys)
-    }
-
-    fn get(&self, keys: &[Key], pool: &BlockPool) -> Result<Vec<Option<Block>>> {
-        self.enter(Call::Get).get(keys, pool)
-    }
-
-    fn put(&self, blocks: &[(Key, Block)], evicted: &mut Vec<Key>) -> Result<()> {
-        self.enter(Call::Put).put(blocks, evicted)
-    }
-
-    fn flush(&self) -> Result<()> {
-        self.store.flush()
-    }
-
-    fn clear(&self) -> Result<()> {
-        self.store.clear()
-    }
-}
-
 #[rstest]
 fn a_flush_ends_and_stores_nothing_twice(#[values(Call::Contains, Call::Put)] call: Call) {
     once(|| {
-        let store = TestStore::disk();
-        let slow = Arc::new(SlowStore { store: store.clone(), slow_call: Mutex::default() });
-        let mut rig = Rig::new(builder(64).staging_bytes(4 * BLOCK_BYTES).tier(slow.clone()));
+        let store = TestStore::new(Medium::Remote);
+        let mut rig = Rig::new(builder(64).staging_bytes(4 * BLOCK_BYTES).tier(store.clone()));
         (0..3).for_each(|number| rig.persist(&prompt_of(number, 18)));
         rig.run(&prompt_of(3, 1));
 
-        *slow.slow_call.lock().unwrap() = Some(call);
+        store.set(call, Fault::Delay(DELAY));
         let outcome = rig.flush(PATIENCE / 2).map_err(|error| error.to_string());
-        *slow.slow_call.lock().unwrap() = None;
+        store.recover();
         assert_eq!((outcome, store.count(Call::Put)), (Ok(()), 55));
     });
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::Duration;
 
 use infermem::tier::{Block, BlockPool, Checksum, Error, Key, Medium, Result, Store};
 
@@ -20,6 +21,8 @@ pub enum Call {
 pub enum Fault {
     /// Lets this many calls through, and holds the next until the fault is changed.
     HangAfter(usize),
+    /// Answers every call, but only after this long.
+    Delay(Duration),
     Fail,
     /// Fails with the error that a flush gives when it has waited too long.
     TimeOut,
@@ -166,6 +169,11 @@ impl TestStore {
         state.hanging.remove(place);
         match state.faults.get_mut(&call) {
             Some(Fault::HangAfter(left)) => *left -= 1,
+            Some(&mut Fault::Delay(time)) => {
+                drop(state);
+                std::thread::sleep(time);
+                state = self.state();
+            }
             Some(Fault::Fail) => return Err(Error::store("no space left")),
             Some(Fault::TimeOut) => return Err(Error::TimedOut(PATIENCE)),
             Some(Fault::Panic) => {

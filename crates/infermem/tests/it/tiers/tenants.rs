@@ -85,9 +85,7 @@ fn a_stored_block_has_only_its_own_bytes_and_zeros(
             builder = builder.tier(HostStore::new(1 << 20));
         }
         let mut rig = used(builder.tier(store.clone()));
-        let (seq, _) = Heads::of_ink(B).prefill(&mut rig, &tokens(1, 17));
-        rig.release(seq).unwrap();
-        rig.flush(PATIENCE).unwrap();
+        Heads::of_ink(B).persist(&mut rig, &tokens(1, 17));
         let (num_own, num_foreign) = count(&store.bytes());
         assert!(num_own >= 512 && num_foreign == 0, "{num_own} own, {num_foreign} foreign");
 
@@ -106,9 +104,7 @@ fn no_byte_of_an_earlier_tenant_reaches_the_disk(#[values(false, true)] is_reset
         if is_reset {
             rig.reset().unwrap();
         }
-        let (seq, num_written) = Heads::of_ink(B).prefill(&mut rig, &tokens(1, 16));
-        rig.release(seq).unwrap();
-        rig.flush(PATIENCE).unwrap();
+        let num_written = Heads::of_ink(B).persist(&mut rig, &tokens(1, 16));
 
         // Keys and checksums have every byte, but not sixteen in a row.
         let files =

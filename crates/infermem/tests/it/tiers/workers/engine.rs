@@ -38,8 +38,7 @@ pub fn empty_stores() -> Stores {
 /// Stores that another engine has saved `tokens` to.
 pub fn stores_with(tokens: &[u32]) -> Stores {
     let mut engine = Engine::over(&empty_stores());
-    engine.run(tokens);
-    engine.flush().unwrap();
+    engine.persist(tokens);
     engine.stores.clone()
 }
 
@@ -174,6 +173,12 @@ impl Engine {
         assert_eq!((self.num_held(), self.kv.num_transfers()), (0, 0));
     }
 
+    /// Ends the only sequence, and checks that nothing stays held.
+    pub fn release_last(&mut self, seq: Sequence) {
+        self.kv.release(seq).unwrap();
+        self.assert_at_rest();
+    }
+
     pub fn flush(&mut self) -> Result<(), FlushError> {
         self.kv.start_flush();
         self.wait_for(|it| !it.kv.is_flushing());
@@ -247,6 +252,11 @@ impl Engine {
         let (seq, hit) = self.prefill(tokens);
         self.kv.release(seq).unwrap();
         hit
+    }
+
+    pub fn persist(&mut self, tokens: &[u32]) {
+        self.run(tokens);
+        self.flush().unwrap();
     }
 
     /// Overwrites every block that nobody holds, and leaves them free. The layout must have one group.

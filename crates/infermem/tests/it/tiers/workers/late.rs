@@ -23,8 +23,7 @@ fn a_load_waits_for_the_last_ranks_report(#[values(0, 1)] late: usize) {
 
         engine.ranks[late].is_muted = false;
         assert_eq!(engine.loaded(&seq, P), 8);
-        engine.kv.release(seq).unwrap();
-        engine.assert_at_rest();
+        engine.release_last(seq);
     });
 }
 
@@ -54,8 +53,7 @@ fn requests_go_on_without_a_silent_rank_whose_load_keeps_its_blocks(#[values(0, 
         (engine.ranks[silent].is_stalled, engine.ranks[silent].is_muted) = (false, false);
         engine.wait_for(|it| it.kv.num_available_blocks() == 2 && it.stats().is_healthy);
         engine.check(&seq, &other);
-        engine.kv.release(seq).unwrap();
-        engine.assert_at_rest();
+        engine.release_last(seq);
         engine.scribble();
         assert_eq!(engine.run(P), 8);
     });
@@ -75,8 +73,7 @@ fn a_lookup_that_a_rank_never_answers_ends_with_the_timeout() {
 
         engine.ranks[1].is_stalled = false;
         engine.check(&seq, P);
-        engine.kv.release(seq).unwrap();
-        engine.assert_at_rest();
+        engine.release_last(seq);
     });
 }
 

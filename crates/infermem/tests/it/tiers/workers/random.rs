@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use infermem::wire::Message;
-use infermem::{Export, Sequence, Swapped, TransferError};
+use infermem::{Export, Swapped, TransferError};
 
 use super::engine::{Engine, config, empty_stores, four_heads};
 use super::rank::decode;
 use super::rig::{BLOCK_BYTES, FULL, TIMEOUT, WINDOW};
 use super::store::{Call, Fault, HANG};
-use crate::once;
+use crate::{once, tiers::random::Request};
 
 const NUM_OPERATIONS: usize = 400;
 
@@ -60,11 +60,6 @@ fn both_ranks_run_the_same_batches_however_late_either_is() {
         let [first, second] = &mix.engine.ranks;
         assert!(first.batches.len() > 20 && first.batches == second.batches);
     });
-}
-
-struct Request {
-    seq: Sequence,
-    tokens: Vec<u32>,
 }
 
 /// What it does depends only on its seed and on what the manager answers.

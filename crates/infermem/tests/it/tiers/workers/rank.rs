@@ -1,7 +1,6 @@
 //! What would be one rank's process: its memory, its worker, and the pipes to and from it.
 
 use std::collections::VecDeque;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use infermem::device::{Buffer, Stream, StreamMode};
@@ -12,6 +11,7 @@ use infermem::wire::{Decoder, Encoder, Message};
 use infermem::{KvFormat, KvLayout, StridedBuffer};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use super::heads::head_bytes;
 use super::rig::BLOCK_SIZE;
 use super::store::TestStore;
 use crate::device;
@@ -155,11 +155,4 @@ impl Rank {
             }
         }
     }
-}
-
-/// What [`Heads`](super::heads::Heads) has for a layer, a tensor, a head and a number of tokens.
-fn head_bytes(place: [usize; 4], tokens: &[u32]) -> impl Iterator<Item = u8> {
-    let mut hasher = DefaultHasher::new();
-    (place, &tokens[..place[3]]).hash(&mut hasher);
-    hasher.finish().to_le_bytes().into_iter().cycle()
 }

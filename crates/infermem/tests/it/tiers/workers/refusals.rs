@@ -53,8 +53,7 @@ fn a_repeated_report_does_not_stand_in_for_another_ranks() {
 
         engine.ranks[1].is_stalled = false;
         assert_eq!(engine.loaded(&seq, P), 8);
-        engine.kv.release(seq).unwrap();
-        engine.assert_at_rest();
+        engine.release_last(seq);
     });
 }
 
@@ -62,8 +61,7 @@ fn a_repeated_report_does_not_stand_in_for_another_ranks() {
 fn a_repeated_report_does_not_turn_the_statistics_back() {
     once(|| {
         let mut engine = Engine::over(&empty_stores());
-        engine.run(P);
-        engine.flush().unwrap();
+        engine.persist(P);
         _ = engine.kv.finish_transfers(engine.received[0].iter().map(decode));
         assert_eq!(engine.stats().saved_blocks, 4);
     });
@@ -179,6 +177,7 @@ fn a_manager_that_does_not_fit_the_config_is_refused() {
     for (builder, expected) in [
         (usual().configure(KvManager::builder(NUM_BLOCKS, 2 * BLOCK_SIZE)).unwrap(), "block size"),
         (config(&four_heads().with_layers(WINDOW)).manager(NUM_BLOCKS).unwrap(), "layer groups"),
+        (builder().num_tiers(0), "number of stores"),
         (builder().host_blocks(1), "host blocks"),
     ] {
         let error = TieredManager::new(builder.build().unwrap(), &usual()).unwrap_err();
@@ -186,10 +185,4 @@ fn a_manager_that_does_not_fit_the_config_is_refused() {
     }
     let error = manager(&usual()).replace_worker(2).unwrap_err();
     assert!(matches!(error, SetupError::WrongRank { rank: 2, .. }), "{error}");
-}
-
-#[test]
-fn a_manager_with_fewer_stores_than_the_config_is_refused() {
-    let kv = usual().manager(NUM_BLOCKS).unwrap().num_tiers(0).build().unwrap();
-    assert!(TieredManager::new(kv, &usual()).is_err());
 }

@@ -36,8 +36,7 @@ fn a_load_fails_with_a_dead_rank_whatever_that_had_reported(
 
         engine.ranks[1 - dead].is_stalled = false;
         assert_eq!(engine.loaded(&seq, P), 0);
-        engine.kv.release(seq).unwrap();
-        engine.assert_at_rest();
+        engine.release_last(seq);
         assert_eq!(engine.run(P), 8);
     });
 }
@@ -57,8 +56,7 @@ fn a_load_that_no_rank_has_heard_of_ends_at_once() {
 fn all_that_was_in_memory_goes_with_a_rank() {
     once(|| {
         let mut engine = Engine::with_host();
-        engine.run(P);
-        engine.flush().unwrap();
+        engine.persist(P);
         engine.scribble();
         let (seq, hit) = engine.prefill(P);
         assert_eq!((hit, engine.stats().loaded_blocks), (8, 4));
@@ -79,8 +77,7 @@ fn all_that_was_in_memory_goes_with_a_rank() {
         engine.kv.truncate(&seq, 0).unwrap();
         engine.compute(&seq, P).unwrap();
         engine.check(&seq, P);
-        engine.kv.release(seq).unwrap();
-        engine.assert_at_rest();
+        engine.release_last(seq);
     });
 }
 
@@ -105,8 +102,7 @@ fn an_export_that_a_rank_dies_in_is_an_error() {
 fn a_new_worker_refuses_plans_until_the_scheduler_is_told_of_it() {
     once(|| {
         let mut engine = Engine::over(&empty_stores());
-        engine.run(P);
-        engine.flush().unwrap();
+        engine.persist(P);
         engine.respawn(1);
         for _ in 0..2 {
             let plan = engine.kv.take_transfers();
@@ -138,8 +134,7 @@ fn a_new_worker_does_not_join_on_the_replacement_of_another_rank() {
 fn a_replaced_worker_does_not_turn_the_statistics_back() {
     once(|| {
         let mut engine = Engine::with_host();
-        engine.run(P);
-        engine.flush().unwrap();
+        engine.persist(P);
         assert_eq!(engine.stats().saved_blocks, 4);
         engine.kill(1);
         assert_eq!(engine.stats().saved_blocks, 4);
@@ -154,8 +149,7 @@ fn a_flush_that_leaves_nothing_out_succeeds_after_a_kill() {
         engine.ranks[1].is_stalled = true;
         engine.exchange();
         engine.kill(1);
-        engine.run(P);
-        engine.flush().unwrap();
+        engine.persist(P);
     });
 }
 
@@ -163,8 +157,7 @@ fn a_flush_that_leaves_nothing_out_succeeds_after_a_kill() {
 fn a_new_worker_may_report_before_it_is_let_in() {
     once(|| {
         let mut engine = Engine::over(&empty_stores());
-        engine.run(P);
-        engine.flush().unwrap();
+        engine.persist(P);
         engine.respawn(1);
         let early = engine.ranks[1].worker.poll();
         engine.kv.finish_transfers([early]).unwrap();

@@ -24,8 +24,7 @@ fn a_swapped_sequence_comes_back_on_both_ranks(#[values(0, 1)] late: usize) {
         let (mut engine, prompt) = (Engine::over(&empty_stores()), tokens(1, 11));
         let (seq, _) = engine.prefill(&prompt[..10]);
         let swapped = engine.kv.swap_out(&seq).unwrap();
-        engine.kv.release(seq).unwrap();
-        engine.assert_at_rest();
+        engine.release_last(seq);
         engine.scribble();
 
         let seq = engine.kv.swap_in(&swapped).unwrap();
@@ -35,8 +34,7 @@ fn a_swapped_sequence_comes_back_on_both_ranks(#[values(0, 1)] late: usize) {
         engine.ranks[late].is_stalled = false;
         assert_eq!(engine.loaded(&seq, &prompt), 10);
         engine.compute(&seq, &prompt).unwrap();
-        engine.kv.release(seq).unwrap();
-        engine.assert_at_rest();
+        engine.release_last(seq);
     });
 }
 
@@ -50,8 +48,7 @@ fn a_hand_off_goes_from_two_workers_to_four_shards_and_back(#[case] layout: KvLa
         let (mut from, mut back, prompt) = (start(), start(), tokens(1, 10));
         let (seq, _) = from.prefill(&prompt);
         let message = message_of(&mut from, &seq);
-        from.kv.release(seq).unwrap();
-        from.assert_at_rest();
+        from.release_last(seq);
 
         let mut rig = Rig::dry(builder_on(&[(); 4].map(|()| device()), layout.clone(), 16));
         let (seq, imported) = rig.import(&message).unwrap();
@@ -60,8 +57,7 @@ fn a_hand_off_goes_from_two_workers_to_four_shards_and_back(#[case] layout: KvLa
 
         let (seq, imported) = back.kv.import(&rig.message_of(&seq)).unwrap();
         assert_eq!((back.loaded(&seq, &prompt), imported), (10, prompt));
-        back.kv.release(seq).unwrap();
-        back.assert_at_rest();
+        back.release_last(seq);
     });
 }
 

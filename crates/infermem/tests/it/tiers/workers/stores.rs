@@ -40,8 +40,7 @@ fn a_flush_leaves_every_ranks_part_for_the_next_engine(
         let stores = if is_shared { [first.clone(), first] } else { [first, second] };
         let start = || Engine::new(layout.clone(), config(&layout).staging_bytes(1), &stores);
         let (mut engine, prompt) = (start(), prompt_of(0, 6));
-        engine.run(&prompt);
-        engine.flush().unwrap();
+        engine.persist(&prompt);
         assert!(stores.iter().all(|store| store.num_durable() == store.len()));
         engine.assert_at_rest();
         assert_eq!(start().run(&prompt), 24);
@@ -53,8 +52,7 @@ fn a_cache_of_two_shards_hits_what_two_workers_have_stored() {
     once(|| {
         let store = TestStore::disk();
         let mut engine = Engine::over(&[store.clone(), store.clone()]);
-        engine.run(P);
-        engine.flush().unwrap();
+        engine.persist(P);
         let mut rig = Rig::dry(builder_on(&[device(), device()], four_heads(), 16).tier(store));
         let seq = rig.admit(Prompt::new(P)).unwrap();
         assert_eq!(Heads::new(4).loaded(&mut rig, &seq, P), 8);
@@ -108,8 +106,7 @@ fn replicated_blocks_are_stored_once_and_reach_both_ranks() {
         let config = config(&layout).host_bytes(8 * BLOCK_BYTES);
         let start = || Engine::new(layout.clone(), config.clone(), &[store.clone(), store.clone()]);
         let mut engine = start();
-        engine.run(&prompt);
-        engine.flush().unwrap();
+        engine.persist(&prompt);
         assert_eq!(store.bytes().len(), 4 * BLOCK_BYTES);
 
         engine.settle();
@@ -123,8 +120,7 @@ fn replicated_blocks_are_stored_once_and_reach_both_ranks() {
 fn routers_hear_of_each_stored_block_once_and_of_its_loss() {
     once(|| {
         let mut engine = Engine::over(&empty_stores());
-        engine.run(P);
-        engine.flush().unwrap();
+        engine.persist(P);
         let (saved, lost) = disk_events(&mut engine);
         assert_eq!((saved.len(), lost.len()), (2, 0));
 
