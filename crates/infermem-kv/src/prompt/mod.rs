@@ -221,7 +221,7 @@ impl Media {
     }
 
     /// The order of spans in a key, which does not depend on the order in which they were given.
-    pub(crate) fn rank(&self) -> impl Ord {
+    fn rank(&self) -> impl Ord {
         (self.span.start, self.span.end, &self.digest, self.is_bidirectional, self.encoder_tokens)
     }
 

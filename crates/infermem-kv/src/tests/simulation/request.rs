@@ -22,7 +22,15 @@ impl Request {
     }
 
     pub(super) fn sort_media(&mut self) {
-        self.media.sort_by(|a, b| a.rank().cmp(&b.rank()));
+        self.media.sort_by_key(|m| {
+            (
+                m.span().start,
+                m.span().end,
+                m.digest().to_vec(),
+                m.is_bidirectional(),
+                m.encoder_tokens(),
+            )
+        });
     }
 
     /// The most tokens that any cache could serve.
