@@ -19,7 +19,7 @@ use ureq::{Agent, Body, Proxy, RequestBuilder, http::Response, typestate::Withou
 use crate::checkpoint::{INDEX_FILE, weight_files};
 use crate::config::Config;
 
-/// The longest wait for a connection, and then for the start of a reply.
+/// The longest wait for a connection, and then for each part of a reply.
 const TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_RETRIES: u32 = 5;
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -73,7 +73,7 @@ impl Repository {
             .user_agent(format!("infermem-engine{}", origin.unwrap_or_default()))
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_connect(Some(TIMEOUT))
-            .timeout_recv_response(Some(TIMEOUT));
+            .timeout_per_read(Some(TIMEOUT));
         Self {
             agent: config.build().into(),
             url: format!("{}/{model}/resolve", endpoint.trim_end_matches('/')),
