@@ -20,13 +20,13 @@ use crate::checkpoint::{INDEX_FILE, weight_files};
 use crate::config::Config;
 
 /// The longest wait for a connection, and then for each part of a reply.
-const TIMEOUT: Duration = Duration::from_secs(300);
+const DEFAULT_TIMEOUT_SECS: u32 = 300;
 const MAX_RETRIES: u32 = 5;
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 
 /// The folder that holds the model `owner/name`. A model in the cache needs no network.
 pub fn fetch(model: &str) -> Result<PathBuf> {
-    Repository::new(model).fetch().map_err(|error| {
+    Repository::new(model).and_then(|repository| repository.fetch()).map_err(|error| {
         anyhow!(
             "cannot fetch {model} from the Hugging Face hub: {error:#}\n\
              To use a model that is on disk, pass --model DIR."
@@ -42,7 +42,7 @@ struct Repository {
 }
 
 impl Repository {
-    fn new(model: &str) -> Self {
+    fn new(model: &str) -> Result<Self> {
         let path = |name| variable(name).map(PathBuf::from);
         let caches = path("XDG_CACHE_HOME").or(env::home_dir().map(|home| home.join(".cache")));
         let home =
@@ -58,6 +58,9 @@ impl Repository {
             });
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         let origin = variable("HF_HUB_USER_AGENT_ORIGIN").map(|origin| format!("; {origin}"));
+        let secs = variable("HF_HUB_DOWNLOAD_TIMEOUT").map(|secs| secs.trim().parse()).transpose();
+        let secs = secs.context("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds")?;
+        let timeout = Duration::from_secs(secs.unwrap_or(DEFAULT_TIMEOUT_SECS).into());
 
         #[expect(
             deprecated,
@@ -72,16 +75,16 @@ impl Repository {
             .proxy(proxy_for(&endpoint))
             .user_agent(format!("infermem-engine{}", origin.unwrap_or_default()))
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(TIMEOUT))
-            .timeout_per_read(Some(TIMEOUT));
-        Self {
+            .timeout_connect(Some(timeout))
+            .timeout_per_read(Some(timeout));
+        Ok(Self {
             agent: config.build().into(),
             url: format!("{}/{model}/resolve", endpoint.trim_end_matches('/')),
             token,
             cache: cache
                 .unwrap_or(home.join("hub"))
                 .join(format!("models--{}", model.replace('/', "--"))),
-        }
+        })
     }
 
     fn fetch(&self) -> Result<PathBuf> {

@@ -8,17 +8,18 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+use std::time::Duration;
 use std::{fs, thread};
 
 use tiny::Tiny;
 
-/// Serves a folder as the private model `me/tiny`, whose first reply is "busy" and whose first
-/// download of weights breaks off.
+/// Serves a folder as the private model `me/tiny`, whose first reply is "busy". The first download
+/// of weights breaks off, and the second stalls.
 fn serve(folder: PathBuf) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     thread::spawn(move || {
-        let mut has_broken_off = false;
+        let mut num_downloads = 0;
         for (index, mut stream) in listener.incoming().map(Result::unwrap).enumerate() {
             let lines = BufReader::new(&stream).lines().map(Result::unwrap);
             let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
@@ -35,11 +36,15 @@ fn serve(folder: PathBuf) -> String {
             if request[0].starts_with("HEAD") {
                 continue;
             }
-            if file == "model.safetensors" && !has_broken_off {
-                has_broken_off = true;
-                body.pop();
-            }
+            num_downloads += usize::from(file == "model.safetensors");
+            let is_cut_short = file == "model.safetensors" && num_downloads <= 2;
+            body.truncate(body.len() - usize::from(is_cut_short));
             stream.write_all(&body).unwrap();
+            if is_cut_short && num_downloads == 2 {
+                // Waits for the client to hang up.
+                stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+                let _ = stream.peek(&mut [0]);
+            }
         }
     });
     endpoint
@@ -66,6 +71,9 @@ fn a_model_is_fetched_whole_and_then_needs_no_hub() {
     assert!(failure(&[hub]).contains("needs an HF_TOKEN"));
     assert!(failure(&[hub, token, ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).contains("HTTP 401"));
     assert!(failure(&[hub, token]).contains("model.safetensors"));
+    let timeout = |secs| failure(&[hub, token, ("HF_HUB_DOWNLOAD_TIMEOUT", secs)]);
+    assert!(timeout("2").contains("model.safetensors: timeout"));
+    assert!(timeout("soon").contains("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number"));
 
     let weights = "models--me--tiny/snapshots/abc1/model.safetensors";
     assert!(!home.join(".cache/huggingface/hub").join(weights).exists());
