@@ -262,6 +262,10 @@ impl SequenceState {
         }
     }
 
+    pub(crate) fn id(&self, slot: u32) -> SequenceId {
+        SequenceId { slot, serial: self.serial }
+    }
+
     #[inline]
     pub(crate) fn num_uncommitted(&self) -> usize {
         (self.reserved - self.committed) as usize

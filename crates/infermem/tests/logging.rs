@@ -19,10 +19,12 @@ fn decisions_are_logged_without_tokens_or_salts() -> Result<()> {
     let (device, layout) = (Device::host(), KvLayout::new(1, 1, 8, DType::F32));
     let builder = KvCache::builder(&device, layout).num_blocks(4).fingerprint(b"model");
     let mut cache = builder.tier(DiskStore::open(folder.path(), 1 << 20)?).build()?;
+    let mut ids = Vec::new();
     // The second prompt repeats the first, and the third evicts it.
     for token in [987_654_321, 987_654_321, 987_654_322] {
         let tokens = [token; 40];
         let sequence = cache.admit(Prompt::new(&tokens).salt(SALT.as_bytes()))?;
+        ids.push(format!("sequence={:?}", sequence.id()));
         while cache.poll_load(&sequence)?.is_pending() {
             cache.wait(Duration::from_millis(10));
             cache.advance(Duration::ZERO);
@@ -41,9 +43,9 @@ fn decisions_are_logged_without_tokens_or_salts() -> Result<()> {
     let log = fs::read_to_string(file.path())?;
     for words in [
         "admit{prompt_tokens=40}",
-        "looked up a prompt slot=0 hit_tokens=32",
-        "counted a prompt slot=0 total=40 hit=0 cold=40",
-        "counted a prompt slot=0 total=40 hit=32 cold=0 evicted=0 outside_window=0 unaligned=8",
+        &format!("looked up a prompt {} hit_tokens=32", ids[1]),
+        &format!("counted a prompt {} total=40 hit=0 cold=40", ids[0]),
+        &format!("{} total=40 hit=32 cold=0 evicted=0 outside_window=0 unaligned=8", ids[1]),
         "released a sequence whose handle was dropped",
         "evicted blocks device=1 host=0",
         "planned a transfer",

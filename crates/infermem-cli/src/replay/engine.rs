@@ -128,6 +128,7 @@ impl Engine<'_> {
             if groups::most_blocks(self.kv.groups(), block_size, step_tokens, num_tokens)
                 > self.kv.num_blocks()
             {
+                tracing::debug!(num_tokens, "rejected a request that can never fit");
                 self.outcome.rejected += 1;
                 continue;
             }

@@ -69,6 +69,13 @@ fn a_request_that_can_never_fit_is_counted_and_skipped() {
 }
 
 #[test]
+fn verbose_logs_a_rejected_request() {
+    let arguments = "replay -v t.jsonl --capacity-tokens 1200";
+    let (_, log) = outputs(with(TRACE).command(arguments).env_remove("RUST_LOG"), 0);
+    assert_eq!(log.matches("rejected a request that can never fit").count(), 1, "{log}");
+}
+
+#[test]
 fn a_crowded_pool_preempts_and_counts_each_prompt_once() {
     let report = replay(TRACE, "--capacity-tokens 1400 --concurrency 3");
     assert!(report["preemptions"].as_u64().unwrap() > 0);

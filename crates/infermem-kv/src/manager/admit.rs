@@ -25,7 +25,7 @@ impl KvManager {
         let keys = prompt.keys(&self.index.shape)?;
         let sequence = self.open(prompt.into(), self.reusable(prompt.tokens(), &keys)?, keys);
         let hit_tokens = self.sequences.states[sequence.slot as usize].hit_tokens;
-        tracing::debug!(slot = sequence.slot, hit_tokens, "looked up a prompt");
+        tracing::debug!(sequence = ?sequence.id(), hit_tokens, "looked up a prompt");
         Ok(sequence)
     }
 

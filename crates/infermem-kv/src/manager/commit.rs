@@ -357,7 +357,17 @@ pub(super) fn count_prompt(
     let explained = hit + evicted + outside_window;
     let unaligned = if explained >= servable.max(1) { total - explained } else { 0 };
     let cold = total - explained - unaligned;
-    tracing::debug!(slot, total, hit, cold, evicted, outside_window, unaligned, "counted a prompt");
+    let sequence = state.id(slot);
+    tracing::debug!(
+        ?sequence,
+        total,
+        hit,
+        cold,
+        evicted,
+        outside_window,
+        unaligned,
+        "counted a prompt"
+    );
 
     stats.prompt_tokens += u64::from(total);
     stats.hit_tokens += u64::from(hit);
