@@ -39,8 +39,7 @@ const SKIPPED: [(&str, &str, &str); 4] = [
     (
         CLI,
         "an_outline_far_longer too_many_values_are_refused an_array_is_not_held_in_memory \
-         a_cache_that_the_trace_cannot_fill a_cache_that_would_pass_the_limit \
-         a_report_on_more_tokens_than_fit with_no_flag_the_limit_follows",
+         memory_limit::",
         "they limit the command's memory with `ulimit`, under which the sanitizer cannot start",
     ),
     (

@@ -13,13 +13,19 @@ use std::{fs, thread};
 
 use tiny::Tiny;
 
+/// What the hub does in place of sending a file's last byte.
+enum Fault {
+    BreakOff,
+    Stall,
+}
+
 /// Serves a folder as the private model `me/tiny`, whose first reply is "busy". The first download
 /// of weights breaks off, and the second stalls.
 fn serve(folder: PathBuf) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     thread::spawn(move || {
-        let mut num_downloads = 0;
+        let mut faults = [Fault::BreakOff, Fault::Stall].into_iter();
         for (index, mut stream) in listener.incoming().map(Result::unwrap).enumerate() {
             let lines = BufReader::new(&stream).lines().map(Result::unwrap);
             let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
@@ -36,11 +42,12 @@ fn serve(folder: PathBuf) -> String {
             if request[0].starts_with("HEAD") {
                 continue;
             }
-            num_downloads += usize::from(file == "model.safetensors");
-            let is_cut_short = file == "model.safetensors" && num_downloads <= 2;
-            body.truncate(body.len() - usize::from(is_cut_short));
+            let fault = if file == "model.safetensors" { faults.next() } else { None };
+            if fault.is_some() {
+                body.pop();
+            }
             stream.write_all(&body).unwrap();
-            if is_cut_short && num_downloads == 2 {
+            if let Some(Fault::Stall) = fault {
                 // Waits for the client to hang up.
                 stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
                 let _ = stream.peek(&mut [0]);

@@ -45,7 +45,10 @@ fn decisions_are_logged_without_tokens_or_salts() -> Result<()> {
         "admit{prompt_tokens=40}",
         &format!("looked up a prompt {} hit_tokens=32", ids[1]),
         &format!("counted a prompt {} total=40 hit=0 cold=40", ids[0]),
-        &format!("{} total=40 hit=32 cold=0 evicted=0 outside_window=0 unaligned=8", ids[1]),
+        &format!(
+            "counted a prompt {} total=40 hit=32 cold=0 evicted=0 outside_window=0 unaligned=8",
+            ids[1]
+        ),
         "released a sequence whose handle was dropped",
         "evicted blocks device=1 host=0",
         "planned a transfer",
